@@ -11,6 +11,7 @@ import cflat_jax
 from cflat_jax.cpu_tuning import layers
 from cflat_jax.cpu_tuning.packing import packed
 from cflat_jax.cpu_tuning.process import compile_tuned
+from cflat_jax.cpu_tuning.shared_gradient import with_shared_gradient
 from cflat_jax.models.backbones import BackboneOptions, open_backbone, train_features
 from cflat_jax.models.resnet import ResNet
 from cflat_jax.models.vit import ViT
@@ -102,3 +103,26 @@ def test_only_the_cpu_gets_it(platform, monkeypatch):
     )
     state = Flatness.of(OptimizerOptions(), 1, None).build().init({"a": jnp.zeros(2)})
     assert isinstance(state.sharpness_cache.cached_component, list) == (platform == "cpu")
+
+
+@pytest.mark.parametrize("trigger", [0.0, None])
+def test_shared_gradient_is_compiled_once_and_changes_no_step(trigger):
+    batches = np.random.default_rng(0).normal(size=(40, 4, 6)).astype("f")
+
+    def descend(tx):
+        def step(carry, batch):
+            point, state = carry
+            grad_fn = jax.grad(lambda p: jnp.sum(jnp.tanh(batch @ p[0] + p[1]) ** 2))
+            direction, state = tx.update(grad_fn(point), state, point, grad_fn=grad_fn)
+            return (optax.tree.add_scale(point, -0.01, direction), state), state.grad_evals
+
+        params = [jnp.linspace(-1, 1, 6), jnp.float32(0.5)]
+        compiled = jax.jit(lambda: jax.lax.scan(step, (params, tx.init(params)), batches))
+        compiled = compiled.lower().compile()
+        return compiled(), compiled.as_text().count(" tanh(")
+
+    turbo = cflat_jax.cflat_turbo(rho=0.3, k=3, trigger=trigger)
+    (ours, copies), (plain, plain_copies) = descend(with_shared_gradient(turbo)), descend(turbo)
+    chex.assert_trees_all_close(ours, plain, atol=1e-5, rtol=1e-4)
+    assert set(np.diff(ours[1])) == ({2, 4} if trigger is None else {1, 2, 3, 4})
+    assert 2 * copies == plain_copies > 0

@@ -12,6 +12,7 @@ import optax
 import cflat_jax
 from cflat_jax.cpu_tuning.packing import packed
 from cflat_jax.cpu_tuning.process import is_on_cpu
+from cflat_jax.cpu_tuning.shared_gradient import with_shared_gradient
 from cflat_jax.optim.cache import Refresh
 from cflat_jax.optim.trigger import Spread
 from cflat_jax.options import Count, Decay, Fraction, NonNegative, Options
@@ -85,7 +86,10 @@ class Flatness:
 
     def build(self) -> optax.GradientTransformation:
         link = _FACTORIES[self.name](**dict(self.choices), **self.numbers)
-        return packed(link) if self.for_cpu and self.name != "vanilla" else link
+        if not self.for_cpu or self.name == "vanilla":
+            return link
+        # Sharing would double what C-Flat's own vectors take. To Turbo's it adds an eighth.
+        return packed(with_shared_gradient(link) if self.name == "turbo" else link)
 
 
 def optimizer_defaults(optimizer: str) -> dict[str, Any]:
