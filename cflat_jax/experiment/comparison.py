@@ -165,10 +165,13 @@ class _Arms:
             )
         return list(found.values())
 
-    def _trial_plans(self, optimizer: str, setting: Mapping[str, Any]) -> list[Plan]:
-        return self.plans(
-            optimizer, setting, validation=self.shared.get("validation") or _VALIDATION
-        )
+    def _trial_arms(self, optimizer: str, settings: list[dict[str, Any]]) -> dict[str, list[Plan]]:
+        """By their folders. A single setting needs no trial."""
+        share = self.shared.get("validation") or _VALIDATION
+        return {
+            f"trials/{optimizer}-{number}": self.plans(optimizer, setting, validation=share)
+            for number, setting in enumerate(settings if len(settings) > 1 else ())
+        }
 
     def _place(self, name: str, plan: Plan) -> Output:
         return self.output.below(name, f"seed-{plan.config.recipe.seed}")
@@ -176,10 +179,7 @@ class _Arms:
     def check(self, candidates: Mapping[str, list[dict[str, Any]]]) -> None:
         """Refuses a taken or changed folder before anything trains."""
         for name, settings in candidates.items():
-            arms = {name: self.plans(name, settings[0])}
-            if len(settings) > 1:
-                numbered = enumerate(settings)
-                arms = {f"trials/{name}-{n}": self._trial_plans(name, s) for n, s in numbered}
+            arms = self._trial_arms(name, settings) or {name: self.plans(name, settings[0])}
             for label, plans in arms.items():
                 for plan in plans:
                     self._place(label, plan).refuse_if_taken()
@@ -195,10 +195,9 @@ class _Arms:
 
     def trials(self, optimizer: str, settings: list[dict[str, Any]]) -> list[Trial]:
         trials = []
-        for number, setting in enumerate(settings if len(settings) > 1 else ()):
-            plans, label = self._trial_plans(optimizer, setting), f"trials/{optimizer}-{number}"
+        for label, plans in self._trial_arms(optimizer, settings).items():
             config = plans[0].manifest.config
-            values = {name: config[name] for name in setting if name in config}
+            values = {name: config[name] for name in settings[0] if name in config}
             self.progress.note(f"trying {values} on the validation split")
             try:
                 runs = self.run({label: plans})[label]

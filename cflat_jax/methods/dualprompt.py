@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.prompting import Prompting, PromptOptions, State, choose, uniform
+from cflat_jax.methods.prompting import RECIPE, Prompting, PromptOptions, State, choose, uniform
 from cflat_jax.models.backbones import Variables
 from cflat_jax.training.trainer import Trainer
 
@@ -26,15 +26,7 @@ class Prompts(NamedTuple):
 
 class DualPrompt(Prompting):
     options_type = PromptOptions
-    recipe: ClassVar = {
-        "base_optimizer": "adam",
-        "weight_decay": 0,
-        "schedule": "constant",
-        "epochs": 5,
-        "lr": 0.001,
-        "batch_size": 24,
-        "rho": 0.02,
-    }
+    recipe: ClassVar = RECIPE | {"lr": 0.001, "batch_size": 24}
 
     def check(self) -> None:
         super().check()

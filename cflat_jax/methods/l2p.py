@@ -6,7 +6,7 @@ import jax
 
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.prompting import Prompting, PromptOptions, choose, uniform
+from cflat_jax.methods.prompting import RECIPE, Prompting, PromptOptions, choose, uniform
 from cflat_jax.models.backbones import Variables
 from cflat_jax.options import Count
 
@@ -18,15 +18,7 @@ class L2POptions(PromptOptions):
 
 class L2P(Prompting):
     options_type = L2POptions
-    recipe: ClassVar = {
-        "base_optimizer": "adam",
-        "weight_decay": 0,
-        "schedule": "constant",
-        "epochs": 5,
-        "lr": 0.001875,
-        "batch_size": 16,
-        "rho": 0.02,
-    }
+    recipe: ClassVar = RECIPE | {"lr": 0.001875, "batch_size": 16}
 
     def check(self) -> None:
         super().check()

@@ -17,6 +17,14 @@ from cflat_jax.models.heads import LinearHead, cosines
 from cflat_jax.options import Count, NonNegative, Options
 from cflat_jax.training.trainer import Trainer
 
+RECIPE = {
+    "base_optimizer": "adam",
+    "weight_decay": 0,
+    "schedule": "constant",
+    "epochs": 5,
+    "rho": 0.02,
+}
+
 
 class PromptOptions(Options):
     pool_size: Count = 10
