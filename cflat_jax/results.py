@@ -80,6 +80,8 @@ class Results(Accuracy, Saved):
     class_names: list[str]
     """Their names, in the same order."""
     task_sizes: list[int]
+    final_loss: list[float] = []
+    """For each task that took steps, the mean training loss of its last epoch."""
     grad_evals_per_step: float
     images_per_second: float
     """`images` / `train_seconds`."""

@@ -212,6 +212,7 @@ def _results(plan: Plan, history: History, rows: list[dict[str, Any]], devices: 
         class_order=list(stream.class_order),
         class_names=list(stream.class_names),
         task_sizes=[task.stop - task.start for task in stream.tasks],
+        final_loss=list({row["task"]: row["loss"] for row in rows if "loss" in row}.values()),
         grad_evals_per_step=cost.grad_evals / cost.steps if cost.steps else 0.0,
         images_per_second=cost.images / cost.train_seconds if cost.steps else 0.0,
         **dataclasses.asdict(cost),

@@ -1,5 +1,6 @@
 """Runs that are killed, interrupted, changed, damaged or out of disk. All are iCaRL with Turbo."""
 
+import itertools
 import os
 import resource
 import shutil
@@ -208,6 +209,8 @@ def test_curves(whole):
     assert [row["accuracy"] for row in rows if "accuracy" in row] == results.stage_accuracy
     epochs = [row for row in rows if "loss" in row]
     assert [row["steps"] for row in epochs] == [3, 6, 9, 15, 21, 27, 36, 45, 54]
+    last_epochs = [a for a, b in itertools.pairwise(rows) if "accuracy" in b]
+    assert results.final_loss == [row["loss"] for row in last_epochs]
     assert epochs[-1]["grad_evals"] == results.grad_evals and epochs[2]["loss"] < epochs[0]["loss"]
 
     (file,), losses = whole.glob("tensorboard/*"), []
