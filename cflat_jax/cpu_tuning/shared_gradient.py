@@ -126,6 +126,5 @@ def _marks(program: Any) -> int:
 
 
 def _marks_in(equation: core.JaxprEqn) -> int:
-    return (equation.primitive is _mark_p) + sum(
-        map(_marks, core.jaxprs_in_params(equation.params))
-    )
+    nested = core.jaxprs_in_params(equation.params)
+    return (equation.primitive is _mark_p) + sum(map(_marks, nested))
