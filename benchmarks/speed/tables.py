@@ -26,10 +26,17 @@ class Timings:
     def gradients(self, name: str) -> float:
         return sum(gradients * share for gradients, share in self.shares(name).items())
 
+    def _samples(self, name: str) -> np.ndarray:
+        """Those that were timed right beside vanilla's are freed of the drift that both share."""
+        seconds = self.measured["seconds"]
+        own, vanilla = np.array(seconds.get(name, [np.nan])), seconds["vanilla 1"]
+        is_paired = name != "vanilla 1" and len(own) == len(vanilla)
+        return own / vanilla * np.median(vanilla) if is_paired else own
+
     def seconds(self, name: str, percentile: float = 50) -> float:
         """A step with three gradients is taken to lie halfway between those with two and four."""
         if name not in KINDS:
-            return np.percentile(self.measured["seconds"].get(name, np.nan), percentile)
+            return np.percentile(self._samples(name), percentile)
         kinds, shares = sorted(KINDS[name]), self.shares(name)
         times = [self.seconds(f"{name} {gradients}", percentile) for gradients in kinds]
         return sum(
