@@ -152,6 +152,11 @@ def cflat_turbo(
             step, state.sharpness_moments, origin.gradient_norm
         )
         sharp_refresh = sharp_fired & sharp_cache.is_due(step, interval, refresh)
+        # A fitted reuse has no g_0 in it, so only a refresh is worth that gradient.
+        wants_proxy = flat_cache.is_due(step, interval, refresh) if isinstance(beta, str) else True
+
+        def weight(cache: Cache) -> jax.Array:
+            return jnp.minimum(step.index - cache.filled_at, interval)
 
         def flatness_trigger(proxy: Anchor) -> tuple[Flag, jax.Array, dict[str, Any]]:
             """Whether flatness fires and refreshes; the state's small fields, now all known."""
@@ -170,8 +175,11 @@ def cflat_turbo(
             return fired, refreshed, fields | {"last_step": record}
 
         def add_sharpness() -> tuple[Vector, Anchor, Cache]:
-            sharp, heading, cache = terms.sharpness(step, sharp_cache, sharp_refresh)
-            return sharp, step.anchor(heading, rho), cache  # Eq. 11 and 13
+            sharp, heading, cache = terms.sharpness(
+                step, sharp_cache, sharp_refresh, weight(sharp_cache)
+            )
+            proxy = when(wants_proxy, lambda: step.anchor(heading, rho), lambda: origin)
+            return sharp, proxy, cache  # Eq. 11 and 13
 
         def regularise() -> Outcome:
             # Without the sharpness term, the proxy point is θ itself and g_0 = g is free.
@@ -181,13 +189,18 @@ def cflat_turbo(
             flat_fired, flat_refresh, fields = flatness_trigger(proxy)
 
             def add_flatness() -> tuple[Vector, Cache]:
-                flat, cache = terms.flatness(step, proxy, flat_cache, flat_refresh)
+                flat, cache = terms.flatness(
+                    step, proxy, flat_cache, flat_refresh, weight(flat_cache)
+                )
                 return add_scaled(sharp, lam, flat), cache
 
             direction, new_flat_cache = when(flat_fired, add_flatness, lambda: (sharp, flat_cache))
             return step.finish(
                 direction,
-                sum(jnp.int32(flag) for flag in (sharp_refresh, sharp_fired, flat_refresh)),
+                sum(
+                    jnp.int32(flag)
+                    for flag in (sharp_refresh, sharp_fired & wants_proxy, flat_refresh)
+                ),
                 finite=jnp.isfinite(proxy.gradient_norm),
                 sharpness_cache=new_sharp_cache,
                 flatness_cache=new_flat_cache,
