@@ -105,8 +105,11 @@ def test_only_the_cpu_gets_it(platform, monkeypatch):
     assert isinstance(state.sharpness_cache.cached_component, list) == (platform == "cpu")
 
 
-@pytest.mark.parametrize("trigger", [0.0, None])
-def test_shared_gradient_is_compiled_once_and_changes_no_step(trigger):
+@pytest.mark.parametrize(
+    ("trigger", "beta", "costs"),
+    [(0.0, 0.8, {1, 2, 3, 4}), (None, 0.8, {2, 4}), (None, "auto", {1, 4})],
+)
+def test_shared_gradient_is_compiled_once_and_changes_no_step(trigger, beta, costs):
     batches = np.random.default_rng(0).normal(size=(40, 4, 6)).astype("f")
 
     def descend(tx):
@@ -121,8 +124,8 @@ def test_shared_gradient_is_compiled_once_and_changes_no_step(trigger):
         compiled = compiled.lower().compile()
         return compiled(), compiled.as_text().count(" tanh(")
 
-    turbo = cflat_jax.cflat_turbo(rho=0.3, k=3, trigger=trigger)
+    turbo = cflat_jax.cflat_turbo(rho=0.3, beta=beta, k=3, trigger=trigger)
     (ours, copies), (plain, plain_copies) = descend(with_shared_gradient(turbo)), descend(turbo)
     chex.assert_trees_all_close(ours, plain, atol=1e-5, rtol=1e-4)
-    assert set(np.diff(ours[1])) == ({2, 4} if trigger is None else {1, 2, 3, 4})
+    assert set(np.diff(ours[1])) == costs
     assert 2 * copies == plain_copies > 0

@@ -89,14 +89,7 @@ class Cache(NamedTuple):
     def reuse(self, anchor: Anchor, beta: Any) -> tuple[Vector, Vector]:
         """Returns β·‖r‖·unit(v) for the anchor's gradient r, and unit(v)."""
         heading = unit(jax.tree.leaves(self.cached_component))
-        if isinstance(beta, str):
-            fit = self.fit
-            beta = {
-                "auto": fit.fitted_beta,
-                "fitted": fit.fitted_beta,
-                "size": fit.relative_size,
-                "reweight": 0.0,
-            }[beta]
+        beta = self.fit.fitted_beta if isinstance(beta, str) else beta
         return scale(beta * anchor.gradient_norm, heading), heading
 
 

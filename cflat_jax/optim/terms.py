@@ -3,15 +3,13 @@
 import dataclasses
 from typing import Literal, TypeAlias
 
-from jax.typing import ArrayLike
-
 from cflat_jax.optim import validation
 from cflat_jax.optim.branching import Flag, when
 from cflat_jax.optim.cache import Cache
-from cflat_jax.optim.geometry import Vector, add_scaled, scale, subtract, unit
+from cflat_jax.optim.geometry import Vector, add_scaled, subtract, unit
 from cflat_jax.optim.step import Anchor, ScalarOrSchedule, Step
 
-Beta: TypeAlias = float | Literal["auto", "fitted", "size", "reweight"]
+Beta: TypeAlias = float | Literal["auto"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,17 +24,13 @@ class CachedTerms:
         validation.beta(self.beta)
         validation.decay(cache_decay=self.cache_decay)
 
-    def sharpness(
-        self, step: Step, cache: Cache, refresh: Flag, weight: ArrayLike = 1
-    ) -> tuple[Vector, Vector, Cache]:
+    def sharpness(self, step: Step, cache: Cache, refresh: Flag) -> tuple[Vector, Vector, Cache]:
         """Returns g_s, the unit heading from θ to the proxy point, and the cache."""
 
         def measure() -> tuple[Vector, Vector, Cache]:
             sharp = step.probe(step.origin, self.rho)  # Eq. 4
             # orth(g_s − g, g) is orth(g_s, g), with less cancellation.
             change = subtract(sharp, step.origin.gradient)
-            if isinstance(self.beta, str) and self.beta == "reweight":
-                sharp = add_scaled(step.origin.gradient, weight, change)
             return sharp, unit(change), cache.store(step, step.origin, change, self.cache_decay)
 
         def recall() -> tuple[Vector, Vector, Cache]:
@@ -46,15 +40,13 @@ class CachedTerms:
         return when(refresh, measure, recall)
 
     def flatness(
-        self, step: Step, proxy: Anchor, cache: Cache, refresh: Flag, weight: ArrayLike
+        self, step: Step, proxy: Anchor, cache: Cache, refresh: Flag
     ) -> tuple[Vector, Cache]:
         """Returns g_f and the cache."""
 
         def measure() -> tuple[Vector, Cache]:
             flat = subtract(step.probe(proxy, self.rho_probe), proxy.gradient)  # Eq. 15
-            is_weighted = isinstance(self.beta, str) and self.beta == "reweight"
-            stored = cache.store(step, proxy, flat, self.cache_decay)
-            return scale(weight, flat) if is_weighted else flat, stored
+            return flat, cache.store(step, proxy, flat, self.cache_decay)
 
         def recall() -> tuple[Vector, Cache]:
             across = cache.reuse(proxy, self.beta)[0]

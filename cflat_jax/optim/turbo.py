@@ -89,7 +89,7 @@ def cflat_turbo(
         rho: Radius of the perturbations. Schedules get the step within the task.
         lam: Weight of the flatness term.
         beta: Length of a reused direction, relative to the gradient's. "auto" fits it to
-            how well the cache has predicted its refreshes, at no further gradient.
+            how well the cache has predicted its refreshes, and takes no gradient for reuse.
         k: Steps between refreshes of a cache, in task 0.
         k_growth: Task t refreshes every k + floor(k_growth·t / num_tasks) steps.
         num_tasks: Number of tasks; if given, `update` requires `task`. None keeps k fixed.
@@ -155,9 +155,6 @@ def cflat_turbo(
         # A fitted reuse has no g_0 in it, so only a refresh is worth that gradient.
         wants_proxy = flat_cache.is_due(step, interval, refresh) if isinstance(beta, str) else True
 
-        def weight(cache: Cache) -> jax.Array:
-            return jnp.minimum(step.index - cache.filled_at, interval)
-
         def flatness_trigger(proxy: Anchor) -> tuple[Flag, jax.Array, dict[str, Any]]:
             """Whether flatness fires and refreshes; the state's small fields, now all known."""
             fired, moments = gate.observe(step, state.flatness_moments, proxy.gradient_norm)
@@ -175,9 +172,7 @@ def cflat_turbo(
             return fired, refreshed, fields | {"last_step": record}
 
         def add_sharpness() -> tuple[Vector, Anchor, Cache]:
-            sharp, heading, cache = terms.sharpness(
-                step, sharp_cache, sharp_refresh, weight(sharp_cache)
-            )
+            sharp, heading, cache = terms.sharpness(step, sharp_cache, sharp_refresh)
             proxy = when(wants_proxy, lambda: step.anchor(heading, rho), lambda: origin)
             return sharp, proxy, cache  # Eq. 11 and 13
 
@@ -189,18 +184,14 @@ def cflat_turbo(
             flat_fired, flat_refresh, fields = flatness_trigger(proxy)
 
             def add_flatness() -> tuple[Vector, Cache]:
-                flat, cache = terms.flatness(
-                    step, proxy, flat_cache, flat_refresh, weight(flat_cache)
-                )
+                flat, cache = terms.flatness(step, proxy, flat_cache, flat_refresh)
                 return add_scaled(sharp, lam, flat), cache
 
             direction, new_flat_cache = when(flat_fired, add_flatness, lambda: (sharp, flat_cache))
+            taken = sharp_refresh, sharp_fired & wants_proxy, flat_refresh
             return step.finish(
                 direction,
-                sum(
-                    jnp.int32(flag)
-                    for flag in (sharp_refresh, sharp_fired & wants_proxy, flat_refresh)
-                ),
+                sum(jnp.int32(flag) for flag in taken),
                 finite=jnp.isfinite(proxy.gradient_norm),
                 sharpness_cache=new_sharp_cache,
                 flatness_cache=new_flat_cache,

@@ -44,7 +44,7 @@ def radius(**values: Any) -> None:
 
 
 def beta(value: Any) -> None:
-    if not (isinstance(value, str) and value in ("auto", "fitted", "size", "reweight")):
+    if not (isinstance(value, str) and value == "auto"):
         _require(
             "beta", value, lambda x: 0 <= x < math.inf, 'a finite number, 0 or more, or "auto"'
         )

@@ -37,7 +37,7 @@ class OptimizerOptions(Options):
     """Radius of the perturbations."""
     lam: NonNegative = 0.2
     """Weight of the flatness term."""
-    beta: NonNegative | Literal["auto", "fitted", "size", "reweight"] = 0.8
+    beta: NonNegative | Literal["auto"] = 0.8
     """Length of a reused direction, relative to the gradient's; auto fits it to how well the
     cache predicts. Default: 0.8; for looksam 0.7."""
     k: Count = 5

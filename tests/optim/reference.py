@@ -95,7 +95,7 @@ class Reference:
             else:
                 sharp, g_s = "reuse", g + self.recall("s", g)
                 theta_p = theta + rho * unit(self.v["s"])
-            if self.flatness:
+            if self.flatness and (self.beta != "auto" or self.due("f")):
                 g_0 = grad(theta_p)
         if self.flatness and self.fires("f", g_0 @ g_0):
             if self.due("f"):

@@ -66,6 +66,7 @@ def follow(tx, reference, frozen=0):
         {"trigger": None, "refresh": "step", "k": 4, "cache_decay": 0.6},
         {"cache_decay": 0.5, "trigger_decay": 0.7, "trigger": 0.5},
         {"beta": "auto", "trigger": None, "k": 2, "cache_decay": 0.3},
+        {"beta": "auto", "trigger": 0.2, "num_tasks": 4},
         {"rho_probe": 0.01, "lam": 0.7, "beta": 0.3},
         {
             "rho": lambda j: 0.2 / (1 + j) ** 0.5,
