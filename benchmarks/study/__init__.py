@@ -1,0 +1,1 @@
+"""When flatness is worth its cost. See `python -m benchmarks.study -h`."""

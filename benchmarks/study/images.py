@@ -1,0 +1,53 @@
+"""The study's subsets of Fashion-MNIST and CIFAR-100."""
+
+import dataclasses
+from typing import Literal, TypeAlias
+
+import numpy as np
+from PIL import Image
+
+from cflat_jax.data.dataset import Dataset, Split
+from cflat_jax.data.stream import class_order
+
+Purpose: TypeAlias = Literal["validation", "test"]
+Labelled: TypeAlias = tuple[np.ndarray, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Subset:
+    """The first classes of the usual order, and the first images of each."""
+
+    source: Literal["fashion", "cifar"]
+    classes: int
+    train: int
+    """Images of a class."""
+    scored: int
+    """Test images of a class. As many of its last training images are the validation split."""
+    size: int
+    noise: float = 0
+    """The share of training labels that become another class of the same task."""
+
+    def of(self, dataset: Dataset, purpose: Purpose, increment: int) -> tuple[Labelled, Labelled]:
+        """Labels count in the order of learning."""
+        assert dataset.test is not None
+        order = class_order(len(dataset.class_names), 1993)[: self.classes]
+        images, labels = self._take(dataset.train, order, slice(self.train))
+        rng = np.random.RandomState(0)
+        other = labels - labels % increment
+        other += (labels + rng.randint(1, increment, len(labels))) % increment
+        labels = np.where(rng.random_sample(len(labels)) < self.noise, other, labels)
+        if purpose == "test":
+            scored = self._take(dataset.test, order, slice(self.scored))
+        else:
+            scored = self._take(dataset.train, order, slice(-self.scored, None))
+        # A run shuffles the classes by `order_seed`. This has it meet them as they are numbered.
+        names = class_order(self.classes, 1993)
+        return (images, names[labels]), (scored[0], names[scored[1]])
+
+    def _take(self, split: Split, order: np.ndarray, part: slice) -> Labelled:
+        members = [split.between(label, label + 1)[part] for label in order]
+        images = [
+            Image.fromarray(split.image(index)).resize((self.size,) * 2, Image.Resampling.BOX)
+            for index in np.concatenate(members)
+        ]
+        return np.stack(images), np.repeat(np.arange(len(order)), list(map(len, members)))
