@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from benchmarks.study.settings import SETTINGS, Perceptron, Setting
 from benchmarks.study.tables import tables
 from cflat_jax.data.arrays import from_arrays
 from cflat_jax.errors import ExperimentError
+from cflat_jax.report.formats import markdown
 
 
 def test_validation_images_are_neither_trained_nor_tested_on():
@@ -51,3 +53,11 @@ def test_choices_follow_validation_and_no_run_is_repeated(tmp_path, monkeypatch)
     monkeypatch.setitem(SETTINGS, "toy", dataclasses.replace(toy, options=options | {"epochs": 1}))
     with pytest.raises(ExperimentError, match="still to do"):
         study("toy", ledger.Ledger(tmp_path, {"fashion": None}, 1))
+
+
+def test_the_page_shows_the_saved_results():
+    root = Path(__file__).parents[1]
+    saved = ledger.Ledger(root / "benchmarks/study/results", {"fashion": None, "cifar": None}, 1)
+    page = (root / "docs/study.md").read_text("utf-8")
+    grids = [markdown(t).split("\n\n")[1] for t in tables({n: study(n, saved) for n in SETTINGS})]
+    assert grids and [grid for grid in grids if grid not in page] == []

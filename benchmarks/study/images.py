@@ -50,4 +50,4 @@ class Subset:
             Image.fromarray(split.image(index)).resize((self.size,) * 2, Image.Resampling.BOX)
             for index in np.concatenate(members)
         ]
-        return np.stack(images), np.repeat(np.arange(len(order)), list(map(len, members)))
+        return np.array(images), np.repeat(np.arange(len(order)), list(map(len, members)))

@@ -8,7 +8,6 @@ import math
 import multiprocessing
 import os
 import sys
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -73,9 +72,7 @@ class Ledger:
             pool.shutdown(cancel_futures=True)
 
     def _file(self, name: str) -> Path:
-        setting = SETTINGS[name]
-        checksum = zlib.crc32(repr((setting.images, sorted(setting.options.items()))).encode())
-        return self._folder / f"{name}-{checksum:08x}.csv"
+        return self._folder / f"{name}-{SETTINGS[name].checksum:08x}.csv"
 
     def scores(self, jobs: Sequence[Job]) -> list[Score]:
         running = {self._start(job): job for job in dict.fromkeys(jobs) if job not in self._scores}
@@ -95,9 +92,9 @@ class Ledger:
         self._folder.mkdir(parents=True, exist_ok=True)
         with self._file(job.setting).open("a", newline="") as file:
             header = [] if file.tell() else [Job._fields[1:] + Score._fields]
-            row = *job[1:], *(f"{value:.4g}" for value in score)
-            csv.writer(file, lineterminator="\n").writerows([*header, row])
-        self._scores[job] = Score(*map(float, row[3:]))
+            numbers = [f"{value:.4g}" for value in score]
+            csv.writer(file, lineterminator="\n").writerows([*header, (*job[1:], *numbers)])
+        self._scores[job] = Score(*map(float, numbers))
         print(*job, f"Avg {score.avg:.2f}", file=sys.stderr, flush=True)
 
 

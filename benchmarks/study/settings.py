@@ -1,6 +1,8 @@
 """The problems of the study, and the optimizers that are compared on each."""
 
 import dataclasses
+import json
+import zlib
 from typing import Any
 
 import flax.linen as nn
@@ -53,6 +55,13 @@ class Setting:
     is_timed: bool = False
     """Then its runs go one at a time."""
 
+    @property
+    def checksum(self) -> int:
+        """Of what decides a run's result. It stays the same from one Flax release to the next."""
+        parts = dataclasses.astuple(self.images), self.options
+        text = json.dumps(parts, sort_keys=True, default=lambda perceptron: perceptron.width)
+        return zlib.crc32(text.encode())
+
 
 _FASHION = Subset("fashion", classes=10, train=200, scored=500, size=14)
 _REPLAY = {
@@ -64,9 +73,9 @@ _REPLAY = {
     "batch_size": 32,
     "augment": "none",
 }
-
-
 _NOISY = dataclasses.replace(_FASHION, noise=0.2)
+_CIFAR = Subset("cifar", classes=9, train=100, scored=100, size=16)
+_SCRATCH = _REPLAY | {"backbone": "resnet8", "augment": "cifar", "increment": 3, "memory": 90}
 
 
 def _fashion(images: Subset, rates: tuple[float, ...], **changes: Any) -> Setting:
@@ -87,12 +96,26 @@ SETTINGS: dict[str, Setting] = {
         _fashion(_NOISY, _LOW, epochs=50), arms=MAIN, seeds=10
     ),
     "cifar-scratch": Setting(
-        Subset("cifar", classes=9, train=100, scored=100, size=16),
-        _REPLAY
-        | {"backbone": "resnet8", "augment": "cifar", "increment": 3, "memory": 90, "epochs": 50},
-        rates=(0.03, 0.1),
-        radii=(0.02, 0.1, 0.3),
+        _CIFAR, _SCRATCH | {"epochs": 50}, rates=(0.03, 0.1), radii=(0.02, 0.1, 0.3), tuning_seeds=1
+    ),
+    "cifar-ease": Setting(
+        Subset("cifar", classes=9, train=24, scored=40, size=32),
+        {"method": "ease", "backbone": "facebook/dinov2-small", "image_size": 56}
+        | {"increment": 3, "epochs": 4, "batch_size": 8},
+        rates=(0.005, 0.025),
+        radii=(0.02, 0.1),
+        arms=(*MAIN, "Turbo, no scheduler"),
         tuning_seeds=1,
+        is_timed=True,
+    ),
+    "cifar-memo": Setting(
+        _CIFAR,
+        _SCRATCH | {"method": "memo", "epochs": 10},
+        rates=(0.03, 0.1),
+        radii=(0.02, 0.1),
+        arms=(VANILLA, "Turbo", "Turbo, no scheduler"),
+        tuning_seeds=1,
+        is_timed=True,
     ),
     # Only for the caches, with the paper's recipe (Table 4).
     "cifar-vit-b": Setting(

@@ -34,7 +34,7 @@ def _gap(arms: Arms, name: str, baseline: str = VANILLA) -> str:
     gap = _difference(arms, name, baseline)
     if math.isnan(gap.mean):
         return "diverged"
-    return f"{gap}{dict(better=' ▲', worse=' ▼').get(gap.verdict, '')}"
+    return str(gap) + {"better": " ▲", "worse": " ▼"}.get(gap.verdict, "")
 
 
 def _of_setting(name: str, arms: Arms) -> Table:
