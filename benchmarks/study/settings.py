@@ -82,7 +82,7 @@ def _fashion(images: Subset, rates: tuple[float, ...], **changes: Any) -> Settin
     return Setting(images, _REPLAY | changes, rates, (0.02, 0.1, 0.3), MAIN[:2], shares_rate=False)
 
 
-_HIGH, _LOW = (0.01, 0.03, 0.1), (0.001, 0.003, 0.01)
+_HIGH, _LOW = (0.01, 0.03, 0.1), (0.0005, 0.001, 0.002, 0.003, 0.01)
 
 SETTINGS: dict[str, Setting] = {
     "fashion": dataclasses.replace(
@@ -97,6 +97,13 @@ SETTINGS: dict[str, Setting] = {
     ),
     "cifar-scratch": Setting(
         _CIFAR, _SCRATCH | {"epochs": 50}, rates=(0.03, 0.1), radii=(0.02, 0.1, 0.3), tuning_seeds=1
+    ),
+    "cifar-scratch-noise": Setting(
+        dataclasses.replace(_CIFAR, noise=0.2),
+        _SCRATCH | {"epochs": 50},
+        rates=(0.01, 0.03, 0.1),
+        radii=(0.02, 0.1, 0.3),
+        tuning_seeds=1,
     ),
     "cifar-ease": Setting(
         Subset("cifar", classes=9, train=24, scored=40, size=32),
