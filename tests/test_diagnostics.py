@@ -119,7 +119,10 @@ def test_summary_matches_the_numpy_version():
     ("cosine", "reused", "beta", "warns"),
     [
         (0.05, 0.1, 0.8, True),
-        (0.9, 0.1, 0.8, False),
+        (-0.5, 0.1, 0.1, True),
+        # The true component is 0.2·(0.6, 0.8). It is as far from (0.24, 0) as from zero.
+        (0.6, 0.1, 0.23, False),
+        (0.6, 0.1, 0.25, True),
         (0.05, 0, 0.8, False),
         (0.05, 0.1, "auto", False),
     ],

@@ -11,8 +11,6 @@ import numpy as np
 from cflat_jax.optim.turbo import TurboState
 
 _TERMS = ("sharpness", "flatness")
-# Below this cosine, under a tenth of a reused direction's energy lies along the true one.
-_NOISY_COSINE = 0.3
 _LEAST_COMPARISONS = 5
 
 
@@ -74,12 +72,14 @@ class ReuseSummary:
             ):
                 continue
             assert term.cosine is not None and term.relative_size is not None
-            if term.cosine < _NOISY_COSINE and beta > 2 * max(term.cosine, 0) * term.relative_size:
+            # Beyond this, what reuse adds is further from the true component than zero is.
+            if beta > 2 * max(term.cosine, 0) * term.relative_size:
                 return (
                     f"Reuse adds mostly noise: on {term.reuse_rate:.0%} of the steps it adds "
-                    f"{beta:g} of the gradient's length along the cached {name} direction, which "
-                    f"has a cosine of {term.cosine:.2f} with the next true one. Set beta to auto, "
-                    "which scales reuse by how well the cache predicts."
+                    f"{beta:g} of the gradient's length along the cached {name} direction. The "
+                    f"true component has {term.relative_size:.2f} of that length, and a cosine of "
+                    f"{term.cosine:.2f} with the cache. Set beta to auto, which scales reuse by "
+                    "how well the cache predicts."
                 )
         return None
 
