@@ -91,6 +91,7 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
     if is_optional and isinstance(value, str) and value.lower() == "none":
         return None
     remedy = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    remedy = remedy.partition(", unable to parse")[0]
     remedy += ", or auto" * (name == "beta")
     if problem["type"] in ("missing", "too_long") and name in ("mean", "std"):
         remedy = "it should be three numbers, R,G,B"

@@ -113,5 +113,6 @@ def _read(file: Path) -> dict[str, Any]:
     except ValueError as error:
         raise ExperimentError(f"It is not TOML in UTF-8: {error}.") from None
     if (version := content.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise ExperimentError(f"format_version {version!r} is unknown. Upgrade cflat_jax.")
+        remedy = "Upgrade cflat_jax" if isinstance(version, int) else "Write a bare whole number"
+        raise ExperimentError(f"format_version {version!r} is unknown. {remedy}.")
     return {key.replace("-", "_"): value for key, value in content.items()}

@@ -91,6 +91,8 @@ def test_own_files_build_on_presets_and_on_each_other(tmp_path):
         ('extends = "cub-eas"', "Did you mean cub-ease"),
         ('extends = "mine.toml"', "extends itself"),
         ("format_version = 2", "Upgrade"),
+        ('format_version = "1"', "bare whole number"),
+        ('beta = "AUTO"', "a valid number, or auto"),
         ("#" * 2**21, "over 1 MiB"),
     ],
     ids=lambda text: text[:20],
