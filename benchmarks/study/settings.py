@@ -120,7 +120,7 @@ SETTINGS: dict[str, Setting] = {
         _SCRATCH | {"method": "memo", "epochs": 10},
         rates=(0.03, 0.1),
         radii=(0.02, 0.1),
-        arms=(VANILLA, "Turbo", "Turbo, no scheduler"),
+        arms=(*MAIN, "Turbo, no scheduler"),
         tuning_seeds=1,
         is_timed=True,
     ),
