@@ -30,13 +30,14 @@ class Small(nn.Module):
 SMALL = {"backbone": Small(), "method": "replay", "max_classes": 4, "train_per_class": 40}
 SMALL |= {"epochs": 8, "augment": "none", "progress": False}
 SWEEP = {"lr": [1e-6, 0.02, 1e30], "beta": [0.8, "auto"]}
+STUDY = SMALL | {"optimizers": "vanilla,turbo", "seeds": 2, "control": True, "sweep": SWEEP}
+STUDY |= {"trigger": None, "k": 2, "k_growth": 0}  # Over two gradients a step, with either beta.
 
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     out = tmp_path_factory.mktemp("study")
-    options = {"optimizers": "vanilla,turbo", "seeds": 2, "control": True, "trigger": None}
-    return compare(out=out, sweep=SWEEP, checkpoints=False, **options, **SMALL), out
+    return compare(out=out, checkpoints=False, **STUDY), out
 
 
 def test_sweep_selects_on_validation_and_then_tests(study):
@@ -68,8 +69,7 @@ def test_control_gets_as_many_gradients(study):
 
 
 def test_sweep_resumes_without_training_again(study):
-    options = {"optimizers": "vanilla,turbo", "seeds": 2, "control": True, "trigger": None}
-    assert compare(out=study[1], resume=True, sweep=SWEEP, **options, **SMALL) == study[0]
+    assert compare(out=study[1], resume=True, **STUDY) == study[0]
 
 
 @pytest.mark.parametrize(
