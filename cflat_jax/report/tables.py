@@ -133,7 +133,7 @@ def _trials(comparison: Comparison) -> Table:
 
 
 def _diagnostic_tables(arms: dict[str, list[Results]]) -> list[Table]:
-    """Of each arm's first seed."""
+    notes = ["Of the first seed."] * any(len(runs) > 1 for runs in arms.values())
     reuse, curvature = [], []
     for name, (run, *_) in arms.items():
         for label in ("sharpness", "flatness") if run.reuse else ():
@@ -150,12 +150,14 @@ def _diagnostic_tables(arms: dict[str, list[Results]]) -> list[Table]:
             "Turbo's terms",
             ["", "Fired", "Refreshed", "Reused", "Cache's cosine", "Size ÷ gradient"],
             reuse,
+            notes,
         ),
         Table(
             "curvature",
             "Curvature of the training loss, on one batch",
             ["Optimizer", "Task", "Sharpness", "Flatness", "Top eigenvalue", "Trace"],
             curvature,
+            notes,
         ),
     ]
     return [table for table in tables if table.rows]

@@ -68,6 +68,11 @@ def test_control_gets_as_many_gradients(study):
     assert [row[0] for row in differences.rows] == ["turbo − vanilla", "turbo − control"]
 
 
+def test_table_of_one_seed_says_so(study):
+    reuse = next(t for t in comparison_tables(study[0]) if t.name == "reuse")
+    assert reuse.notes == ["Of the first seed."]
+
+
 def test_sweep_resumes_without_training_again(study):
     assert compare(out=study[1], resume=True, **STUDY) == study[0]
 
