@@ -1,8 +1,18 @@
+import gc
 import os
 
 import hypothesis
 import jax
 import pytest
+
+# Tracing makes many short-lived objects, and each full collection walks all of JAX's caches.
+gc.set_threshold(100_000, 20, 100)
+
+# XLA starts a busy thread for every core that it sees, so each worker keeps to its share.
+if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
+    worker = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[worker :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or cores)
 
 # The tests spend their time compiling small programs, so have XLA generate plainer machine code.
 # One whole run, in a new process, does without this.
