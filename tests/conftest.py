@@ -4,6 +4,7 @@ import os
 import hypothesis
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 # Tracing makes many short-lived objects, and each full collection walks all of JAX's caches.
 gc.set_threshold(100_000, 20, 100)
@@ -46,10 +47,11 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    """Processes that the tests start share compiled programs, but not with the user's runs."""
+    """Tests and the processes that they start share compiled programs, but not with the user."""
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder := tmp_path_factory.mktemp("compiled"))
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_enable_compilation_cache", False)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()  # Collecting the tests has compiled without a folder.
 
 
 @pytest.fixture(scope="module")
