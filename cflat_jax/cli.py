@@ -13,6 +13,8 @@ import rich.console
 from pydantic.fields import FieldInfo
 
 import cflat_jax
+from cflat_jax.backends.cpu import keep_scratch_memory
+from cflat_jax.backends.devices import ClusterOptions, connect, is_first_host
 from cflat_jax.data.folder import images_in, readable
 from cflat_jax.errors import ExperimentError, did_you_mean
 from cflat_jax.experiment import compare, predict, report, run
@@ -23,7 +25,6 @@ from cflat_jax.options import Options, flag
 from cflat_jax.report.formats import terminal
 from cflat_jax.report.tables import comparison_tables, run_tables
 from cflat_jax.storage.folder import OutputOptions, checkpoints_in
-from cflat_jax.training.devices import ClusterOptions, connect, is_first_host
 
 _SECTIONS: dict[str, tuple[type[Options], ...]] = {
     "saving": (OutputOptions,),
@@ -158,6 +159,7 @@ def _execute(argv: Sequence[str] | None) -> None:
     if options.get("resume") and not options.get("out"):
         raise ExperimentError("--resume needs --out, the folder to continue.")
     connect(check_group(ClusterOptions, options))
+    keep_scratch_memory()
     options = {k: v for k, v in options.items() if k not in ClusterOptions.model_fields}
     out = Path(options.pop("out", None) or time.strftime(f"runs/{command}-%Y%m%d-%H%M%S"))
     progress = not options.pop("quiet", False)

@@ -26,10 +26,10 @@ class Progress:
 
     @contextlib.contextmanager
     def bar(self, title: str, total: int | None) -> Iterator[Callable[..., None]]:
-        """Yields `advance(detail="")`. Without a total, the bar only shows that work goes on."""
+        """Yields `advance(detail="", count=1)`. Without a total, the bar only shows activity."""
         console = self._console()
         if not (self.enabled and (console.is_terminal or console.is_jupyter)):
-            yield lambda detail="": None
+            yield lambda detail="", count=1: None
             return
         with rich.progress.Progress(
             rich.progress.TextColumn("{task.description}", markup=False),
@@ -42,4 +42,4 @@ class Progress:
             refresh_per_second=4,
         ) as display:
             row = display.add_task(title, total=total, detail="")
-            yield lambda detail="": display.update(row, advance=1, detail=detail)
+            yield lambda detail="", count=1: display.update(row, advance=count, detail=detail)

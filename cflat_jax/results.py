@@ -47,6 +47,13 @@ class Saved(Record):
         raise ExperimentError(f"Cannot read {file} as a {cls.file_name}: {reason}.")
 
 
+class Stage(Record):
+    """Accuracy after one task, on the test images of all seen classes."""
+
+    pooled: float
+    by_task: list[float]
+
+
 class Accuracy(Record):
     """One way of predicting, followed through the tasks. All in percent."""
 
@@ -92,6 +99,18 @@ class Results(Accuracy, Saved):
     """In the training loop, with loading and augmentation; without compilation and evaluation."""
     compile_seconds: float
     """Compiling the training step. A later run in the same process may reuse it."""
+    eval_seconds: float | None = None
+    """Testing after each task. This and the next five are None in files that predate them."""
+    wall_seconds: float | None = None
+    """From building the network to the last test, over all sittings of a resumed run."""
+    peak_device_bytes: int | None = None
+    """The most that the process has held on one device, earlier runs in it included."""
+    step_bytes: int | None = None
+    """What XLA reserves on a device for this run's largest training program."""
+    total_parameters: int | None = None
+    """Of the final model."""
+    trained_parameters: int | None = None
+    """The most that the optimizer trained at once."""
     reuse: ReuseSummary | None = None
     """For Turbo."""
     curvature: list[dict[str, Any]] = []
@@ -105,6 +124,7 @@ class Results(Accuracy, Saved):
     versions: dict[str, str]
     device: str
     num_devices: int = 1
+    feed: str = "host"
 
 
 class Trial(Record):

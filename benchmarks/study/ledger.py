@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.study.images import Purpose
 from benchmarks.study.settings import SETTINGS
-from cflat_jax.cpu_tuning.process import keep_scratch_memory
+from cflat_jax.backends.cpu import keep_scratch_memory
 from cflat_jax.data.sources import SourceOptions, load_dataset
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.output import Output

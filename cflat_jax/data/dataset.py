@@ -18,6 +18,8 @@ class Split:
     rows: np.ndarray
     """Each example's index in `source`, so that a subset copies no image."""
     labels: np.ndarray
+    sizes: np.ndarray | None = None
+    """(N, 2): heights and widths, known once all images have been read."""
 
     @classmethod
     def of(cls, source: ImageSource, labels: np.ndarray) -> Self:

@@ -1,21 +1,40 @@
-"""From a stored image to a network's input: resizing, augmentation and normalisation."""
+"""How a stored image becomes a network's input: the options, and what is drawn for each view.
 
-import math
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal
+Both feeds take their draws from here. `views` applies them.
+"""
+
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import pydantic
-from PIL import Image
 
 from cflat_jax.options import CommaSeparated, Options, Positive
 
 CIFAR_MEAN, CIFAR_STD = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_WHITE = np.float32(255)
 _CROP_ATTEMPTS = 10
 DRAWS = 2 * _CROP_ATTEMPTS + 3
 """Random numbers for one view. A fixed count lets a host skip the images that others load."""
+Kernel = Literal["bicubic", "bilinear"]
+
+
+class Window(NamedTuple):
+    """A region is cut out and resized, and a square of it kept. Each is (…, 2): rows, columns."""
+
+    start: Any
+    length: Any
+    resized: Any
+    offset: Any
+    """Of the square within the resized region."""
+
+
+class Jitter(NamedTuple):
+    """What then happens to the square, in this order. None leaves a step out."""
+
+    shift: Any = None
+    """(…, 2): where it is cut from itself within a black border of `Pipeline.reach`."""
+    flip: Any = None
+    brightness: Any = None
 
 
 class Pipeline(Options):
@@ -31,86 +50,70 @@ class Pipeline(Options):
     """R,G,B by which pixels are then divided. Default: as for the mean."""
     min_crop_area: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.05
     """The smallest share of an image that resized-crop takes."""
-    interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+    interpolation: Kernel = "bicubic"
     """How images are resized, other than in resized-crop's training views."""
 
-    def test_view(self, image: np.ndarray) -> np.ndarray:
-        """The central square, as uint8 (size, size, 3)."""
-        size = self.image_size
-        if self.augment != "resized-crop" and image.shape[:2] == (size, size):
-            return image
-        shorter_side = size * 256 // 224 if self.augment == "resized-crop" else size
-        return _centre_crop(_resize_shorter_side(image, shorter_side, self.interpolation), size)
+    @property
+    def crops_at_random(self) -> bool:
+        return self.augment == "resized-crop"
 
-    def train_view(self, image: np.ndarray, draws: Sequence[float]) -> np.ndarray:
-        """A random variant, as uint8 (size, size, 3), given `DRAWS` numbers in [0, 1)."""
-        rng = iter(draws)
-        if self.augment == "resized-crop":
-            return _flip(_resized_crop(image, self.image_size, self.min_crop_area, rng), rng)
-        image = self.test_view(image)
-        if self.augment == "none":
-            return image
-        image = _shift(image, max(1, self.image_size // 8), rng)  # 4 px at CIFAR's 32.
-        return _brighten(_flip(image, rng), rng) if self.augment == "cifar" else image
+    @property
+    def reach(self) -> int:
+        return max(1, self.image_size // 8)  # 4 px at CIFAR's 32.
 
-    def normalise(self, images: np.ndarray) -> np.ndarray:
-        # A whole row of pixels at a time: NumPy broadcasts slowly over an axis of three.
-        mean, std = np.tile(np.array([self.mean, self.std], np.float32) * 255, images.shape[-2])
-        rows = images.reshape(-1, len(mean)).astype(np.float32)
-        rows -= mean
-        rows /= std
-        return rows.reshape(images.shape)
+    @property
+    def scaling(self) -> np.ndarray:
+        """(2, 3): the mean and the deviation, for pixels in [0, 255]."""
+        return np.array([self.mean, self.std], np.float32) * 255
 
+    def kernel(self, training: bool) -> Kernel:
+        return "bilinear" if training and self.crops_at_random else self.interpolation
 
-def _resize_shorter_side(image: np.ndarray, side: int, interpolation: str) -> np.ndarray:
-    height, width = image.shape[:2]
-    if (shorter := min(height, width)) == side:
-        return image
-    size = (width * side // shorter, height * side // shorter)
-    return np.asarray(Image.fromarray(image).resize(size, Image.Resampling[interpolation.upper()]))
+    def centre(self, sizes: np.ndarray) -> Window:
+        """The test view of images whose heights and widths are `sizes` (…, 2)."""
+        side = self.image_size * 256 // 224 if self.crops_at_random else self.image_size
+        resized = sizes * side // sizes.min(-1, keepdims=True)
+        return _window(0, sizes, resized, np.round((resized - self.image_size) / 2))
 
-
-def _centre_crop(image: np.ndarray, size: int) -> np.ndarray:
-    top, left = (round((side - size) / 2) for side in image.shape[:2])
-    return image[top : top + size, left : left + size]
+    def draw(self, sizes: np.ndarray, draws: np.ndarray | None) -> tuple[Window, Jitter]:
+        """Training views, given numbers (…, `DRAWS`) in [0, 1). Without them, test views."""
+        if draws is None or self.augment == "none":
+            return self.centre(sizes), Jitter()
+        if self.crops_at_random:
+            start, length, flip = _random_region(sizes, self.min_crop_area, draws)
+            return _window(start, length, self.image_size, 0), Jitter(flip=flip)
+        jitter = Jitter(shift=(draws[..., :2] * (2 * self.reach + 1)).astype(np.int32))
+        if self.augment == "cifar":
+            brightness = (1 + 63 / 255 * (2 * draws[..., 3] - 1)).astype(np.float32)
+            jitter = jitter._replace(flip=draws[..., 2] < 0.5, brightness=brightness)
+        return self.centre(sizes), jitter
 
 
-def _up_to(last: int, rng: Iterator[float]) -> int:
-    return int(next(rng) * (last + 1))
+def _window(*fields: Any) -> Window:
+    return Window(*(field.astype(np.int32) for field in np.broadcast_arrays(*fields)))
 
 
-def _shift(image: np.ndarray, reach: int, rng: Iterator[float]) -> np.ndarray:
-    size = len(image)
-    padded = np.zeros((size + 2 * reach, size + 2 * reach, 3), np.uint8)
-    padded[reach:-reach, reach:-reach] = image
-    top, left = _up_to(2 * reach, rng), _up_to(2 * reach, rng)
-    return padded[top : top + size, left : left + size]
+def _random_region(
+    sizes: np.ndarray, min_area: float, draws: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Its start and length, with an aspect ratio from 3/4 to 4/3; and whether it is flipped.
 
+    Each attempt takes two draws. The place and the flip take those after the first that fits.
+    """
+    attempts = draws[..., : 2 * _CROP_ATTEMPTS]
+    area = sizes.prod(-1, keepdims=True) * (min_area + (1 - min_area) * attempts[..., ::2])
+    aspect = (4 / 3) ** (2 * attempts[..., 1::2] - 1)
+    lengths = np.round(np.sqrt(np.stack([area / aspect, area * aspect], -1)))  # (…, attempts, 2)
+    fits = ((lengths > 0) & (lengths <= sizes[..., None, :])).all(-1)
+    first = fits.argmax(-1, keepdims=True)
+    length = np.take_along_axis(lengths, first[..., None], -2)[..., 0, :]
+    rest = np.take_along_axis(draws, 2 * first + [2, 3, 4], -1)
+    start = np.floor(rest[..., :2] * (sizes - length + 1))
 
-def _flip(image: np.ndarray, rng: Iterator[float]) -> np.ndarray:
-    # Later arithmetic on a reversed view would be several times slower than this copy.
-    return image.take(np.arange(image.shape[1])[::-1], 1) if next(rng) < 0.5 else image
-
-
-def _brighten(image: np.ndarray, rng: Iterator[float]) -> np.ndarray:
-    factor = np.float32(1 + 63 / 255 * (2 * next(rng) - 1))
-    return np.minimum(image.astype(np.float32) * factor, _WHITE).astype(np.uint8)
-
-
-def _resized_crop(
-    image: np.ndarray, size: int, min_area: float, rng: Iterator[float]
-) -> np.ndarray:
-    """Resizes a random region, with an aspect ratio from 3/4 to 4/3."""
-    height, width = image.shape[:2]
-    for _ in range(_CROP_ATTEMPTS):
-        area = height * width * (min_area + (1 - min_area) * next(rng))
-        aspect = (4 / 3) ** (2 * next(rng) - 1)
-        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-        if 0 < rows <= height and 0 < columns <= width:
-            top, left = _up_to(height - rows, rng), _up_to(width - columns, rng)
-            break
-    else:  # A very long image: take the largest central region of an allowed shape.
-        rows, columns = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
-        top, left = (height - rows) // 2, (width - columns) // 2
-    region = Image.fromarray(image[top : top + rows, left : left + columns])
-    return np.asarray(region.resize((size, size), Image.Resampling.BILINEAR))
+    # For a very long image none fits: it gets the largest central region of an allowed shape.
+    found, largest = fits.any(-1), np.minimum(sizes, np.round(sizes[..., ::-1] * 4 / 3))
+    return (
+        np.where(found[..., None], start, (sizes - largest) // 2),
+        np.where(found[..., None], length, largest),
+        np.where(found, rest[..., 2], draws[..., 2 * _CROP_ATTEMPTS]) < 0.5,
+    )

@@ -9,19 +9,18 @@ from typing import Annotated, Any
 
 import pydantic
 
-from cflat_jax.cpu_tuning.process import keep_scratch_memory
+from cflat_jax.backends.devices import is_first_host
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.config import check_group, check_options
 from cflat_jax.experiment.output import Output
 from cflat_jax.experiment.plan import Plan, Planner, as_json, note_unused
-from cflat_jax.experiment.runner import check_resumed, execute
+from cflat_jax.experiment.runner import check_start, execute
 from cflat_jax.options import CommaSeparated, Count, Options, flag
 from cflat_jax.progress import Progress
 from cflat_jax.report.plots import comparison_figure, png
 from cflat_jax.results import Comparison, Results, Trial
 from cflat_jax.storage import folder
 from cflat_jax.storage.manifest import Request
-from cflat_jax.training.devices import is_first_host
 from cflat_jax.training.loop import Diverged
 from cflat_jax.training.optimizers import OptimizerName
 
@@ -73,7 +72,6 @@ def compare(
             `optimizer`, and `optimizers=["vanilla", "turbo"], seeds=3, control=True,
             sweep={"rho": [0.02, 0.05]}`. A resumed comparison may add optimizers and seeds.
     """
-    keep_scratch_memory()
     display = Progress(progress and is_first_host())
     output, options = Output.take(out, options)
     only_extends = options.keys() <= ComparisonOptions.model_fields.keys() and preset is None
@@ -183,7 +181,7 @@ class _Arms:
             for label, plans in arms.items():
                 for plan in plans:
                     self._place(label, plan).refuse_if_taken()
-                    check_resumed(plan, self._place(label, plan))
+                    check_start(plan, self._place(label, plan))
 
     def run(self, arms: Mapping[str, list[Plan]]) -> dict[str, list[Results]]:
         runs: dict[str, list[Results]] = {name: [] for name in arms}

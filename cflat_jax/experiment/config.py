@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 from pydantic.fields import FieldInfo
 
+from cflat_jax.data.feeds import FeedOptions
 from cflat_jax.data.pipeline import Pipeline
 from cflat_jax.data.sources import SourceOptions
 from cflat_jax.data.stream import StreamOptions
@@ -28,7 +29,7 @@ class MethodChoice(Options):
 
 
 SECTIONS: dict[str, tuple[type[Options], ...]] = {
-    "data": (SourceOptions, StreamOptions, Pipeline),
+    "data": (SourceOptions, StreamOptions, Pipeline, FeedOptions),
     "method": (MethodChoice, *(method.options_type for method in METHODS.values())),
     "backbone": (BackboneOptions,),
     "training": (Recipe, DiagnosticOptions),
@@ -50,6 +51,7 @@ class Config:
     source: SourceOptions
     stream: StreamOptions
     pipeline: Pipeline
+    feeding: FeedOptions
     method: Any
     """A name, or a class."""
     method_options: Options

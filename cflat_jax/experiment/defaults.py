@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from cflat_jax.data.dataset import Dataset
+from cflat_jax.data.feeds import FeedOptions
 from cflat_jax.data.pipeline import CIFAR_MEAN, CIFAR_STD, IMAGENET_MEAN, IMAGENET_STD, Pipeline
 from cflat_jax.data.sources import DIGITS, SourceOptions
 from cflat_jax.data.stream import StreamOptions, TaskStream, build_stream
@@ -14,6 +15,7 @@ from cflat_jax.methods.memory import MemoryOptions
 from cflat_jax.models.backbones import BackboneOptions, BackboneSource, open_backbone
 from cflat_jax.models.resnet import ResNet
 from cflat_jax.models.vit import ViT
+from cflat_jax.options import Options
 from cflat_jax.training.optimizers import OptimizerOptions, optimizer_defaults
 from cflat_jax.training.probes import DiagnosticOptions
 from cflat_jax.training.recipe import Recipe
@@ -61,12 +63,14 @@ def resolve(
     if issubclass(method.options_type, MemoryOptions):
         _memory_defaults(values, stream.tasks[-1].stop, native_size)
 
+    method_options = check_group(method.options_type, values)
     config = Config(
         source=source,
         stream=stream_options,
         pipeline=pick(Pipeline, values),
+        feeding=_feed_options(values, stream, method_options),
         method=method_name,
-        method_options=check_group(method.options_type, values),
+        method_options=method_options,
         backbone=pick(BackboneOptions, values),
         recipe=pick(Recipe, values),
         optimizer=_optimizer_options(values),
@@ -74,6 +78,15 @@ def resolve(
         was_split=dataset.was_split,
     )
     return config, stream, backbone
+
+
+def _feed_options(values: Mapping[str, Any], stream: TaskStream, own: Options) -> FeedOptions:
+    size = values["batch_size"]
+    if getattr(own, "prompt_choice", None) != "batch":  # PILOT's test batches vote at that size.
+        # The padding of a task's last batch is computed too, so small tasks get small batches.
+        images = len(stream.train.between(0, stream.tasks[0].stop))
+        size = max(size, min(256 if values["image_size"] <= _SMALL_IMAGE else 64, images // 4))
+    return pick(FeedOptions, {"eval_batch_size": size} | dict(values))
 
 
 def _optimizer_options(given: Mapping[str, Any]) -> OptimizerOptions:

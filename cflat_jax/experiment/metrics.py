@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cflat_jax.data.stream import Task
-from cflat_jax.results import Accuracy
-from cflat_jax.storage.checkpoints import Stage
+from cflat_jax.results import Accuracy, Stage
 
 
 def best_labels(

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from cflat_jax.backends.devices import is_first_host, on_all_hosts
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.config import check_group
 from cflat_jax.results import Saved
 from cflat_jax.storage import curves, folder
 from cflat_jax.storage.folder import OutputOptions
 from cflat_jax.storage.manifest import Manifest, Request
-from cflat_jax.training.devices import is_first_host, on_all_hosts
 
 Kind = TypeVar("Kind", bound=Saved)
 

@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 from pydantic_core import to_jsonable_python
 
-from cflat_jax.data.batches import read_through
+from cflat_jax.backends import Backend, choose_backend
+from cflat_jax.backends.devices import Devices
+from cflat_jax.data.reading import read_through
 from cflat_jax.data.sources import SourceOptions, load_dataset
 from cflat_jax.data.stream import TaskStream
 from cflat_jax.experiment.config import TAKE_OBJECTS, Config, check_options, pick
@@ -39,6 +41,7 @@ class Plan:
     config: Config
     stream: TaskStream
     backbone: BackboneSource
+    backend: Backend
     data_checksum: int
 
     @functools.cached_property
@@ -73,9 +76,11 @@ class Planner:
         config, stream, backbone = resolve(
             values, dataset, lambda name: self._once(_identity(name), lambda: open_backbone(name))
         )
+        second_order, size = "curvature" in config.diagnostics.diagnose, config.pipeline.image_size
+        backend = choose_backend(Devices.all(), config.backbone.precision, second_order)
         backbone_key = _identity(config.backbone.backbone), config.backbone.model_dump_json()
-        sized = functools.partial(backbone.sized, config.backbone, config.pipeline.image_size)
-        backbone = self._once((backbone_key, config.pipeline.image_size), sized)
+        sized = functools.partial(backbone.sized, config.backbone, size, backend)
+        backbone = self._once((backbone_key, size, backend), sized)
         method = method_type(config.method)
         method(backbone.module, stream.tasks, config.method_options).check()
         read = functools.partial(self._read, stream, source.image_cache * 2**20)
@@ -90,7 +95,7 @@ class Planner:
                 f"{stream.borrowed} test image(s) go to training, for classes that have no "
                 "training image in their domain"
             )
-        return Plan(given, preset, config, stream, backbone, checksum)
+        return Plan(given, preset, config, stream, backbone, backend, checksum)
 
     def _read(self, stream: TaskStream, cache_bytes: float) -> tuple[TaskStream, int]:
         with self._progress.bar("reading images", len(stream.train) + len(stream.test)) as advance:

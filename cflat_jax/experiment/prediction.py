@@ -11,8 +11,11 @@ import jax
 import numpy as np
 from PIL import Image
 
+from cflat_jax.backends import Backend, choose_backend
+from cflat_jax.backends.devices import Devices
 from cflat_jax.data.arrays import ImageArray
 from cflat_jax.data.dataset import Split
+from cflat_jax.data.feeds import HostFeed
 from cflat_jax.data.image_files import decode, to_rgb
 from cflat_jax.data.pipeline import Pipeline
 from cflat_jax.data.stream import Task
@@ -26,8 +29,7 @@ from cflat_jax.progress import Progress
 from cflat_jax.storage.checkpoints import Checkpoint
 from cflat_jax.storage.manifest import Manifest, Request
 from cflat_jax.storage.run_journal import STATE
-from cflat_jax.training.devices import Devices
-from cflat_jax.training.trainer import each_batch
+from cflat_jax.training.inference import Reader
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +71,8 @@ def predict(
     if not (out / Manifest.file_name).exists():
         raise ExperimentError(f"{out} has no {Manifest.file_name}. Give the --out folder of a run.")
     manifest = Manifest.load(out)
-    model = _method(manifest, method, backbone)
+    backend = choose_backend(Devices(), manifest.config["precision"])
+    model = _method(manifest, method, backbone, backend)
     pipeline = check_group(Pipeline, manifest.config)
 
     checkpoint = Checkpoint.newest(out, display)
@@ -85,15 +88,21 @@ def predict(
     items = [images] if isinstance(images, str | os.PathLike | Image.Image) else list(images)
     if not items:
         return []
-    size, seen = min(manifest.config["batch_size"], len(items)), model.tasks[:done]
-    loader = Devices().loader(Split.of(_AnyImages(items), np.zeros(len(items))), pipeline, size)
-    score = functools.partial(model.predict, state, task=seen[-1])
-    batches = each_batch(score, loader, np.arange(len(items)), Devices(), display)
-    labels = (label for _, scores in batches for label in best_labels(scores.classifier, seen))
-    return [manifest.label_names[label] for label in labels]
+    feed = HostFeed(Split.of(_AnyImages(items), np.zeros(len(items))), pipeline, backend.devices)
+    reader, seen = (
+        Reader(feed, min(manifest.eval_batch_size, len(items)), display),
+        model.tasks[:done],
+    )
+    with backend.active():
+        score = functools.partial(model.predict, state, task=seen[-1])
+        batches = reader.each(score, np.arange(len(items)))
+        labels = (label for _, scores in batches for label in best_labels(scores.classifier, seen))
+        return [manifest.label_names[label] for label in labels]
 
 
-def _method(manifest: Manifest, own_method: type[Method] | None, own_backbone: Any) -> Method:
+def _method(
+    manifest: Manifest, own_method: type[Method] | None, own_backbone: Any, backend: Backend
+) -> Method:
     config: dict[str, Any] = manifest.config | {"prompt_choice": "image"}
     for name, own in (("method", own_method), ("backbone", own_backbone)):
         if config[name].startswith(OWN_PREFIX) and own is None:
@@ -102,6 +111,6 @@ def _method(manifest: Manifest, own_method: type[Method] | None, own_backbone: A
                 f"From Python, pass it as `predict(run, images, {name}=...)`."
             )
     kind = own_method or method_type(check_group(MethodChoice, config).method)
-    module = rebuild_backbone(manifest.architecture, own_backbone, config["image_size"])
+    module = rebuild_backbone(manifest.architecture, own_backbone, config["image_size"], backend)
     tasks = tuple(Task(*task) for task in manifest.tasks)
     return kind(module, tasks, check_group(kind.options_type, config))

@@ -23,7 +23,7 @@ _DISPLACES = {
     "memory_per_class": ("memory",),
 }
 # Changing these leaves an experiment the paper's.
-_FREE = ("data", "data_dir", "image_cache", "diagnose", "optimizer", "seed")
+_FREE = ("data", "data_dir", "image_cache", "feed", "diagnose", "optimizer", "seed")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,9 +40,9 @@ class Preset:
 
     def figures_for(self, given: Mapping[str, Any], classes: int) -> dict[str, list[float]]:
         """The paper's figures, unless `given` or the data make this another experiment."""
-        same = (
-            name in _FREE or (name, value) in self.options.items() for name, value in given.items()
-        )
+        votes = self.options.get("prompt_choice") == "batch"
+        free = _FREE if votes else (*_FREE, "eval_batch_size")
+        same = (name in free or (name, v) in self.options.items() for name, v in given.items())
         return self.figures if all(same) and classes == self.classes else {}
 
 

@@ -2,35 +2,36 @@
 
 import contextlib
 import dataclasses
-import functools
 import importlib.metadata
 import os
 import platform
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
+import optax
 
 import cflat_jax
-from cflat_jax.cache import reuse_compiled_programs
-from cflat_jax.cpu_tuning.process import keep_scratch_memory
-from cflat_jax.data.batches import Loader
-from cflat_jax.data.stream import Task
+from cflat_jax.backends.devices import host_memory, is_first_host, on_all_hosts
+from cflat_jax.data.feeds import FEEDS, FeedName
 from cflat_jax.diagnostics.reuse import from_tallies
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment.metrics import best_labels, score_stage, summarise
+from cflat_jax.experiment.evaluation import Evaluator
+from cflat_jax.experiment.feeding import choose_feed
+from cflat_jax.experiment.metrics import summarise
 from cflat_jax.experiment.output import Output
 from cflat_jax.experiment.plan import Plan, Planner, note_unused
 from cflat_jax.methods import Method, method_type
 from cflat_jax.progress import Progress
 from cflat_jax.results import PaperFigures, Results
 from cflat_jax.storage import folder
-from cflat_jax.storage.checkpoints import Checkpoint, History, Stage, leaf_names
+from cflat_jax.storage.checkpoints import Checkpoint, History, leaf_names
 from cflat_jax.storage.manifest import Manifest
 from cflat_jax.storage.run_journal import STATE, RunJournal
-from cflat_jax.training.devices import Devices, is_first_host, on_all_hosts
-from cflat_jax.training.trainer import Trainer, each_batch
+from cflat_jax.training.inference import Reader
+from cflat_jax.training.journal import Cost
+from cflat_jax.training.trainer import Trainer
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "pillow")
 
@@ -55,7 +56,6 @@ def run(
         ExperimentError: For a wrong option or unusable data, before any training; or when
             training diverges or cannot be saved.
     """
-    keep_scratch_memory()
     display = Progress(progress and is_first_host())
     output, options = Output.take(out, options)
     if not options and preset is None and (saved := output.saved(Manifest)):
@@ -66,47 +66,61 @@ def run(
 
 
 def execute(plan: Plan, output: Output, progress: Progress) -> Results:
-    config, stream, devices = plan.config, plan.stream, Devices.all()
-    with output.claimed():
-        if finished := check_resumed(plan, output):
+    with output.claimed(), plan.backend.active():
+        if finished := _finished(plan, output):
             progress.note(f"{output.folder} is finished already")
             return finished
 
-        reuse_compiled_programs()
+        feed = choose_feed(plan, _feed_so_far(output), progress)
+        config, began, count = plan.config, time.monotonic(), plan.backend.devices.count
         backbone_key, method_key, key = jax.random.split(jax.random.key(config.recipe.seed), 3)
         backbone, variables = plan.backbone.build(backbone_key, config.pipeline.image_size)
-        method = method_type(config.method)(backbone, stream.tasks, config.method_options)
-        names = plan.manifest.config
-        spread = f", {devices.count} devices" if devices.count > 1 else ""
+        method = method_type(config.method)(backbone, plan.stream.tasks, config.method_options)
+        names, spread = plan.manifest.config, f", {count} devices" if count > 1 else ""
         progress.note(
-            f"{names['method']} on {names['backbone']} with {names['optimizer']}, "
-            f"seed {names['seed']}: {len(stream.train):,} training images{spread}"
+            f"{names['method']} on {names['backbone']} with {names['optimizer']}, seed "
+            f"{names['seed']}: {len(plan.stream.train):,} training images, {feed} feed{spread}"
         )
         first_state = method.init(variables, method_key)
-        with _journal(plan, output, method, first_state, progress) as journal:
-            for task in stream.tasks[len(journal.history.stages) :]:
-                task_key = jax.random.fold_in(key, task.number)
-                _learn(plan, method, task, task_key, devices, journal, progress)
-                _check_layout(method, first_state, journal.state, task.number + 1)
-            results = _results(plan, journal.history, journal.rows, devices)
+        with _journal(plan, feed, output, method, first_state, began, progress) as journal:
+            _learn(plan, feed, method, first_state, key, journal, progress)
+            size = optax.tree.size(method.model_parameters(journal.state))
+            results = _results(plan, feed, journal.history, size)
             output.save(results)
             journal.drop_spare()
         return results
 
 
-def check_resumed(plan: Plan, output: Output) -> Results | None:
+def check_start(plan: Plan, output: Output) -> None:
+    """Raises what `execute` would before it trains."""
+    if not _finished(plan, output):
+        choose_feed(plan, _feed_so_far(output), None)
+
+
+def _finished(plan: Plan, output: Output) -> Results | None:
     """Refuses to resume something else. Returns the results if nothing is left to do."""
-    if output.folder is None or not output.options.resume:
-        return None
     finished = output.saved(Results)
-    if finished or folder.checkpoints_in(output.folder):
+    if output.folder and (finished or _feed_so_far(output)):
         Manifest.load(output.folder).refuse_changes(plan.manifest, output.folder)
     return finished
 
 
+def _feed_so_far(output: Output) -> FeedName | None:
+    """None unless there is a checkpoint to go on from."""
+    if output.folder and output.options.resume and folder.checkpoints_in(output.folder):
+        return Manifest.load(output.folder).feed
+    return None
+
+
 @contextlib.contextmanager
 def _journal(
-    plan: Plan, output: Output, method: Method, first_state: Any, progress: Progress
+    plan: Plan,
+    feed: FeedName,
+    output: Output,
+    method: Method,
+    first_state: Any,
+    began: float,
+    progress: Progress,
 ) -> Iterator[RunJournal]:
     out, state, resumed = output.folder, first_state, None
     if out is not None and output.options.resume:
@@ -114,16 +128,14 @@ def _journal(
     position = int(resumed.path.name) if resumed else 0
     if len(set(on_all_hosts(position))) > 1 or len(set(on_all_hosts(plan.data_checksum))) > 1:
         raise ExperimentError("The hosts see different data or checkpoints. Share both folders.")
-    if resumed and resumed.history.phases and resumed.history.platform != jax.default_backend():
-        progress.warn("The task under way starts again, as it was on another kind of device.")
-        resumed = resumed.at_start_of_task()
     if resumed:
         done, steps = len(resumed.history.stages), sum(p.cost.steps for p in resumed.history.phases)
         state = resumed.restore(STATE, method.layout(first_state, done))
         progress.note(f"  resuming after {done} task(s) and {steps} step(s)")
     else:
-        output.begin(plan.manifest)
-    journal = RunJournal(out if is_first_host() else None, output.options, resumed, state)
+        output.begin(plan.manifest.model_copy(update={"feed": feed}))
+    own = out if is_first_host() else None
+    journal = RunJournal(own, output.options, resumed, state, plan.backend, began)
     del resumed, state  # The journal lets go of them after the next task.
     with contextlib.closing(journal):
         yield journal
@@ -140,69 +152,47 @@ def _check_layout(method: Method, first_state: Any, state: Any, tasks_done: int)
 
 def _learn(
     plan: Plan,
+    feed: FeedName,
     method: Method,
-    task: Task,
+    first_state: Any,
     key: jax.Array,
-    devices: Devices,
     journal: RunJournal,
     progress: Progress,
 ) -> None:
-    config, stream = plan.config, plan.stream
+    """Trains and tests on each task that the journal lacks."""
+    config, stream, backend = plan.config, plan.stream, plan.backend
     # A batch larger than the data would be all padding beyond it.
-    batch_size = min(config.recipe.batch_size, max(len(stream.train), len(stream.test)))
-    train, test = (
-        devices.loader(s, config.pipeline, batch_size) for s in (stream.train, stream.test)
-    )
-    trainer = Trainer(
-        task,
-        len(stream.tasks),
-        train,
-        config.recipe,
-        config.optimizer,
-        progress,
-        devices,
-        journal,
-        config.diagnostics.diagnose,
-    )
+    most = max(len(stream.train), len(stream.test))
+    recipe = config.recipe.model_copy(update={"batch_size": min(config.recipe.batch_size, most)})
+    feeds = (FEEDS[feed](s, config.pipeline, backend.devices) for s in (stream.train, stream.test))
+    train, test = (Reader(f, min(config.feeding.eval_batch_size, most), progress) for f in feeds)
+    evaluate = Evaluator(method, stream, test, config.stream.setting == "til", host_memory() // 4)
+    shared = train, recipe, config.optimizer, backend, progress, journal, config.diagnostics
+    with progress.bar("  placing images", None):
+        jax.block_until_ready((train.feed.stored, test.feed.stored))
 
     def placed(state: Any) -> Any:
         """NumPy arrays stay on the host."""
         return jax.tree.map(
-            lambda x: devices.replicate(x) if isinstance(x, jax.Array) else x, state
+            lambda x: backend.devices.replicate(x) if isinstance(x, jax.Array) else x, state
         )
 
-    state = placed(method.learn(placed(journal.state), trainer, key))
-    stage, nearest_mean = _evaluate(plan, method, state, task, test, devices, progress)
-    journal.end_task(state, trainer.cost, stage, nearest_mean)
-    progress.note(
-        f"  task {task.number + 1}/{len(stream.tasks)}: "
-        f"{stage.pooled:.2f}% on {len(set(stream.classes[: task.stop]))} classes"
-    )
+    for task in stream.tasks[len(journal.history.stages) :]:
+        trainer = Trainer(task, len(stream.tasks), *shared)
+        state = method.learn(placed(journal.state), trainer, jax.random.fold_in(key, task.number))
+        state, began = jax.block_until_ready(placed(state)), time.perf_counter()
+        stage, nearest_mean = evaluate(state, task)
+        journal.end_task(state, Cost(eval_seconds=time.perf_counter() - began), stage, nearest_mean)
+        progress.note(
+            f"  task {task.number + 1}/{len(stream.tasks)}: "
+            f"{stage.pooled:.2f}% on {len(set(stream.classes[: task.stop]))} classes"
+        )
+        _check_layout(method, first_state, state, task.number + 1)
 
 
-def _evaluate(
-    plan: Plan,
-    method: Method,
-    state: Any,
-    task: Task,
-    test: Loader,
-    devices: Devices,
-    progress: Progress,
-) -> tuple[Stage, Stage | None]:
-    """The classifier's accuracy, and the nearest mean's."""
-    stream, task_is_known = plan.stream, plan.config.stream.setting == "til"
-    indices, seen = stream.test.between(0, task.stop), stream.tasks[: task.number + 1]
-    labels, batches = stream.test.labels, []
-    predict = functools.partial(method.predict, state, task=task)
-    for chunk, scores in each_batch(predict, test, indices, devices, progress):
-        known = labels[chunk] if task_is_known else None
-        batches.append([best_labels(s, seen, known) for s in scores if s is not None])
-    stages = [score_stage(p, labels[indices], seen, stream.classes) for p in np.hstack(batches)]
-    return stages[0], stages[1] if len(stages) > 1 else None
-
-
-def _results(plan: Plan, history: History, rows: list[dict[str, Any]], devices: Devices) -> Results:
+def _results(plan: Plan, feed: FeedName, history: History, total_parameters: int) -> Results:
     stream, cost, nearest = plan.stream, history.cost, history.nearest_mean_stages
+    rows, devices = history.curves, plan.backend.devices
     tallies = [row["reuse"] for row in rows if "reuse" in row]
     figures = plan.preset.figures_for(plan.given, len(stream.class_order))
     paper = figures.get(plan.config.optimizer.optimizer)
@@ -216,6 +206,9 @@ def _results(plan: Plan, history: History, rows: list[dict[str, Any]], devices: 
         grad_evals_per_step=cost.grad_evals / cost.steps if cost.steps else 0.0,
         images_per_second=cost.images / cost.train_seconds if cost.steps else 0.0,
         **dataclasses.asdict(cost),
+        wall_seconds=history.wall_seconds,
+        peak_device_bytes=history.peak_device_bytes,
+        total_parameters=total_parameters,
         reuse=from_tallies(tallies) if tallies else None,
         curvature=[{"task": row["task"]} | row["curvature"] for row in rows if "curvature" in row],
         config=plan.manifest.config,
@@ -224,6 +217,7 @@ def _results(plan: Plan, history: History, rows: list[dict[str, Any]], devices: 
         weights_sha256=plan.manifest.weights_sha256,
         versions={"cflat_jax": cflat_jax.__version__, "python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in _LIBRARIES},
-        device=jax.devices()[0].device_kind,
+        device=devices.first.device_kind,
         num_devices=devices.count,
+        feed=feed,
     )

@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 
@@ -13,6 +14,17 @@ from cflat_jax.models.backbones import Backbone, Variables
 from cflat_jax.models.vit import ViT
 from cflat_jax.options import Options
 from cflat_jax.training.trainer import Trainer
+
+Once: TypeAlias = Callable[[Hashable, Callable[[], Any]], Any]
+"""`once(name, compute)` is a frozen network's output for a batch, which a run computes only once.
+
+A name has to stand for the same network after every task.
+"""
+
+
+def afresh(name: Hashable, compute: Callable[[], Any]) -> Any:
+    """The `Once` of images that are seen only once."""
+    return compute()
 
 
 class Scores(NamedTuple):
@@ -61,7 +73,14 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def predict(self, state: Any, batch: Batch, task: Task) -> Scores:
-        """Scores a batch after `task`. Its labels are not to be read."""
+        """Scores a batch after `task`. Its labels are not to be read.
+
+        If it has a further argument `once: Once = afresh`, the tests after each task pass one.
+        """
+
+    def model_parameters(self, state: Any) -> Any:
+        """The part of `state` that the results count as the model's parameters."""
+        return [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
 
 
 @dataclasses.dataclass(frozen=True)

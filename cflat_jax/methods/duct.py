@@ -151,3 +151,6 @@ class Duct(Method):
         return Scores(
             cosines(features_of(self.backbone, state.merged, batch.images), state.head.weight)
         )
+
+    def model_parameters(self, state: State) -> Any:
+        return state.merged["params"], state.head

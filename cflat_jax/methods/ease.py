@@ -1,7 +1,8 @@
 """EASE (Zhou et al., CVPR 2024): adapters for each task, and prototypes in each task's subspace."""
 
+import functools
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import scipy.special
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.adapter_tuning import AdapterOptions, adapted_features, tune_adapters
-from cflat_jax.methods.base import Scores, ViTMethod
+from cflat_jax.methods.base import Once, Scores, ViTMethod, afresh
 from cflat_jax.methods.prototypes import new_class_means
 from cflat_jax.models.adapters import Adapters
 from cflat_jax.models.backbones import Variables
@@ -57,12 +58,13 @@ class Ease(ViTMethod):
     def layout(self, first_state: State, tasks_done: int) -> State:
         return first_state._replace(adapters=(Adapters.placeholder(),) * tasks_done)
 
-    def _features(self, state: State, batch: Batch) -> jax.Array:
-        """(B, tasks so far, features)."""
-        each = (
-            adapted_features(self.backbone, state.backbone, a, batch.images) for a in state.adapters
-        )
-        return jnp.stack(list(each), axis=1)
+    def _features(self, state: State, batch: Batch, once: Once = afresh) -> list[jax.Array]:
+        """In the subspace of each task so far. As a list, since a stack would change its shape."""
+        network = functools.partial(adapted_features, self.backbone, state.backbone)
+        return [
+            once(number, functools.partial(network, adapters, batch.images))
+            for number, adapters in enumerate(state.adapters)
+        ]
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
         task, size = trainer.task, self.options.adapter_size
@@ -72,11 +74,11 @@ class Ease(ViTMethod):
         state = state._replace(adapters=(*state.adapters, adapters))
         means = new_class_means(trainer, lambda batch: self._features(state, batch))
         prototypes = np.array(state.prototypes)
-        prototypes[: task.number + 1, task.start : task.stop] = means.swapaxes(0, 1)
+        prototypes[: task.number + 1, task.start : task.stop] = means
         synthesise(prototypes, self.tasks[: task.number + 1])
         return state._replace(prototypes=jnp.asarray(prototypes))
 
-    def predict(self, state: State, batch: Batch, task: Task) -> Scores:
+    def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
         weights = np.full(
             state.prototypes.shape[:2],
             self.options.other_subspaces / max(task.number, 1),
@@ -84,8 +86,12 @@ class Ease(ViTMethod):
         )
         for own in self.tasks:
             weights[own.number, own.start : own.stop] = 1
-        seen = task.number + 1
-        similarities = jax.vmap(cosines, (1, 0))(
-            self._features(state, batch), state.prototypes[:seen]
-        )
-        return Scores(jnp.einsum("tbc,tc->bc", similarities, weights[:seen]))
+        scores = np.zeros((len(batch.valid), self.num_classes), np.float32)
+        for number, features in enumerate(self._features(state, batch, once)):
+            scores = _with_subspace(scores, features, state.prototypes, weights, number)
+        return Scores(jnp.asarray(scores))
+
+
+@jax.jit
+def _with_subspace(scores: Any, features: Any, prototypes: Any, weights: Any, number: int) -> Any:
+    return scores + weights[number] * cosines(features, prototypes[number])

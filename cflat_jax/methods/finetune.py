@@ -1,5 +1,7 @@
 """Fine-tuning: nothing is done against forgetting, so this is the lower baseline."""
 
+from typing import Any
+
 import jax
 
 from cflat_jax.data.batches import Batch
@@ -26,3 +28,6 @@ class Finetune(Method):
 
     def predict(self, state: Network, batch: Batch, task: Task) -> Scores:
         return Scores(infer(self.backbone, state, batch.images)[1])
+
+    def model_parameters(self, state: Network) -> Any:
+        return state.params

@@ -11,7 +11,7 @@ import optax
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.base import Method, Scores
+from cflat_jax.methods.base import Method, Once, Scores, afresh
 from cflat_jax.methods.losses import cross_entropy
 from cflat_jax.methods.memory import Memory, MemoryOptions
 from cflat_jax.models.backbones import Backbone, Variables, train_features
@@ -65,11 +65,23 @@ def _branch_features(
     return [branch.infer(backbone, shared, "branch") for branch in branches]
 
 
-@functools.partial(jax.jit, static_argnames="backbone")
-def _infer(backbone: Backbone, network: Network, images: jax.Array) -> tuple[jax.Array, jax.Array]:
-    shared = network.trunk.infer(backbone, images, "trunk")
-    features = jnp.concatenate(_branch_features(backbone, network.branches, shared), 1)
-    return features, network.head.logits(features)
+_infer_part = jax.jit(Part.infer, static_argnames=("backbone", "part"))
+
+
+def _features(backbone: Backbone, network: Network, images: jax.Array, once: Once) -> list[Any]:
+    """Part by part, so that a further branch needs no further program."""
+    trunk = functools.partial(_infer_part, network.trunk, backbone, images, "trunk")
+    shared = once("trunk", trunk)
+    return [
+        once(number, functools.partial(_infer_part, branch, backbone, shared, "branch"))
+        for number, branch in enumerate(network.branches)
+    ]
+
+
+@jax.jit
+def _scores(features: list[Any], head: LinearHead, memory: Memory) -> Scores:
+    joined = jnp.concatenate(features, 1)
+    return Scores(head.logits(joined), memory.nearness(joined))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,10 +165,7 @@ class Memo(Method):
         trunk, branches, head = state.network
         head_key, auxiliary_key, fit_key = jax.random.split(key, 3)
         groups, is_first = task.stop - task.start + 1, task.number == 0
-        train_trunk = self.options.train_trunk
-        train_trunk = is_first or (
-            not isinstance(self.backbone, ViT) if train_trunk is None else train_trunk
-        )
+        train_trunk = is_first or self._keeps_training_trunk
 
         old_branches = () if is_first else branches
         params = Trained(
@@ -182,10 +191,23 @@ class Memo(Method):
             params.head.aligned(task.start, task.stop) if aligns else params.head,
         )
         memory = state.memory.rebuild(
-            trainer, self.options, lambda batch: _infer(self.backbone, network, batch.images)[0]
+            trainer,
+            self.options,
+            lambda batch: jnp.hstack(_features(self.backbone, network, batch.images, afresh)),
         )
         return State(network, memory)
 
-    def predict(self, state: State, batch: Batch, task: Task) -> Scores:
-        features, logits = _infer(self.backbone, state.network, batch.images)
-        return Scores(logits, state.memory.nearness(features))
+    def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
+        # A trunk that goes on training changes what even the old branches give.
+        once = afresh if self._keeps_training_trunk else once
+        features = _features(self.backbone, state.network, batch.images, once)
+        return _scores(features, state.network.head, state.memory)
+
+    def model_parameters(self, state: State) -> Any:
+        trunk, branches, head = state.network
+        return [part.params for part in (trunk, *branches)], head
+
+    @property
+    def _keeps_training_trunk(self) -> bool:
+        asked = self.options.train_trunk
+        return not isinstance(self.backbone, ViT) if asked is None else asked

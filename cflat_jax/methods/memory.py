@@ -75,5 +75,10 @@ class Memory(NamedTuple):
 
     def nearness(self, features: jax.Array) -> jax.Array:
         """Ranks classes like the Euclidean distance from the normalised features to their means."""
-        features = features / (jnp.linalg.norm(features, axis=-1, keepdims=True) + _EPSILON)
-        return 2 * features @ self.class_means.T - np.square(self.class_means).sum(1)
+        return _nearness(features, self.class_means)
+
+
+@jax.jit
+def _nearness(features: jax.Array, means: jax.Array) -> jax.Array:
+    features = features / (jnp.linalg.norm(features, axis=-1, keepdims=True) + _EPSILON)
+    return 2 * features @ means.T - jnp.square(means).sum(1)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.base import Scores, ViTMethod
+from cflat_jax.methods.base import Once, Scores, ViTMethod, afresh
 from cflat_jax.methods.losses import batch_mean, cross_entropy
-from cflat_jax.models.backbones import Variables
+from cflat_jax.models.backbones import Variables, features_of
 from cflat_jax.models.heads import LinearHead, cosines
 from cflat_jax.options import Count, NonNegative, Options
 from cflat_jax.training.trainer import Trainer
@@ -92,7 +92,7 @@ class Prompting(ViTMethod):
         keys = uniform(keys_key, self.options.pool_size, self.backbone.width)
         return State(variables, Weights(self.draw_prompts(prompt_key), keys, head))
 
-    def prepare(self, frozen: Variables, batch: Batch, task: Task | None) -> Any:
+    def prepare(self, frozen: Variables, batch: Batch, task: Task) -> Any:
         tokens = self.backbone.apply(frozen, batch.images, method="embed")
         encoded: Any = self.backbone.apply(frozen, tokens, keep=1, method="encode")
         return frozen, tokens, encoded[:, 0]
@@ -121,8 +121,12 @@ class Prompting(ViTMethod):
         )
         return state._replace(weights=weights)
 
+    def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
+        query = once("query", lambda: features_of(self.backbone, state.backbone, batch.images))
+        return Scores(self._logits(state, batch, query))
+
     @functools.partial(jax.jit, static_argnums=0)
-    def predict(self, state: State, batch: Batch, task: Task) -> Scores:
+    def _logits(self, state: State, batch: Batch, query: jax.Array) -> jax.Array:
         voters = batch.valid if self.options.prompt_choice == "batch" else None
-        prepared = self.prepare(state.backbone, batch, None)
-        return Scores(self._forward(state.weights, prepared, voters, None)[0])
+        tokens = self.backbone.apply(state.backbone, batch.images, method="embed")
+        return self._forward(state.weights, (state.backbone, tokens, query), voters, None)[0]

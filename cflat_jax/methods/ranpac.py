@@ -14,7 +14,7 @@ import scipy.linalg
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.adapter_tuning import AdapterOptions, adapted_features, tune_adapters
-from cflat_jax.methods.base import Scores, ViTMethod
+from cflat_jax.methods.base import Once, Scores, ViTMethod, afresh
 from cflat_jax.models.adapters import Adapters
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import cosines
@@ -83,8 +83,9 @@ class RanPac(ViTMethod):
     def layout(self, first_state: State, tasks_done: int) -> State:
         return first_state._replace(adapters=Adapters.placeholder() if tasks_done else None)
 
-    def _hidden(self, state: State, batch: Batch) -> jax.Array:
-        features = adapted_features(self.backbone, state.backbone, state.adapters, batch.images)
+    def _hidden(self, state: State, batch: Batch, once: Once = afresh) -> jax.Array:
+        network = self.backbone, state.backbone, state.adapters
+        features = once("adapted", lambda: adapted_features(*network, batch.images))
         return jax.nn.relu(features @ state.projection)
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
@@ -106,8 +107,8 @@ class RanPac(ViTMethod):
             gram=gram, class_sums=class_sums, weights=jnp.asarray(weights, jnp.float32)
         )
 
-    def predict(self, state: State, batch: Batch, task: Task) -> Scores:
-        hidden = self._hidden(state, batch)
+    def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
+        hidden = self._hidden(state, batch, once)
         if self.options.cosine_scores:
             return Scores(cosines(hidden, state.weights))
         return Scores(hidden @ state.weights.T)

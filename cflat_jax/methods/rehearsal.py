@@ -1,6 +1,6 @@
 """What replay and iCaRL share: a classifier that trains on new images and exemplars together."""
 
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 
@@ -37,3 +37,6 @@ class Rehearsal(Method):
     def predict(self, state: RehearsalState, batch: Batch, task: Task) -> Scores:
         features, logits = infer(self.backbone, state.network, batch.images)
         return Scores(logits, state.memory.nearness(features))
+
+    def model_parameters(self, state: RehearsalState) -> Any:
+        return state.network.params

@@ -1,13 +1,13 @@
 """SimpleCIL (Zhou et al., 2023): no training, only each class's mean feature."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.base import Method, Scores
+from cflat_jax.methods.base import Method, Once, Scores, afresh
 from cflat_jax.methods.prototypes import new_class_means
 from cflat_jax.models.backbones import Variables, features_of
 from cflat_jax.models.heads import cosines
@@ -32,6 +32,11 @@ class SimpleCIL(Method):
         rows = slice(trainer.task.start, trainer.task.stop)
         return state._replace(prototypes=state.prototypes.at[rows].set(means))
 
-    def predict(self, state: State, batch: Batch, task: Task) -> Scores:
-        features = features_of(self.backbone, state.backbone, batch.images)
+    def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
+        features = once(
+            "backbone", lambda: features_of(self.backbone, state.backbone, batch.images)
+        )
         return Scores(cosines(features, state.prototypes))
+
+    def model_parameters(self, state: State) -> Any:
+        return state.backbone["params"], state.prototypes

@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from cflat_jax.cpu_tuning.process import is_on_cpu
+from cflat_jax.backends.base import Backend, Precision
 from cflat_jax.errors import ExperimentError, did_you_mean
 from cflat_jax.models.own import OwnBackbone, is_own
 from cflat_jax.models.pretrained import resnet as resnet_checkpoints
 from cflat_jax.models.pretrained import vit as vit_checkpoints
-from cflat_jax.models.pretrained.checkpoint import Checkpoint, names_checkpoint
+from cflat_jax.models.pretrained.weights_file import WeightsFile, names_checkpoint
 from cflat_jax.models.resnet import RESNETS, ResNet, Stem
 from cflat_jax.models.vit import VITS, ViT
 from cflat_jax.options import Options, PathOrName, or_object
@@ -31,8 +31,9 @@ class BackboneOptions(Options):
     stem: Stem | None = None
     """A built-in ResNet's first layers: cifar keeps the resolution, imagenet divides it by 4.
     Default: imagenet for an image size above 64."""
-    precision: Literal["float32", "bfloat16"] = "float32"
-    """Of the backbone's convolutions and matrix products. Weights stay in float32."""
+    precision: Precision = "float32"
+    """Of convolutions and matrix products. float32 is exact on any device; tf32 is faster on a
+    GPU or TPU; bfloat16 is for the backbone alone. Weights stay in float32."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,15 +54,16 @@ class BackboneSource:
     def is_random(self) -> bool:
         return self.pretrained is None and not isinstance(self.module, OwnBackbone)
 
-    def sized(self, options: BackboneOptions, image_size: int) -> Self:
+    def sized(self, options: BackboneOptions, image_size: int, backend: Backend) -> Self:
         """Applies the options that could only be settled after opening the backbone."""
-        module = self.module
+        module, is_half = self.module, options.precision == "bfloat16"
         if not isinstance(module, OwnBackbone):
             stem: dict[str, Any] = {"stem": options.stem} if options.stem else {}
-            module = module.clone(dtype=options.precision, for_cpu=is_on_cpu(), **stem)
+            dtype = "bfloat16" if is_half else "float32"
+            module = module.clone(dtype=dtype, layers=backend.layers, **stem)
             return dataclasses.replace(self, module=module)
-        if options.precision != "float32":
-            raise ExperimentError("precision is for built-in backbones. Set your module's dtype.")
+        if is_half:
+            raise ExperimentError("bfloat16 is for built-in backbones. Set your module's dtype.")
         return dataclasses.replace(self, module=module.sized(image_size))
 
     def build(self, key: jax.Array, image_size: int) -> tuple[Backbone, Variables]:
@@ -84,7 +86,7 @@ def open_backbone(name: Any) -> BackboneSource:
             f"There is no --backbone {name!r}.{did_you_mean(name, BUILT_IN)} Choose one of "
             f"{', '.join(BUILT_IN)}, a Hugging Face name or a safetensors file."
         )
-    checkpoint = Checkpoint.open(name)
+    checkpoint = WeightsFile.open(name)
     module: ResNet | ViT
     mean, std = checkpoint.normalisation()
     if vit_names := vit_checkpoints.naming_of(checkpoint):
@@ -103,21 +105,19 @@ def describe_backbone(module: Backbone) -> dict[str, Any] | None:
     """The architecture as JSON, or None for a user's own."""
     for kind, own_type in _KINDS.items():
         if isinstance(module, own_type):
-            names = {field.name for field in dataclasses.fields(module)} - {
-                "parent",
-                "name",
-                "for_cpu",
-            }
+            names = {f.name for f in dataclasses.fields(module)} - {"parent", "name", "layers"}
             return {"kind": kind} | {name: getattr(module, name) for name in sorted(names)}
     return None
 
 
-def rebuild_backbone(description: dict[str, Any] | None, own: Any, image_size: int) -> Backbone:
+def rebuild_backbone(
+    description: dict[str, Any] | None, own: Any, image_size: int, backend: Backend
+) -> Backbone:
     if description is None:
         return OwnBackbone.of(own).sized(image_size)
     fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in description.items()}
     try:
-        return _KINDS[fields.pop("kind")](**fields, for_cpu=is_on_cpu())
+        return _KINDS[fields.pop("kind")](**fields, layers=backend.layers)
     except (KeyError, TypeError) as error:
         raise ExperimentError(f"The run's architecture is unknown ({error}). Upgrade.") from None
 

@@ -4,12 +4,14 @@ A head has a row for every class from the start, so that the training step keeps
 compiles once. Rows are drawn when their task begins, since weight decay shrinks them until then.
 """
 
+import functools
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 
+@functools.partial(jax.jit, static_argnames=("features", "gain"))
 def _grown(
     weight: jax.Array, key: jax.Array, start: int, stop: int, features: int, gain: float
 ) -> jax.Array:

@@ -7,19 +7,18 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from cflat_jax.cpu_tuning import layers as cpu_layers
+from cflat_jax.backends.layers import Layers
 from cflat_jax.models.vit import Part
 
 Stem = Literal["cifar", "imagenet"]
-_MOMENTUM, _EPSILON = 0.9, 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
-class Layers:
-    """How one pass makes its layers."""
+class Pass:
+    """What all layers of one pass share."""
 
+    layers: Layers
     dtype: str
-    for_cpu: bool
     train: bool
     valid: jax.Array | None
 
@@ -35,17 +34,10 @@ class Layers:
             use_bias=False,
             kernel_init=nn.initializers.variance_scaling(2.0, "fan_out", "normal"),
             dtype=jnp.dtype(self.dtype),
-            conv_general_dilated=cpu_layers.convolve if self.for_cpu else None,
+            conv_general_dilated=self.layers.convolve,
             name=name.format("conv"),
         )(x)
-        name, valid = name.format("norm"), self.valid
-        if self.for_cpu:
-            return cpu_layers.BatchNorm(_MOMENTUM, _EPSILON, name=name)(x, self.train, valid)
-        norm = nn.BatchNorm(not self.train, -1, _MOMENTUM, _EPSILON, x.dtype, name=name)
-        return norm(x, mask=None if valid is None else valid[:, None, None, None])
-
-    def relu(self, x: jax.Array) -> jax.Array:
-        return cpu_layers.relu(x) if self.for_cpu else nn.relu(x)
+        return self.layers.batch_norm(x, self.train, self.valid, name.format("norm"))
 
 
 class Block(nn.Module):
@@ -55,22 +47,22 @@ class Block(nn.Module):
     bottleneck: bool = False
 
     @nn.compact
-    def __call__(self, x: jax.Array, layers: Layers) -> jax.Array:
+    def __call__(self, x: jax.Array, shared: Pass) -> jax.Array:
         shapes = [(self.width, 3, self.stride), (self.width, 3, 1)]  # Features, size, stride.
         if self.bottleneck:
             narrow = self.width // 4
             shapes = [(narrow, 1, 1), (narrow, 3, self.stride), (self.width, 1, 1)]
         y = x
         for number, shape in enumerate(shapes, 1):
-            y = layers.conv_norm(y, *shape, f"{{}}{number}")
-            y = layers.relu(y) if number < len(shapes) else y
+            y = shared.conv_norm(y, *shape, f"{{}}{number}")
+            y = shared.layers.relu(y) if number < len(shapes) else y
         changes_shape = self.stride > 1 or x.shape[-1] != self.width
         if changes_shape and self.projection:
-            x = layers.conv_norm(x, self.width, 1, self.stride, "shortcut_{}")
+            x = shared.conv_norm(x, self.width, 1, self.stride, "shortcut_{}")
         elif changes_shape:
             x = x[:, :: self.stride, :: self.stride]
             x = jnp.pad(x, [(0, 0)] * 3 + [(0, self.width - x.shape[-1])])
-        return layers.relu(x + y)
+        return shared.layers.relu(x + y)
 
 
 class ResNet(nn.Module):
@@ -85,8 +77,7 @@ class ResNet(nn.Module):
     bottleneck: bool = False
     dtype: str = "float32"
     """Of the activations. Weights and batch statistics are float32."""
-    for_cpu: bool = False
-    """Use layers that compute the same, but compile to a faster program on the CPU."""
+    layers: Layers = Layers()
 
     @property
     def feature_size(self) -> int:
@@ -109,11 +100,11 @@ class ResNet(nn.Module):
 
         The trunk ends before the last stage, and the branch starts from the trunk's output.
         """
-        layers = Layers(self.dtype, self.for_cpu and self.dtype != "bfloat16", train, valid)
+        shared = Pass(self.layers, self.dtype, train, valid)
         if part != "branch":
             size, stride = (7, 2) if self.stem == "imagenet" else (3, 1)
             width = self.widths[0] // (4 if self.bottleneck else 1)
-            x = layers.relu(layers.conv_norm(x, width, size, stride, "stem_{}"))
+            x = self.layers.relu(shared.conv_norm(x, width, size, stride, "stem_{}"))
             if self.stem == "imagenet":
                 x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
         stages = range(len(self.depths))
@@ -121,7 +112,7 @@ class ResNet(nn.Module):
             for index in range(self.depths[stage]):
                 stride = 2 if stage > 0 and index == 0 else 1
                 settings = self.widths[stage], stride, self.projection, self.bottleneck
-                x = Block(*settings, name=f"block{stage}_{index}")(x, layers)
+                x = Block(*settings, name=f"block{stage}_{index}")(x, shared)
         return x if part == "trunk" else x.mean((1, 2), jnp.promote_types(x.dtype, jnp.float32))
 
 

@@ -10,7 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from cflat_jax.cpu_tuning import layers as cpu_layers
+from cflat_jax.backends.layers import Layers
 from cflat_jax.models.adapters import Adapters
 
 Part = Literal["all", "trunk", "branch"]
@@ -50,7 +50,7 @@ class Block(nn.Module):
     gelu: str
     layer_scale: bool
     dtype: str
-    for_cpu: bool
+    layers: Layers
 
     @nn.compact
     def __call__(
@@ -58,7 +58,7 @@ class Block(nn.Module):
     ) -> tuple[jax.Array, jax.Array]:
         """The residual stream after attention, and after the MLP, for the first `keep` tokens."""
         batch, length, width = x.shape
-        once = cpu_layers.once if self.for_cpu else lambda x: x
+        once = self.layers.once
 
         def dense(x: jax.Array, features: int, name: str) -> jax.Array:
             return once(_dense(features, name, self.dtype)(once(x)))
@@ -71,14 +71,11 @@ class Block(nn.Module):
             key = jnp.concatenate([prefix[:, 0], key], 1)
             value = jnp.concatenate([prefix[:, 1], value], 1)
         x, query = x[:, :keep], query[:, :keep]
-        mixed = jax.nn.dot_product_attention(query, key, value).reshape(x.shape)
+        mixed = self.layers.attention(query, key, value).reshape(x.shape)
         x = once(x + self._scaled(dense(mixed, width, "out"), "scale1"))
 
         hidden = dense(_layer_norm(self.epsilon, "norm2")(x), self.mlp_size, "fc1")
-        if self.for_cpu and self.gelu == "erf":
-            hidden = cpu_layers.gelu(hidden)
-        else:
-            hidden = nn.gelu(hidden, approximate=self.gelu == "tanh")
+        hidden = self.layers.gelu(hidden) if self.gelu == "erf" else nn.gelu(hidden)
         return x, x + self._scaled(dense(hidden, width, "fc2"), "scale2")
 
     def _scaled(self, x: jax.Array, name: str) -> jax.Array:
@@ -98,8 +95,7 @@ class ViT(nn.Module):
     layer_scale: bool = False
     dtype: str = "float32"
     """Of the blocks' matrix products. Weights and the residual stream are float32."""
-    for_cpu: bool = False
-    """Compute the same, in a way that compiles to a faster program on the CPU."""
+    layers: Layers = Layers()
 
     @property
     def feature_size(self) -> int:
@@ -112,7 +108,7 @@ class ViT(nn.Module):
     def setup(self) -> None:
         self.embedding = Embedding(self.width, self.patch_size)
         settings = self.heads, self.mlp_size, self.epsilon, self.gelu, self.layer_scale
-        self.blocks = [Block(*settings, self.dtype, self.for_cpu) for _ in range(self.depth)]
+        self.blocks = [Block(*settings, self.dtype, self.layers) for _ in range(self.depth)]
         self.norm = _layer_norm(self.epsilon)
 
     def embed(self, images: jax.Array) -> jax.Array:

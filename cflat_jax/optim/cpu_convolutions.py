@@ -1,142 +1,55 @@
-"""Keeps convolutions fast inside `cond` on the CPU.
+"""Keeps convolutions fast inside `cond` and loops on the CPU.
 
 XLA's CPU back end has fast kernels for one layout only (NHWC input, HWIO kernel), and converts
 other layouts to it only in a program's entry computation. The convolutions that `jax.grad` emits
 are in other layouts, so inside `cond`, `scan` or `while` they run as scalar loops, some thirty
 times slower (jax-ml/jax issue 12868).
 
-`with_fast_convolutions` swaps each convolution for a primitive of the same meaning. On the CPU it
-lowers to the fast layout between transposes, and anywhere else to the original convolution. The
-choice is made at lowering, so it is right for programs exported to another platform too.
+The cure, in `convolution_layout`, rests on JAX's internals. It is loaded at its first use, and is
+only about speed, so whatever goes wrong with it ends in a warning.
 """
 
+import concurrent.futures
 import functools
-import math
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
-from jax.extend import core
-from jax.extend.core.primitives import conv_general_dilated_p
-from jax.interpreters import ad, batching, mlir
 
 
 def with_fast_convolutions(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns `function` with all its convolutions replaced, however deeply they are nested."""
+    """Returns a function with the values of `function`, on trees of arrays."""
 
     def replaced(*args: Any) -> Any:
+        if not _has_cpu():
+            return function(*args)
         jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        outputs = core.jaxpr_as_fun(_replace_in(jaxpr))(*jax.tree.leaves(args))
+        try:
+            outputs = _cure()(jaxpr, *jax.tree.leaves(args))
+        except Exception as error:  # Not the function's own: that has been traced already.
+            warnings.warn(
+                f"cflat_jax cannot rearrange convolutions with jax {jax.__version__} ({error!r}). "
+                "Results are right, but convolutions may be far slower on a CPU.",
+                stacklevel=2,
+            )
+            return function(*args)
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return replaced
 
 
-def _replace_in(value: Any) -> Any:
-    """Rewrites a jaxpr or an equation's parameter; returns `value` itself if nothing changes.
-
-    Both primitives have the same operands and results, so no enclosing `jit`, `remat`, `scan` or
-    custom derivative needs to be understood, or traced again.
-    """
-    if isinstance(value, core.Jaxpr):
-        equations = [_replace_in_equation(equation) for equation in value.eqns]
-        return value if _same(equations, value.eqns) else value.replace(eqns=equations)
-    if isinstance(value, core.ClosedJaxpr):  # A class of its own in JAX 0.10, not in 0.12.
-        jaxpr = _replace_in(value.jaxpr)
-        return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
-    if type(value) is tuple:  # The branches of a `cond`.
-        items = tuple(_replace_in(item) for item in value)
-        return value if _same(items, value) else items
-    return value
+def _has_cpu() -> bool:
+    try:
+        return bool(jax.devices("cpu"))
+    except RuntimeError:  # JAX_PLATFORMS leaves it out.
+        return False
 
 
-def _replace_in_equation(equation: core.JaxprEqn) -> core.JaxprEqn:
-    if equation.primitive is conv_general_dilated_p:
-        return equation.replace(primitive=_convolution_p)
-    params = {name: _replace_in(value) for name, value in equation.params.items()}
-    unchanged = _same(list(params.values()), list(equation.params.values()))
-    return equation if unchanged else equation.replace(params=params)
+@functools.cache
+def _cure() -> Callable[..., list[Any]]:
+    from cflat_jax.optim import convolution_layout
 
-
-def _same(new: Sequence[Any], old: Sequence[Any]) -> bool:
-    return all(a is b for a, b in zip(new, old, strict=True))
-
-
-def _in_fast_layout(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
-    # Each spec lists the batch (or output-feature) axis, the feature axis, then spatial axes.
-    lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
-    lhs = lax.transpose(lhs, (lhs_spec[0], *lhs_spec[2:], lhs_spec[1]))
-    rhs = lax.transpose(rhs, (*rhs_spec[2:], rhs_spec[1], rhs_spec[0]))
-    last = lhs.ndim - 1
-
-    if (groups := params["batch_group_count"]) > 1:
-        # The kernel gradient of a grouped convolution. XLA would expand its batch groups into yet
-        # another slow layout, so make them feature groups: (G·N, …, C) → (N, …, G·C).
-        lhs = jnp.moveaxis(lhs.reshape(groups, -1, *lhs.shape[1:]), 0, -2)
-        lhs = lhs.reshape(*lhs.shape[:-2], -1)
-        params |= {"batch_group_count": 1, "feature_group_count": groups}
-
-    channels_last = (0, last, *range(1, last))
-    kernel = (last, last - 1, *range(last - 1))
-    params["dimension_numbers"] = lax.ConvDimensionNumbers(channels_last, kernel, channels_last)
-    has_larger_kernel = math.prod(rhs.shape[:-2]) > math.prod(lhs.shape[1:-1])
-    is_empty = 0 in jax.eval_shape(_original(**params), lhs, rhs).shape + lhs.shape
-    if has_larger_kernel and params["feature_group_count"] == 1 and not is_empty:
-        out = _with_roles_swapped(lhs, rhs, **params)
-    else:
-        out = conv_general_dilated_p.bind(lhs, rhs, **params)
-    return jnp.moveaxis(out, channels_last, out_spec)
-
-
-def _with_roles_swapped(image: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array:
-    """Slides the image over a kernel that is larger than it, and mirrors the result.
-
-    Such kernels arise in the gradient of a transposed convolution, and on tiny feature maps. XLA
-    would make this swap itself, but into a slow layout.
-    """
-    spatial = range(1, image.ndim - 1)
-    padding = []
-    for axis, (low, high) in enumerate(params["padding"]):
-        image_span = (image.shape[axis + 1] - 1) * params["lhs_dilation"][axis]
-        overhang = (kernel.shape[axis] - 1) * params["rhs_dilation"][axis] - image_span
-        stride = params["window_strides"][axis]
-        last_offset = (low + high - overhang) // stride * stride
-        padding.append((last_offset - low, low - overhang))
-    params |= {
-        "padding": tuple(padding),
-        "lhs_dilation": params["rhs_dilation"],
-        "rhs_dilation": params["lhs_dilation"],
-    }
-    out = conv_general_dilated_p.bind(
-        jnp.moveaxis(kernel, -1, 0), jnp.moveaxis(image, 0, -1), **params
-    )
-    return jnp.swapaxes(lax.rev(out, spatial), 0, -1)
-
-
-def _original(**params: Any) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    return functools.partial(conv_general_dilated_p.bind, **params)
-
-
-def _batch(operands: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
-    return with_fast_convolutions(jax.vmap(_original(**params), tuple(axes)))(*operands), 0
-
-
-def _differentiate(primals: Any, tangents: Any, **params: Any) -> Any:
-    tangents = tuple(ad.instantiate_zeros(tangent) for tangent in tangents)
-    return jax.jvp(_original(**params), tuple(primals), tangents)
-
-
-_convolution_p = core.Primitive("layout_safe_convolution")
-_convolution_p.def_impl(conv_general_dilated_p.bind)
-_convolution_p.def_effectful_abstract_eval(conv_general_dilated_p.abstract_eval)
-mlir.register_lowering(
-    _convolution_p, mlir.lower_fun(_in_fast_layout, multiple_results=False), platform="cpu"
-)
-mlir.register_lowering(
-    _convolution_p, mlir.lower_fun(conv_general_dilated_p.bind, multiple_results=False)
-)
-batching.primitive_batchers[_convolution_p] = _batch
-# Differentiating through an optimizer is rare: it is correct, at the original convolution's speed.
-ad.primitive_jvps[_convolution_p] = _differentiate
+    with concurrent.futures.ThreadPoolExecutor(1) as outside_the_trace:
+        outside_the_trace.submit(convolution_layout.try_out).result()
+    return convolution_layout.evaluate

@@ -23,16 +23,9 @@ import numpy as np
 
 from cflat_jax.errors import ExperimentError
 from cflat_jax.progress import Progress
-from cflat_jax.results import NewerFormat, Record, Saved
-from cflat_jax.storage import folder
-from cflat_jax.training.journal import Cost, Position
-
-
-class Stage(Record):
-    """Accuracy after one task, on the test images of all seen classes."""
-
-    pooled: float
-    by_task: list[float]
+from cflat_jax.results import NewerFormat, Record, Saved, Stage
+from cflat_jax.storage import folder, migrations
+from cflat_jax.training.journal import Cost, Phase
 
 
 class History(Record):
@@ -43,10 +36,10 @@ class History(Record):
     nearest_mean_stages: tuple[Stage, ...] = ()
     cost: Cost = Cost()
     """Of the finished tasks."""
-    phases: tuple[Position, ...] = ()
+    phases: tuple[Phase, ...] = ()
     """Of the task under way."""
-    platform: str = ""
-    """On which those ran. The CPU lays out an optimizer's state in its own way."""
+    wall_seconds: float = 0.0
+    peak_device_bytes: int | None = None
     curves: tuple[dict[str, Any], ...] = ()
 
 
@@ -59,6 +52,7 @@ class _Entry(Record):
 
 class _Index(Saved):
     file_name = "checkpoint.json"
+    format_version: int = 2
 
     history: History
     entries: dict[str, _Entry]
@@ -162,7 +156,7 @@ def _write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
 class Checkpoint:
     path: Path
     history: History
-    _entries: dict[str, _Entry]
+    _kinds: dict[str, str]
     _arrays: dict[str, np.ndarray]
 
     @classmethod
@@ -187,7 +181,8 @@ class Checkpoint:
     def _read(cls, path: Path) -> Self:
         try:
             index = _Index.load(path)
-            if index.crc32 != _checksum(json.loads((path / _Index.file_name).read_bytes())):
+            content = json.loads((path / _Index.file_name).read_bytes())
+            if index.crc32 != _checksum(content):
                 raise ValueError(f"{_Index.file_name} has the wrong checksum")
             arrays = {n: np.empty(e.shape, jnp.dtype(e.dtype)) for n, e in index.entries.items()}
             like = {str(at): array for at, array in enumerate(arrays.values()) if array.size}
@@ -206,18 +201,15 @@ class Checkpoint:
         except Exception as error:  # Orbax raises bare exceptions.
             reason = " ".join(str(error).split())[:200].rstrip(".")
             raise ExperimentError(f"Checkpoint {path} is damaged ({reason}).") from None
-        return cls(path, index.history, index.entries, arrays)
-
-    def at_start_of_task(self) -> Self:
-        done = len(self.history.stages)
-        curves = tuple(row for row in self.history.curves if row["task"] < done)
-        history = self.history.model_copy(update={"phases": (), "curves": curves})
-        return dataclasses.replace(self, history=history)
+        if index.format_version == 1 and content["history"]["platform"] == "cpu":
+            arrays = migrations.unpacked_caches(arrays)
+        kinds = dict.fromkeys(arrays, "jax") | {n: e.kind for n, e in index.entries.items()}
+        return cls(path, index.history, kinds, arrays)
 
     def restore(self, prefix: str, like: Any) -> Any:
         """The tree saved as `prefix`. `like` has its structure, though not its shapes."""
         names = leaf_names(like, prefix)
-        saved = {name for name in self._entries if name.startswith(f"{prefix}/")}
+        saved = {name for name in self._arrays if name.startswith(f"{prefix}/")}
         if odd := sorted(saved ^ set(names)):
             raise ExperimentError(
                 f"Checkpoint {self.path} {'has a surplus' if odd[0] in saved else 'lacks the'} "
@@ -227,7 +219,7 @@ class Checkpoint:
         return jax.tree.unflatten(structure, map(self._leaf, names, leaves))
 
     def _leaf(self, name: str, like: Any) -> Any:
-        array, kind = self._arrays[name], self._entries[name].kind
+        array, kind = self._arrays[name], self._kinds[name]
         if kind == "key":
             return jax.random.wrap_key_data(jnp.array(array), impl=jax.random.key_impl(like))
         return jnp.array(array) if kind == "jax" else array.item() if kind == "python" else array

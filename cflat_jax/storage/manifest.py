@@ -3,12 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from cflat_jax.data.feeds import FeedName
 from cflat_jax.errors import ExperimentError
 from cflat_jax.options import flag
 from cflat_jax.results import Saved
 
-# Where things are does not matter: checksums say whether they are the same.
-_PLACES = {"data", "data_dir", "image_cache"}
+# Where things are does not matter: checksums say whether they are the same. The feed is settled
+# apart from its option.
+_FREE = {"data", "data_dir", "image_cache", "feed"}
 
 
 class Manifest(Saved):
@@ -26,10 +28,19 @@ class Manifest(Saved):
     tasks: list[tuple[int, int, int]]
     """Each one's number, and its labels from and before."""
     label_names: list[str]
+    feed: FeedName = "host"
+    """The one that `--feed` came to."""
+
+    @property
+    def eval_batch_size(self) -> int:
+        """Runs from before that option tested at their training batch size."""
+        return self.config.get("eval_batch_size", self.config["batch_size"])
 
     def refuse_changes(self, new: "Manifest", out: Path) -> None:
-        ignored = _PLACES | ({"backbone"} if self.weights_sha256 and new.weights_sha256 else set())
-        for name, old in self.config.items():
+        ignored = _FREE | ({"backbone"} if self.weights_sha256 and new.weights_sha256 else set())
+        ignored |= set() if self.config.get("prompt_choice") == "batch" else {"eval_batch_size"}
+        saved = self.config | {"eval_batch_size": self.eval_batch_size}
+        for name, old in saved.items():
             if name not in ignored and new.config.get(name) != old:
                 change = f"with {flag(name)} {old}, not {new.config.get(name)}"
                 break

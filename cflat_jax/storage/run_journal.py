@@ -10,10 +10,13 @@ from typing import Any
 
 import jax
 
+from cflat_jax.backends import Backend
+from cflat_jax.results import Stage
 from cflat_jax.storage import checkpoints, folder
-from cflat_jax.storage.checkpoints import Checkpoint, History, Stage
+from cflat_jax.storage.checkpoints import Checkpoint, History
 from cflat_jax.storage.curves import Curves
-from cflat_jax.training.journal import Cost, Journal, Phase, Position
+from cflat_jax.training.journal import Cost, Journal, Phase
+from cflat_jax.training.step import Carry
 
 STATE = "state"
 
@@ -27,53 +30,72 @@ class RunJournal(Journal):
         options: folder.OutputOptions,
         resumed: Checkpoint | None,
         state: Any,
+        backend: Backend,
+        began: float,
     ) -> None:
-        self.history = resumed.history if resumed else History()
+        """`began` is when this process took up the run, by `time.monotonic`."""
+        super().__init__()
+        self._history = resumed.history if resumed else History()
         self.state = state
         """The method's, before the task under way."""
         self._out = out if options.checkpoints else None
-        self._interval = options.checkpoint_seconds
-        self._resumed = resumed
-        self.rows = list(self.history.curves)
-        self._curves = out and Curves(out, self.rows, options.tensorboard)
+        self.interval = options.checkpoint_seconds if self._out else self.interval
+        self._resumed, self._backend = resumed, backend
+        self._rows = list(self._history.curves)
+        self._curves = out and Curves(out, self._rows, options.tensorboard)
         self._last_whole = resumed.path if resumed else None
+        self._began = began - self._history.wall_seconds
         self._saved_at, self._is_interrupted = time.monotonic(), False
 
-    def position(self, phase: int) -> Position | None:
-        phases = self._resumed.history.phases if self._resumed else ()
-        return phases[phase] if phase < len(phases) else None
+    @property
+    def history(self) -> History:
+        """Up to now, but for the phases of the task under way."""
+        peaks = filter(None, (self._history.peak_device_bytes, self._backend.peak_bytes()))
+        return self._history.model_copy(
+            update={
+                "curves": tuple(self._rows),
+                "wall_seconds": time.monotonic() - self._began,
+                "peak_device_bytes": max(peaks, default=None),
+            }
+        )
 
-    def carry(self, phase: int, like: Any) -> Any:
+    def saved_phase(self) -> Phase | None:
+        return next(iter(self._history.phases[len(self.finished) :]), None)
+
+    def saved_carry(self, like: Carry) -> Carry:
         assert self._resumed
-        return self._resumed.restore(f"phase{phase}", like)
+        return self._resumed.restore(f"phase{len(self.finished)}", like)
 
-    def log(self, **row: Any) -> None:
-        for total in ("steps", "grad_evals"):
-            row[total] += getattr(self.history.cost, total)
-        self.rows.append(row)
+    def log(self, cost: Cost, **row: Any) -> None:
+        self._add_row(cost, phase=len(self.finished), **row)
+
+    def _add_row(self, cost: Cost, **row: Any) -> None:
+        total, task = self._history.cost + self.cost + cost, len(self._history.stages)
+        self._rows.append(
+            {"task": task, "steps": total.steps, "grad_evals": total.grad_evals} | row
+        )
         if self._curves:
-            self._curves.add(row)
+            self._curves.add(self._rows[-1])
 
-    def end_task(self, state: Any, cost: Cost, stage: Stage, nearest_mean: Stage | None) -> None:
-        old = self.history
-        self.log(
-            task=len(old.stages),
-            steps=cost.steps,
-            grad_evals=cost.grad_evals,
+    def end_task(self, state: Any, testing: Cost, stage: Stage, nearest_mean: Stage | None) -> None:
+        nearest = (nearest_mean,) if nearest_mean else ()
+        self._add_row(
+            testing,
             accuracy=stage.pooled,
             nearest_mean_accuracy=nearest_mean and nearest_mean.pooled,
         )
-        self.history = History(
-            stages=(*old.stages, stage),
-            nearest_mean_stages=old.nearest_mean_stages + ((nearest_mean,) if nearest_mean else ()),
-            cost=old.cost + cost,
+        self._history = History(
+            stages=(*self._history.stages, stage),
+            nearest_mean_stages=self._history.nearest_mean_stages + nearest,
+            cost=self._history.cost + self.cost + testing,
+            peak_device_bytes=self._history.peak_device_bytes,
         )
-        self.state, self._resumed = state, None
-        self.save([])
+        self.state, self._resumed, self.finished = state, None, []
+        self._write([])
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
-        """Holds Ctrl-C and SIGTERM back until the step is saved. A second one is not held."""
+        """Holds Ctrl-C and SIGTERM back until the chunk is saved. A second one is not held."""
         is_main = threading.current_thread() is threading.main_thread()
         # Other hosts would not wait for this one.
         holds = self._out is not None and is_main and jax.process_count() == 1
@@ -94,19 +116,15 @@ class RunJournal(Journal):
             raise KeyboardInterrupt
 
     def is_due(self) -> bool:
-        is_time = time.monotonic() - self._saved_at >= self._interval
-        return self._out is not None and (is_time or self._is_interrupted)
+        return self._is_interrupted or time.monotonic() - self._saved_at >= self.interval
 
-    def save(self, phases: Sequence[Phase]) -> None:
+    def save(self, phase: Phase, carry: Carry) -> None:
+        self._write([*self.finished, (phase, carry)])
+
+    def _write(self, phases: Sequence[tuple[Phase, Carry]]) -> None:
         if self._out is None:
             return
-        history = self.history.model_copy(
-            update={
-                "phases": tuple(at for at, _ in phases),
-                "platform": jax.default_backend(),
-                "curves": tuple(self.rows),
-            }
-        )
+        history = self.history.model_copy(update={"phases": tuple(phase for phase, _ in phases)})
         trees = {STATE: self.state} | {f"phase{n}": carry for n, (_, carry) in enumerate(phases)}
         # One spare remains, in case the newest is damaged later.
         spare, self._last_whole = self._last_whole, checkpoints.save(self._out, history, trees)

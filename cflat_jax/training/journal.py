@@ -2,59 +2,77 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+import math
 from typing import Any
+
+from cflat_jax.training.step import Carry
+
+Report = dict[str, Any]
+"""What one step says about itself."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
-    """What some training took."""
+    """What some part of a run took. `Results` explains the fields."""
 
     images: int = 0
     steps: int = 0
     grad_evals: int = 0
     train_seconds: float = 0.0
-    """Loading and augmenting included; compilation and checkpoints not."""
     compile_seconds: float = 0.0
+    eval_seconds: float = 0.0
+    trained_parameters: int = dataclasses.field(default=0, metadata={"combine": max})
+    step_bytes: int = dataclasses.field(default=0, metadata={"combine": max})
 
     def __add__(self, other: "Cost") -> "Cost":
-        pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
-        return Cost(*(a + b for a, b in pairs))
+        return Cost(
+            *(
+                field.metadata.get("combine", sum)(getattr(c, field.name) for c in (self, other))
+                for field in dataclasses.fields(self)
+            )
+        )
 
 
 @dataclasses.dataclass(frozen=True)
-class Position:
-    """How far one call of `Trainer.fit` has come. The steps decide the place in the data."""
+class Phase:
+    """One call of `Trainer.fit`, as far as it has come. The steps decide the place in the data."""
 
     cost: Cost = Cost()
-    reports: tuple[dict[str, Any], ...] = ()
+    reports: tuple[Report, ...] = ()
     """Of the current epoch's steps."""
     is_finished: bool = False
 
 
-Phase = tuple[Position, Any]
-"""One call of `Trainer.fit`, with its carry."""
-
-
 class Journal:
-    """This one remembers nothing, for runs without a folder."""
+    """Follows the task under way. This one saves nothing; a run's own writes to its folder."""
 
-    def position(self, phase: int) -> Position | None:
-        """Where a checkpoint left the current task's `phase`-th call of `fit`."""
+    interval = math.inf
+    """Seconds between checkpoints."""
+
+    def __init__(self) -> None:
+        self.finished: list[tuple[Phase, Carry]] = []
+
+    @property
+    def cost(self) -> Cost:
+        """Of the task's finished phases."""
+        return sum((phase.cost for phase, _ in self.finished), Cost())
+
+    def saved_phase(self) -> Phase | None:
+        """The next phase, if a checkpoint has some of it."""
         return None
 
-    def carry(self, phase: int, like: Any) -> Any:
+    def saved_carry(self, like: Carry) -> Carry:
         raise NotImplementedError
 
     def stepping(self) -> contextlib.AbstractContextManager[None]:
-        """Encloses the steps, between which `is_due` is asked."""
+        """Encloses the chunks, between which `is_due` is asked."""
         return contextlib.nullcontext()
 
     def is_due(self) -> bool:
         return False
 
-    def save(self, phases: Sequence[Phase]) -> None:
+    def save(self, phase: Phase, carry: Carry) -> None:
         pass
 
-    def log(self, **row: Any) -> None:
-        pass
+    def log(self, cost: Cost, **row: Any) -> None:
+        """Adds a row to the curves, once the current phase has taken `cost`."""

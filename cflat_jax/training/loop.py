@@ -1,117 +1,170 @@
-"""The only gradient loop."""
+"""The only host loop. It owns the clock, progress, logging and saving, between chunks."""
 
+import contextlib
 import dataclasses
-import math
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
-from cflat_jax.data.batches import Batch
-from cflat_jax.diagnostics.reuse import tally
+from cflat_jax.backends.devices import on_all_hosts
+from cflat_jax.data.batches import Batch, Epochs
+from cflat_jax.data.feeds import Feed
 from cflat_jax.errors import ExperimentError
-from cflat_jax.training.journal import Cost, Journal, Phase, Position
-from cflat_jax.training.step import Carry, Inputs
+from cflat_jax.training.chunk import Chunk, train_chunk
+from cflat_jax.training.journal import Cost, Journal, Phase, Report
+from cflat_jax.training.step import Carry, Problem
 
-Report = dict[str, Any]
-"""What one step says about itself."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Loop:
-    """The steps of one call of `Trainer.fit`."""
-
-    step: Callable[[Carry, Inputs], tuple[Carry, Report]]
-    fixed: Inputs
-    rates: list[float]
-    steps_per_epoch: int
-    images_per_epoch: int
-    journal: Journal
-    earlier: list[Phase]
-    """The task's finished phases."""
-    keeps_trace: bool
-    probe: Callable[[Carry, Inputs], Any] | None
-    """Looks at each step beforehand."""
-
-    def run(
-        self, origin: Position, carry: Carry, batches: Iterator[Batch], advance: Callable[..., None]
-    ) -> Phase:
-        steps, reports, pending = origin.cost.steps, list(origin.reports), list[Report]()
-        began = time.perf_counter()
-
-        def position(is_finished: bool = False) -> Position:
-            cost = dataclasses.replace(
-                origin.cost,
-                images=len(self.rates) * self.images_per_epoch,
-                steps=steps,
-                grad_evals=int(getattr(carry.optimizer_state[0], "grad_evals", steps)),
-                train_seconds=origin.cost.train_seconds + time.perf_counter() - began,
-            )
-            return Position(cost, tuple(reports), is_finished)
-
-        for batch in batches:
-            epoch, probed = steps // self.steps_per_epoch, {}
-            rate = np.float32(self.rates[epoch])
-            inputs = self.fixed._replace(batch=batch, learning_rate=rate, step=np.int32(steps))
-            if self.probe:
-                paused, probed = time.perf_counter(), {"terms": self.probe(carry, inputs)}
-                began += time.perf_counter() - paused
-            carry, report = self.step(carry, inputs)
-            steps += 1
-            pending.append(report | probed)
-
-            # Waiting for the previous step only, the device is never left without work.
-            ends_epoch, saves = steps % self.steps_per_epoch == 0, self.journal.is_due()
-            while len(pending) > (0 if ends_epoch or saves else 1):
-                reports.append(self._received(pending.pop(0)))
-            loss = f", loss {reports[-1]['loss']:.3f}" if reports else ""
-            advance(f"epoch {epoch + 1}/{len(self.rates)}{loss}")
-            if ends_epoch:
-                self.log(position().cost, epoch=epoch, **self._epoch_row(epoch, reports))
-                reports.clear()
-            if saves:
-                now, paused = position(), time.perf_counter()
-                self._check_weights(carry)
-                self.journal.save([*self.earlier, (now, carry)])
-                began += time.perf_counter() - paused
-        end = position(is_finished=True)
-        self._check_weights(carry)
-        return end, carry
-
-    def log(self, cost: Cost, **row: Any) -> None:
-        total = sum((position.cost for position, _ in self.earlier), cost)
-        place = {"task": int(self.fixed.task.number), "phase": len(self.earlier)}
-        self.journal.log(**place, steps=total.steps, grad_evals=total.grad_evals, **row)
-
-    def _epoch_row(self, epoch: int, reports: list[Report]) -> dict[str, Any]:
-        columns = {name: [report[name] for report in reports] for name in reports[0]}
-        row = {"learning_rate": self.rates[epoch], "loss": float(np.mean(columns["loss"]))}
-        terms = columns.pop("terms", None)
-        extras = {
-            "reuse": "gradient_norm" in columns and tally([columns]),
-            "trace": self.keeps_trace and columns,
-            "terms": terms,
-        }
-        return row | {name: value for name, value in extras.items() if value}
-
-    def _received(self, report: Report) -> Report:
-        numbers = {name: float(v) for name, v in report.items() if isinstance(v, jax.Array)}
-        self._check(numbers["loss"])
-        return report | numbers
-
-    def _check_weights(self, carry: Carry) -> None:
-        for leaf in jax.tree.leaves((carry.params, carry.stats)):
-            self._check(np.abs(np.asarray(leaf)).max(initial=0))
-
-    def _check(self, value: float) -> None:
-        if not math.isfinite(value):
-            raise Diverged(
-                f"Training diverged in task {int(self.fixed.task.number) + 1}: the loss or the "
-                f"weights are no longer finite. Lower --lr (now {max(self.rates):g}) or --rho."
-            )
+CHUNK_SECONDS = 1.0
+"""Short enough that progress, Ctrl-C and checkpoints stay prompt."""
 
 
 class Diverged(ExperimentError):
     """A sweep goes on without such a setting."""
+
+
+class Observer(Protocol):
+    """Watches a phase from outside, and changes nothing."""
+
+    @property
+    def probes(self) -> bool:
+        """Whether it has to see the weights before every step."""
+
+    def probe(self, carry: Carry, chunk: Chunk) -> Report:
+        """More for the report of the chunk's only step."""
+
+    def summary(self, reports: list[Report]) -> dict[str, Any]:
+        """More for an epoch's row in the curves."""
+
+
+class _Clock:
+    """The time spent training, and from that the steps that fill a chunk."""
+
+    def __init__(self, chunk_seconds: float) -> None:
+        self._chunk_seconds, self._began, self._steps = chunk_seconds, time.perf_counter(), 0
+        self.chunk_steps = 1
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._began
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        before = self.seconds
+        yield
+        self._began = time.perf_counter() - before
+
+    def count(self, steps: int) -> None:
+        self._steps += steps
+        fitting = int(self._chunk_seconds * self._steps / self.seconds)
+        self.chunk_steps = max(1, min(on_all_hosts(fitting)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """The steps of one phase."""
+
+    problem: Problem
+    feed: Feed
+    epochs: Epochs
+    learning_rates: list[float]
+    """By epoch."""
+    journal: Journal
+    observer: Observer
+
+    def compile(self, carry: Carry) -> jax.stages.Compiled:
+        one_step = dataclasses.replace(self.epochs, indices=self.epochs.indices[:1], count=1)
+        chunk = self.chunk(next(self.feed.blocks(one_step)), 0)
+        return self.problem.backend.compile(train_chunk.lower(self.problem, carry, chunk))
+
+    def chunk(self, block: Batch, first: int) -> Chunk:
+        """All of a block that begins at step `first`."""
+        epochs = (first + np.arange(len(block.valid))) // self.epochs.steps_per_epoch
+        rates = np.take(self.learning_rates, epochs, mode="clip").astype(np.float32)
+        bounds = np.array([first, 0, min(len(rates), self.epochs.steps - first)], np.int32)
+        return Chunk(block, self.feed.pipeline.scaling, rates, *bounds)
+
+    def run(
+        self, program: jax.stages.Compiled, phase: Phase, carry: Carry, advance: Callable[..., None]
+    ) -> tuple[Phase, Carry]:
+        """Takes the steps that `phase` lacks."""
+        journal, observer, earlier = self.journal, self.observer, phase.cost.train_seconds
+        clock = _Clock(0 if observer.probes else min(CHUNK_SECONDS, journal.interval))
+
+        def timed(phase: Phase) -> Phase:
+            cost = dataclasses.replace(phase.cost, train_seconds=earlier + clock.seconds)
+            return dataclasses.replace(phase, cost=cost)
+
+        with contextlib.closing(self._chunks(phase.cost.steps, clock)) as chunks:
+            upcoming = next(chunks, None)
+            while chunk := upcoming:
+                with clock.paused():
+                    probed = observer.probe(carry, chunk) if observer.probes else {}
+                carry, columns = program(self.problem, carry, chunk)
+                upcoming = next(chunks, None)  # The host's share of it, while the device works.
+                reports = _reports(columns, chunk, probed)
+                losses = [report["loss"] for report in reports]
+                self._check(np.array(losses))
+                phase = self._after(phase, reports)
+                clock.count(len(reports))
+                epoch = (phase.cost.steps - 1) // self.epochs.steps_per_epoch
+                advance(
+                    f"epoch {epoch + 1}/{self.epochs.count}, loss {losses[-1]:.3f}", len(losses)
+                )
+                if journal.is_due():
+                    with clock.paused():
+                        self._check((carry.params, carry.stats))
+                        journal.save(timed(phase), self.to_saved(carry))
+        phase = dataclasses.replace(timed(phase), is_finished=True)
+        self._check((carry.params, carry.stats))
+        return phase, carry
+
+    def to_saved(self, carry: Carry) -> Carry:
+        state = self.problem.backend.to_saved(carry.optimizer_state, carry.params)
+        return carry._replace(optimizer_state=state)
+
+    def _chunks(self, first: int, clock: _Clock) -> Generator[Chunk]:
+        for block in self.feed.blocks(self.epochs, skip=first):
+            whole = self.chunk(block, first)
+            start = whole.start
+            while start < whole.stop:
+                stop = np.int32(min(int(start) + clock.chunk_steps, int(whole.stop)))
+                yield whole._replace(start=start, stop=stop)
+                start = stop
+            first += int(whole.stop)
+
+    def _after(self, phase: Phase, reports: list[Report]) -> Phase:
+        """Counts the steps in, and logs each epoch that they end."""
+        steps, grad_evals, current = phase.cost.steps, phase.cost.grad_evals, list(phase.reports)
+        for report in reports:
+            steps, grad_evals = steps + 1, grad_evals + round(report.pop("grad_evals"))
+            current.append(report)
+            if steps % self.epochs.steps_per_epoch == 0:
+                epoch = steps // self.epochs.steps_per_epoch - 1
+                self.journal.log(
+                    Cost(steps=steps, grad_evals=grad_evals),
+                    epoch=epoch,
+                    learning_rate=self.learning_rates[epoch],
+                    loss=float(np.mean([each["loss"] for each in current])),
+                    **self.observer.summary(current),
+                )
+                current = []
+        cost = dataclasses.replace(phase.cost, steps=steps, grad_evals=grad_evals)
+        return Phase(cost, tuple(current))
+
+    def _check(self, numbers: Any) -> None:
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(numbers)):
+            raise Diverged(
+                f"Training diverged in task {int(self.problem.task.number) + 1}: the loss or the "
+                f"weights are no longer finite. Lower --lr (now {max(self.learning_rates):g}) or "
+                "--rho."
+            )
+
+
+def _reports(columns: dict[str, jax.Array], chunk: Chunk, probed: Report) -> list[Report]:
+    """Waits for the chunk."""
+    columns = jax.device_get(columns)
+    taken = (column[chunk.start : chunk.stop].tolist() for column in columns.values())
+    return [dict(zip(columns, row, strict=True)) | probed for row in zip(*taken, strict=True)]

@@ -10,9 +10,8 @@ import jax
 import optax
 
 import cflat_jax
-from cflat_jax.cpu_tuning.packing import packed
-from cflat_jax.cpu_tuning.process import is_on_cpu
-from cflat_jax.cpu_tuning.shared_gradient import with_shared_gradient
+from cflat_jax.backends import Backend
+from cflat_jax.diagnostics.reuse import step_record
 from cflat_jax.optim.cache import Refresh
 from cflat_jax.optim.trigger import Spread
 from cflat_jax.options import Count, Decay, Fraction, NonNegative, Options
@@ -62,18 +61,15 @@ class OptimizerOptions(Options):
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["numbers"],
-    meta_fields=["name", "choices", "for_cpu"],
+    jax.tree_util.register_dataclass, data_fields=["numbers"], meta_fields=["name", "choices"]
 )
 @dataclasses.dataclass(frozen=True)
-class Flatness:
+class OptimizerSettings:
     """An optimizer as an argument of the step. Other numbers need no new compilation."""
 
     name: str
     choices: tuple[tuple[str, str], ...]
     numbers: dict[str, Any]
-    for_cpu: bool
 
     @classmethod
     def of(cls, options: OptimizerOptions, num_tasks: int, key: jax.Array) -> Self:
@@ -82,14 +78,16 @@ class Flatness:
         values = {name: value for name, value in offered.items() if name in wanted}
         choices = {name: value for name, value in values.items() if isinstance(value, str)}
         numbers = {name: value for name, value in values.items() if name not in choices}
-        return cls(options.optimizer, tuple(choices.items()), numbers, is_on_cpu())
+        return cls(options.optimizer, tuple(choices.items()), numbers)
 
-    def build(self) -> optax.GradientTransformation:
+    def build(self, backend: Backend) -> optax.GradientTransformation:
         link = _FACTORIES[self.name](**dict(self.choices), **self.numbers)
-        if not self.for_cpu or self.name == "vanilla":
-            return link
-        # Sharing would double what C-Flat's own vectors take. To Turbo's it adds an eighth.
-        return packed(with_shared_gradient(link) if self.name == "turbo" else link)
+        return link if self.name == "vanilla" else backend.tuned(link)
+
+    def report(self, before: Any, after: Any) -> dict[str, Any]:
+        """Scalars about the step between two of its states."""
+        taken = 1 if self.name == "vanilla" else after.grad_evals - before.grad_evals
+        return {"grad_evals": taken} | (step_record(after) if self.name == "turbo" else {})
 
 
 def optimizer_defaults(optimizer: str) -> dict[str, Any]:

@@ -1,15 +1,18 @@
 """Diagnostics of a training run. They read the weights, and change nothing."""
 
-import dataclasses
-import functools
 from typing import Annotated, Any, Literal
 
 import jax
 import numpy as np
 
 from cflat_jax import diagnostics
+from cflat_jax.data.batches import Epochs
+from cflat_jax.data.feeds import Feed
+from cflat_jax.diagnostics.reuse import tally
 from cflat_jax.options import CommaSeparated, Options
-from cflat_jax.training.step import Carry, Inputs, Objective
+from cflat_jax.training.chunk import Chunk
+from cflat_jax.training.journal import Report
+from cflat_jax.training.step import Carry, Problem, Turn
 
 LANDSCAPE_OFFSETS = np.linspace(-0.5, 0.5, 11).round(2).tolist()
 
@@ -20,32 +23,47 @@ class DiagnosticOptions(Options):
     follow C-Flat's exact terms, at four more gradients a step."""
 
 
-@dataclasses.dataclass(frozen=True)
-class _BatchLoss:
-    objective: Objective
+class Diagnostics:
+    """The loop's observer for one phase."""
 
-    def __call__(self, params: Any, stats: Any, inputs: Inputs) -> jax.Array:
-        batch, task = inputs.batch, inputs.task
-        prepared = self.objective.prepare(inputs.frozen, batch, task)
-        key = jax.random.fold_in(inputs.key, inputs.step)
-        return self.objective.loss(params, stats, prepared, batch, task, key)[0]
+    def __init__(self, options: DiagnosticOptions, problem: Problem, rho: float) -> None:
+        self._problem, self._rho, self._terms = problem, rho, diagnostics.TermHistory()
+        self.probes, self._keeps_trace = "terms" in options.diagnose, "trace" in options.diagnose
+
+    def probe(self, carry: Carry, chunk: Chunk) -> Report:
+        return {"terms": self._terms.add(_exact_terms(self._problem, carry, chunk, self._rho))}
+
+    def summary(self, reports: list[Report]) -> dict[str, Any]:
+        columns = {name: [report[name] for report in reports] for name in reports[0]}
+        terms = columns.pop("terms", None)
+        parts = {
+            "reuse": "gradient_norm" in columns and tally([columns]),
+            "trace": self._keeps_trace and columns,
+            "terms": terms,
+        }
+        return {name: part for name, part in parts.items() if part}
+
+    def curvature(self, carry: Carry, feed: Feed, epochs: Epochs) -> dict[str, Any]:
+        """Of the training loss on one batch, at one radius for all optimizers."""
+        indices = np.random.default_rng(0).permutation(epochs.indices)[: epochs.batch_size]
+        turn = Turn(next(feed.in_order(indices, epochs.batch_size)), None, 0)
+        local = _loss, carry.params, carry.stats, self._problem, turn
+        trace, trace_error = diagnostics.hessian_trace(*local)
+        return {
+            "sharpness": diagnostics.sharpness(*local),
+            "flatness": diagnostics.flatness(*local),
+            "top_eigenvalue": diagnostics.top_eigenvalue(*local),
+            "hessian_trace": trace,
+            "hessian_trace_error": trace_error,
+            "landscape": diagnostics.landscape(*local, offsets=LANDSCAPE_OFFSETS).tolist(),
+        }
 
 
-@functools.partial(jax.jit, static_argnames="objective")
-def exact_terms(objective: Objective, params: Any, stats: Any, inputs: Inputs, rho: float) -> Any:
-    grad_fn = jax.grad(lambda point: _BatchLoss(objective)(point, stats, inputs))
-    return diagnostics.cflat_terms(grad_fn, params, rho)
+def _loss(params: Any, stats: Any, problem: Problem, turn: Turn) -> jax.Array:
+    return problem.loss_on(turn, stats)(params)[0]
 
 
-def curvature(objective: Objective, carry: Carry, inputs: Inputs) -> dict[str, Any]:
-    """Of the training loss on one batch, at one radius for all optimizers."""
-    problem = _BatchLoss(objective), carry.params, carry.stats, inputs
-    trace, trace_error = diagnostics.hessian_trace(*problem)
-    return {
-        "sharpness": diagnostics.sharpness(*problem),
-        "flatness": diagnostics.flatness(*problem),
-        "top_eigenvalue": diagnostics.top_eigenvalue(*problem),
-        "hessian_trace": trace,
-        "hessian_trace_error": trace_error,
-        "landscape": diagnostics.landscape(*problem, offsets=LANDSCAPE_OFFSETS).tolist(),
-    }
+@jax.jit
+def _exact_terms(problem: Problem, carry: Carry, chunk: Chunk, rho: float) -> Any:
+    loss = problem.loss_on(chunk.turn(chunk.start), carry.stats)
+    return diagnostics.cflat_terms(jax.grad(lambda point: loss(point)[0]), carry.params, rho)

@@ -1,16 +1,16 @@
-"""One training step, for any objective and any optimizer."""
+"""One training step, for any objective and any optimizer. It is pure."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from cflat_jax.backends import Backend
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.diagnostics.reuse import step_record
-from cflat_jax.training.optimizers import Flatness
+from cflat_jax.training.optimizers import OptimizerSettings
 from cflat_jax.training.recipe import BaseOptimizer
 
 
@@ -33,75 +33,82 @@ class Objective(Protocol):
 
 
 class Carry(NamedTuple):
+    """What the steps change."""
+
     params: Any
     stats: Any
     optimizer_state: Any
 
 
-class Inputs(NamedTuple):
-    """Arrays rather than constants, so that a new task, epoch or setting needs no compilation."""
+class Turn(NamedTuple):
+    """What each step has of its own."""
 
     batch: Batch
+    learning_rate: Any
+    number: Any
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    meta_fields=["objective", "base", "backend"],
+    data_fields=["frozen", "task", "optimizer", "momentum", "weight_decay", "rate_scales", "key"],
+)
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """What all steps of a phase share. A change in the first three needs a new compilation."""
+
+    objective: Objective
+    base: BaseOptimizer
+    """A name, a function from the learning rate to a transformation, or one itself."""
+    backend: Backend
     frozen: Any
     task: Task
-    flatness: Flatness
-    learning_rate: Any
+    optimizer: OptimizerSettings
     momentum: Any
     weight_decay: Any
-    key: jax.Array
-    step: Any
     rate_scales: Any
     """Factors of the learning rate: a prefix of the parameter tree."""
+    key: jax.Array
+
+    def loss_on(self, turn: Turn, stats: Any) -> Any:
+        """A function from the parameters to the loss and the new statistics."""
+        prepared = self.objective.prepare(self.frozen, turn.batch, self.task)
+        key = jax.random.fold_in(self.key, turn.number)
+        return lambda params: self.objective.loss(
+            params, stats, prepared, turn.batch, self.task, key
+        )
+
+    def chain(self, learning_rate: Any) -> optax.GradientTransformationExtraArgs:
+        base: Any = self.base
+        if isinstance(base, str):
+            base = {"sgd": optax.sgd, "adam": optax.adam}[base](learning_rate, self.momentum)
+        elif callable(base):
+            base = base(learning_rate)
+        return optax.chain(
+            self.optimizer.build(self.backend),
+            optax.add_decayed_weights(self.weight_decay),  # Coupled, as in PyTorch.
+            base,
+        )
 
 
-def _chain(base: Any, inputs: Inputs) -> optax.GradientTransformationExtraArgs:
-    """`base` is a name, a function from the learning rate to a transformation, or one itself."""
-    if isinstance(base, str):
-        base = {"sgd": optax.sgd, "adam": optax.adam}[base](inputs.learning_rate, inputs.momentum)
-    elif callable(base):
-        base = base(inputs.learning_rate)
-    return optax.chain(
-        inputs.flatness.build(),
-        optax.add_decayed_weights(inputs.weight_decay),  # Coupled, as in PyTorch.
-        base,
-    )
-
-
-@functools.partial(jax.jit, static_argnames="base")
-def start(base: BaseOptimizer, params: Any, stats: Any, inputs: Inputs) -> Carry:
-    """A carry with buffers of its own, which `train_step` may overwrite."""
+@jax.jit
+def start(problem: Problem, params: Any, stats: Any) -> Carry:
+    """A carry with buffers of its own, which the steps may overwrite."""
     params, stats = jax.tree.map(jax.numpy.copy, (params, stats))
-    return Carry(params, stats, _chain(base, inputs).init(params))
+    return Carry(params, stats, problem.chain(jax.numpy.float32(0)).init(params))
 
 
-@functools.partial(jax.jit, static_argnames=("objective", "base", "mesh"), donate_argnames="carry")
-def train_step(
-    objective: Objective, base: BaseOptimizer, mesh: Mesh | None, carry: Carry, inputs: Inputs
-) -> tuple[Carry, dict[str, jax.Array]]:
-    """Returns the new carry; and the loss before the step, with Turbo's record of it."""
-    batch, task = inputs.batch, inputs.task
-    prepared = objective.prepare(inputs.frozen, batch, task)
-    dropout_key = jax.random.fold_in(inputs.key, inputs.step)
-
-    def loss(params: Any) -> tuple[jax.Array, Any]:
-        return objective.loss(params, carry.stats, prepared, batch, task, dropout_key)
-
+def step(problem: Problem, carry: Carry, turn: Turn) -> tuple[Carry, jax.Array]:
+    """The new carry, and the loss before the step."""
+    loss = problem.loss_on(turn, carry.stats)
     (value, stats), grads = jax.value_and_grad(loss, has_aux=True)(carry.params)
-    if inputs.flatness.for_cpu:  # So that all optimizers round the same gradient alike.
-        grads = jax.lax.optimization_barrier(grads)
-    updates, optimizer_state = _chain(base, inputs).update(
-        grads,
+    updates, optimizer_state = problem.chain(turn.learning_rate).update(
+        problem.backend.layers.once(grads),  # So that all optimizers round the same gradient alike.
         carry.optimizer_state,
         carry.params,
         grad_fn=jax.grad(lambda params: loss(params)[0]),
-        task=task.number,
+        task=problem.task.number,
         value=value,
     )
-    updates = jax.tree.map(optax.tree.scale, inputs.rate_scales, updates)
-    report = {"loss": value} | (
-        step_record(optimizer_state[0]) if inputs.flatness.name == "turbo" else {}
-    )
-    outputs = Carry(optax.apply_updates(carry.params, updates), stats, optimizer_state), report
-    if mesh is None:
-        return outputs
-    return jax.lax.with_sharding_constraint(outputs, NamedSharding(mesh, PartitionSpec()))
+    updates = jax.tree.map(optax.tree.scale, problem.rate_scales, updates)
+    return Carry(optax.apply_updates(carry.params, updates), stats, optimizer_state), value

@@ -7,35 +7,19 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
-from cflat_jax.cpu_tuning.process import compile_tuned
-from cflat_jax.data.batches import Batch, Loader
+from cflat_jax.backends import Backend
+from cflat_jax.data.batches import Batch, Epochs
 from cflat_jax.data.stream import Task
-from cflat_jax.diagnostics import TermHistory
 from cflat_jax.progress import Progress
-from cflat_jax.training import probes
-from cflat_jax.training.devices import Devices
-from cflat_jax.training.journal import Cost, Journal, Phase, Position
+from cflat_jax.training.inference import Reader
+from cflat_jax.training.journal import Cost, Journal, Phase
 from cflat_jax.training.loop import Loop
-from cflat_jax.training.optimizers import Flatness, OptimizerOptions
+from cflat_jax.training.optimizers import OptimizerOptions, OptimizerSettings
+from cflat_jax.training.probes import DiagnosticOptions, Diagnostics
 from cflat_jax.training.recipe import Recipe
-from cflat_jax.training.step import Carry, Inputs, Objective, start, train_step
-
-
-def each_batch(
-    function: Callable[[Batch], Any],
-    loader: Loader,
-    indices: np.ndarray,
-    devices: Devices,
-    progress: Progress,
-) -> Iterator[tuple[np.ndarray, Any]]:
-    """Applies `function` to test views. Yields a batch's indices, and its rows in NumPy."""
-    with progress.bar("  reading features", loader.count(indices)) as advance:
-        for position, batch in enumerate(loader.in_order(indices)):
-            chunk = indices[position * loader.batch_size :][: loader.batch_size]
-            leaves, structure = jax.tree.flatten(devices.gather(function(devices.shard(batch))))
-            yield chunk, jax.tree.unflatten(structure, [leaf[: len(chunk)] for leaf in leaves])
-            advance()
+from cflat_jax.training.step import Carry, Objective, Problem, start
 
 
 @dataclasses.dataclass
@@ -48,34 +32,33 @@ class Trainer:
 
     task: Task
     num_tasks: int
-    _loader: Loader
+    _reader: Reader
     _recipe: Recipe
     _optimizer: OptimizerOptions
+    _backend: Backend
     _progress: Progress
-    _devices: Devices = dataclasses.field(default_factory=Devices)
     _journal: Journal = dataclasses.field(default_factory=Journal)
-    _diagnose: tuple[str, ...] = ()
-    _phases: list[Phase] = dataclasses.field(default_factory=list)
+    _diagnostics: DiagnosticOptions = dataclasses.field(default_factory=DiagnosticOptions)
 
     @property
     def labels(self) -> np.ndarray:
         """The label of every training image, by index."""
-        return self._loader.split.labels
+        return self._reader.feed.split.labels
 
     @property
     def new_indices(self) -> np.ndarray:
         """The task's own training images."""
-        return self._loader.split.between(self.task.start, self.task.stop)
+        return self._reader.feed.split.between(self.task.start, self.task.stop)
 
     @property
     def cost(self) -> Cost:
-        return sum((position.cost for position, _ in self._phases), Cost())
+        return self._journal.cost
 
     def each(
         self, function: Callable[[Batch], Any], indices: np.ndarray
     ) -> Iterator[tuple[np.ndarray, Any]]:
         """Applies `function` to the images without augmentation; yields indices and their rows."""
-        return each_batch(function, self._loader, indices, self._devices, self._progress)
+        return self._reader.each(function, indices)
 
     def map(self, function: Callable[[Batch], Any], indices: np.ndarray) -> Any:
         """All the rows of `each` together."""
@@ -99,74 +82,76 @@ class Trainer:
         `epochs` replaces the recipe's, and `rate_scales` multiplies its learning rate for subtrees
         of `params`. Each call has a fresh optimizer.
         """
-        phase, devices, base = len(self._phases), self._devices, self._recipe.base_optimizer
-        saved = self._journal.position(phase)
-        if saved and saved.is_finished:
-            carry = devices.replicate(self._journal.carry(phase, Carry(params, stats, None)))
-            self._phases.append((saved, carry))
-            return carry.params, carry.stats
-
-        fixed = self._fixed_inputs(frozen, indices, key, rate_scales)
-        began = time.perf_counter()
-        with self._progress.bar("  compiling", None):
-            carry = start(base, *devices.replicate((params, stats)), fixed)
-            carry = devices.replicate(self._journal.carry(phase, carry) if saved else carry)
-            step = compile_tuned(train_step.lower(objective, base, devices.mesh, carry, fixed))
-            jax.block_until_ready(carry)
-        position = saved or Position()
-        cost = position.cost + Cost(compile_seconds=time.perf_counter() - began)
-
-        loop = Loop(
-            step,
-            fixed,
-            self._recipe.learning_rates(self.task.number, epochs),
-            self._loader.count(indices),
-            len(indices),
-            self._journal,
-            self._phases,
-            keeps_trace="trace" in self._diagnose,
-            probe=self._term_probe(objective) if "terms" in self._diagnose else None,
-        )
-        seed = self._recipe.seed, self.task.number, phase
-        batches = self._loader.shuffled(indices, seed, len(loop.rates), skip=cost.steps)
-        title = f"task {self.task.number + 1}/{self.num_tasks}"
-        remaining = len(loop.rates) * loop.steps_per_epoch - cost.steps
-        with self._journal.stepping(), self._progress.bar(title, remaining) as advance:
-            origin = dataclasses.replace(position, cost=cost)
-            position, carry = loop.run(origin, carry, map(devices.shard, batches), advance)
-        if "curvature" in self._diagnose and phase == 0:
-            batch = next(self._loader.in_order(np.random.default_rng(0).permutation(indices)))
-            with self._progress.bar("  measuring curvature", None):
-                inputs = fixed._replace(batch=devices.shard(batch))
-                loop.log(position.cost, curvature=probes.curvature(objective, carry, inputs))
-        self._phases.append((position, carry._replace(optimizer_state=None)))
+        journal = self._journal
+        if (phase := journal.saved_phase()) and phase.is_finished:
+            carry = self._backend.devices.replicate(journal.saved_carry(Carry(params, stats, None)))
+        else:
+            problem = self._problem(objective, frozen, key, rate_scales)
+            phase, carry = self._train(problem, params, stats, indices, epochs)
+        journal.finished.append((phase, carry._replace(optimizer_state=None)))
         return carry.params, carry.stats
 
-    def _fixed_inputs(
-        self, frozen: Any, indices: np.ndarray, key: jax.Array, rate_scales: Any
-    ) -> Inputs:
-        """On the devices once, rather than at every step."""
+    def _problem(self, objective: Objective, frozen: Any, key: jax.Array, scales: Any) -> Problem:
         recipe, number = self._recipe, self.task.number
         is_plain = recipe.plain_first_task and number == 0
         options = OptimizerOptions(optimizer="vanilla") if is_plain else self._optimizer
         optimizer_key, dropout_key = jax.random.split(key)
-        inputs = Inputs(
-            batch=Batch(None, None, None),
-            frozen=frozen,
-            task=self.task,
-            flatness=Flatness.of(options, self.num_tasks, optimizer_key),
-            learning_rate=np.float32(0),
+        problem = Problem(
+            objective,
+            recipe.base_optimizer,
+            self._backend,
+            frozen,
+            self.task,
+            OptimizerSettings.of(options, self.num_tasks, optimizer_key),
             momentum=np.float32(recipe.momentum),
             weight_decay=np.float32(recipe.decay(number)),
+            rate_scales=scales,
             key=dropout_key,
-            step=np.int32(0),
-            rate_scales=rate_scales,
         )
-        batch = self._devices.shard(next(self._loader.in_order(indices[:1])))
-        return self._devices.replicate(inputs)._replace(batch=batch)
+        return self._backend.devices.replicate(problem)
 
-    def _term_probe(self, objective: Objective) -> Callable[[Carry, Inputs], Any]:
-        history, rho = TermHistory(), self._optimizer.rho
-        return lambda carry, inputs: history.add(
-            probes.exact_terms(objective, carry.params, carry.stats, inputs, rho)
+    def _train(
+        self, problem: Problem, params: Any, stats: Any, indices: np.ndarray, count: int | None
+    ) -> tuple[Phase, Carry]:
+        recipe, journal, feed = self._recipe, self._journal, self._reader.feed
+        rates, number = recipe.learning_rates(self.task.number, count), len(journal.finished)
+        seed = recipe.seed, self.task.number, number
+        epochs = Epochs(indices, recipe.batch_size, len(rates), seed)
+        diagnostics = Diagnostics(self._diagnostics, problem, self._optimizer.rho)
+        loop = Loop(problem, feed, epochs, rates, journal, diagnostics)
+
+        began, saved = time.perf_counter(), journal.saved_phase()
+        with self._progress.bar("  compiling", None):
+            carry = start(problem, *self._backend.devices.replicate((params, stats)))
+            carry = self._backend.devices.replicate(self._restored(loop, carry) if saved else carry)
+            program = loop.compile(jax.block_until_ready(carry))
+        preparation = Cost(
+            images=0 if saved else len(rates) * len(indices),
+            compile_seconds=time.perf_counter() - began,
+            trained_parameters=optax.tree.size(params),
+            step_bytes=_bytes_of(program),
         )
+        phase = dataclasses.replace(phase := saved or Phase(), cost=phase.cost + preparation)
+
+        title = f"task {self.task.number + 1}/{self.num_tasks}"
+        remaining = epochs.steps - phase.cost.steps
+        with journal.stepping(), self._progress.bar(title, remaining) as advance:
+            phase, carry = loop.run(program, phase, carry, advance)
+        if "curvature" in self._diagnostics.diagnose and number == 0:
+            with self._progress.bar("  measuring curvature", None):
+                journal.log(phase.cost, curvature=diagnostics.curvature(carry, feed, epochs))
+        return phase, carry
+
+    def _restored(self, loop: Loop, fresh: Carry) -> Carry:
+        carry = self._journal.saved_carry(loop.to_saved(fresh))
+        state = self._backend.from_saved(carry.optimizer_state, fresh.optimizer_state)
+        return carry._replace(optimizer_state=state)
+
+
+def _bytes_of(program: jax.stages.Compiled) -> int:
+    """What XLA reserves on each device: arguments, results and intermediate values."""
+    sizes: Any = program.memory_analysis()
+    if sizes is None:
+        return 0
+    kept = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return kept + sizes.temp_size_in_bytes

@@ -6,7 +6,7 @@ import flax.traverse_util
 import jax
 import jax.numpy as jnp
 
-from cflat_jax.models.pretrained.checkpoint import Checkpoint
+from cflat_jax.models.pretrained.weights_file import WeightsFile
 from cflat_jax.models.resnet import ResNet
 
 
@@ -45,14 +45,14 @@ TRANSFORMERS = Naming(
 _SUFFIXES = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
 
 
-def naming_of(checkpoint: Checkpoint) -> Naming | None:
+def naming_of(checkpoint: WeightsFile) -> Naming | None:
     for naming in (TIMM, TRANSFORMERS):
         if any(key.startswith(naming.stage_prefix(0)) for key in checkpoint.tensors):
             return naming
     return None
 
 
-def _architecture(checkpoint: Checkpoint, names: Naming) -> ResNet:
+def _architecture(checkpoint: WeightsFile, names: Naming) -> ResNet:
     config = checkpoint.config
     # These change the computation without changing any tensor's name or shape.
     expected = {
@@ -80,7 +80,7 @@ def _architecture(checkpoint: Checkpoint, names: Naming) -> ResNet:
     )
 
 
-def load_resnet(checkpoint: Checkpoint, names: Naming) -> tuple[ResNet, dict[str, Any]]:
+def load_resnet(checkpoint: WeightsFile, names: Naming) -> tuple[ResNet, dict[str, Any]]:
     resnet = _architecture(checkpoint, names)
     shapes = jax.eval_shape(resnet.init, jax.random.key(0), jnp.zeros((1, 32, 32, 3)))
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from cflat_jax.models.pretrained.checkpoint import Checkpoint
+from cflat_jax.models.pretrained.weights_file import WeightsFile
 from cflat_jax.models.vit import VITS, ViT
 
 
@@ -67,7 +67,7 @@ _GELUS: dict[str, Literal["erf", "tanh"]] = {
 }
 
 
-def naming_of(checkpoint: Checkpoint) -> Naming | None:
+def naming_of(checkpoint: WeightsFile) -> Naming | None:
     for naming in (TIMM, TRANSFORMERS, DINOV2):
         keys = (key for key in checkpoint.tensors if key.startswith(naming.blocks))
         if any(f".{naming.norm1}." in key for key in keys):
@@ -75,7 +75,7 @@ def naming_of(checkpoint: Checkpoint) -> Naming | None:
     return None
 
 
-def _architecture(checkpoint: Checkpoint, names: Naming) -> ViT:
+def _architecture(checkpoint: WeightsFile, names: Naming) -> ViT:
     config = checkpoint.config | checkpoint.config.get("model_args", {})
     width, _, patch_size, _ = checkpoint.shape(f"{names.projection}.weight", 4)
     # No tensor's shape reveals the number of heads.
@@ -100,7 +100,7 @@ def _architecture(checkpoint: Checkpoint, names: Naming) -> ViT:
     )
 
 
-def load_vit(checkpoint: Checkpoint, names: Naming) -> tuple[ViT, dict[str, Any]]:
+def load_vit(checkpoint: WeightsFile, names: Naming) -> tuple[ViT, dict[str, Any]]:
     vit, take = _architecture(checkpoint, names), checkpoint.take
     width, side = vit.width, vit.patch_size
 

@@ -7,12 +7,10 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from cflat_jax.data.batches import Batch, Loader
-from cflat_jax.data.dataset import Split
-from cflat_jax.data.pipeline import Pipeline
 from cflat_jax.errors import ExperimentError
 from cflat_jax.options import Count, Index, Options
 
@@ -65,6 +63,11 @@ def on_all_hosts(value: int) -> list[int]:
     return multihost_utils.process_allgather(np.uint32(value)).tolist()
 
 
+def host_memory() -> int:
+    """Bytes that the smallest host has. Every host has to call this."""
+    return min(on_all_hosts(psutil.virtual_memory().total >> 20)) << 20
+
+
 @dataclasses.dataclass(frozen=True)
 class Devices:
     mesh: Mesh | None = None
@@ -73,20 +76,37 @@ class Devices:
     @classmethod
     def all(cls) -> Self:
         """Every device of every host, unless `jax.default_device` has chosen one."""
-        is_chosen = isinstance(jax.config.jax_default_device, jax.Device)  # type: ignore[attr-defined]
-        if jax.device_count() == 1 or (is_chosen and jax.process_count() == 1):
+        chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+        is_one = isinstance(chosen, jax.Device)
+        found = jax.devices(chosen.platform if is_one else chosen)
+        if len(found) == 1 or (is_one and jax.process_count() == 1):
             return cls()
         # By host, so that the rows which a host loads lie side by side.
-        ordered = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+        ordered = sorted(found, key=lambda device: (device.process_index, device.id))
         return cls(Mesh(np.array(ordered), ("batch",)))
 
     @property
     def count(self) -> int:
         return 1 if self.mesh is None else self.mesh.size
 
-    def loader(self, split: Split, pipeline: Pipeline, batch_size: int) -> Loader:
-        hosts = (0, 1) if self.mesh is None else (jax.process_index(), jax.process_count())
-        return Loader(split, pipeline, batch_size, self.count, *hosts)
+    @property
+    def first(self) -> Any:
+        """Of this host."""
+        if self.mesh is not None:
+            return self.mesh.local_devices[0]
+        chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+        return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+    @property
+    def platform(self) -> str:
+        return self.first.platform
+
+    def own_rows(self, batch_size: int) -> np.ndarray:
+        """Those that this host loads, of a batch padded to a multiple of the devices."""
+        rows = np.arange(-(-batch_size // self.count) * self.count)
+        if self.mesh is None:
+            return rows
+        return np.split(rows, jax.process_count())[jax.process_index()]
 
     def replicate(self, tree: Any) -> Any:
         if self.mesh is None:
@@ -94,20 +114,28 @@ class Devices:
         everywhere = NamedSharding(self.mesh, PartitionSpec())
 
         def place(leaf: Any) -> jax.Array:
-            array = jnp.asarray(leaf)
-            if jax.process_count() == 1 or not array.is_fully_addressable:
+            array = leaf if isinstance(leaf, np.ndarray) else jnp.asarray(leaf)
+            is_own = isinstance(array, np.ndarray) or array.is_fully_addressable
+            if jax.process_count() == 1 or not is_own:
                 return jax.device_put(array, everywhere)
             # Each host has computed this itself. `device_put` would compare them all first.
             return jax.make_array_from_callback(array.shape, everywhere, lambda _: array)
 
         return jax.tree.map(place, tree)
 
-    def shard(self, batch: Batch) -> Batch:
-        """The whole batch, given this host's rows."""
+    def shard(self, tree: Any) -> Any:
+        """Whole arrays (steps, B, …), given this host's rows of each batch."""
         if self.mesh is None:
-            return batch
-        sharding = NamedSharding(self.mesh, PartitionSpec("batch"))
-        return jax.make_array_from_process_local_data(sharding, batch)
+            return jax.device_put(tree)
+        sharding = NamedSharding(self.mesh, PartitionSpec(None, "batch"))
+        return jax.make_array_from_process_local_data(sharding, tree)
+
+    def constrain(self, tree: Any, *axes: str | None) -> Any:
+        """Under `jit`: splits the axis called "batch" among the devices, or else nothing."""
+        if self.mesh is None:
+            return tree
+        sharding = NamedSharding(self.mesh, PartitionSpec(*axes))
+        return jax.lax.with_sharding_constraint(tree, sharding)
 
     def gather(self, tree: Any) -> Any:
         """Whole NumPy arrays, on every host."""

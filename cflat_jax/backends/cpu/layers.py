@@ -15,9 +15,31 @@ import jax.numpy as jnp
 from jax import lax
 from jax.lax import optimization_barrier as barrier
 
+from cflat_jax.backends.layers import NORM_EPSILON, NORM_MOMENTUM, Layers
+
 _HAS_SLOW_KERNEL_GRADIENT = jax.__version_info__ < (0, 12)
 # From this many channels, a matrix product with all patches beats XLA's convolution.
 _WIDE = 512
+
+
+class CpuLayers(Layers):
+    def convolve(self, *arguments: Any, **options: Any) -> jax.Array:
+        x, kernel, strides, padding = arguments
+        return _convolve(tuple(strides), tuple(map(tuple, padding)), x, kernel)
+
+    def batch_norm(
+        self, x: jax.Array, train: bool, valid: jax.Array | None, name: str
+    ) -> jax.Array:
+        return BatchNorm(NORM_MOMENTUM, NORM_EPSILON, name=name)(x, train, valid)
+
+    def relu(self, x: jax.Array) -> jax.Array:
+        return relu(x)
+
+    def gelu(self, x: jax.Array) -> jax.Array:
+        return gelu(x)
+
+    def once(self, x: Any) -> Any:
+        return once(x)
 
 
 @jax.custom_vjp
@@ -58,11 +80,6 @@ def _relu_forward(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 relu.defvjp(_relu_forward, lambda y, g: (barrier(jnp.where(y > 0, g, 0)),))
-
-
-def convolve(x: jax.Array, kernel: jax.Array, strides: Any, padding: Any, **_: Any) -> jax.Array:
-    """For `nn.Conv`, without dilation or groups, and padded by half the kernel."""
-    return _convolve(tuple(strides), tuple(map(tuple, padding)), x, kernel)
 
 
 def _plain(strides: Any, padding: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:

@@ -26,7 +26,7 @@ def names_checkpoint(name: str) -> bool:
 
 
 @dataclasses.dataclass
-class Checkpoint:
+class WeightsFile:
     name: str
     tensors: dict[str, np.ndarray]
     """Those not yet taken, without the prefix that transformers gives a classifier's backbone."""

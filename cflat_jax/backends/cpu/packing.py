@@ -4,7 +4,7 @@ The CPU compiler generates code for every operation on every leaf, and Turbo has
 operations. On a ResNet-32 that took several times longer than compiling the network itself.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,22 +14,32 @@ import optax
 _SMALL = 2**16
 
 
+class _Packed(NamedTuple):
+    small: Any
+    """One vector. Its first entry is a spare, so that it is never empty."""
+    large: list[Any]
+
+
+def _is_packed(node: Any) -> bool:
+    return isinstance(node, _Packed)
+
+
 def _is_small(leaf: jax.Array) -> bool:
     return leaf.dtype == jnp.float32 and leaf.size <= _SMALL
 
 
-def _pack(tree: Any) -> list[jax.Array]:
+def _pack(tree: Any) -> _Packed:
     leaves = jax.tree.leaves(tree)
     small = [leaf.ravel() for leaf in leaves if _is_small(leaf)]
     # The barriers keep the compiler from copying the concatenation into each of its consumers.
     vector = jnp.concatenate(jax.lax.optimization_barrier([jnp.zeros(1, jnp.float32), *small]))
-    return [jax.lax.optimization_barrier(vector), *(x for x in leaves if not _is_small(x))]
+    return _Packed(jax.lax.optimization_barrier(vector), [x for x in leaves if not _is_small(x)])
 
 
-def _unpack(packed: list[jax.Array], like: Any) -> Any:
+def _unpack(packed: _Packed, like: Any, split: Any = jnp.split) -> Any:
     leaves, structure = jax.tree.flatten(like)
     sizes = [leaf.size for leaf in leaves if _is_small(leaf)]
-    small, large = iter(jnp.split(packed[0], np.cumsum([1, *sizes]))[1:]), iter(packed[1:])
+    small, large = iter(split(packed.small, np.cumsum([1, *sizes]))[1:]), iter(packed.large)
     return jax.tree.unflatten(
         structure, [next(small).reshape(x.shape) if _is_small(x) else next(large) for x in leaves]
     )
@@ -39,7 +49,7 @@ def packed(inner: Any) -> optax.GradientTransformationExtraArgs:
     """For the transformations of this package, whose results do not depend on the leaves."""
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        def grad_fn(point: list[jax.Array]) -> list[jax.Array]:
+        def grad_fn(point: _Packed) -> _Packed:
             return _pack(extra["grad_fn"](_unpack(point, params)))
 
         arguments = extra | {"grad_fn": grad_fn}
@@ -47,3 +57,22 @@ def packed(inner: Any) -> optax.GradientTransformationExtraArgs:
         return _unpack(direction, updates), state
 
     return optax.GradientTransformationExtraArgs(lambda params: inner.init(_pack(params)), update)
+
+
+def unpack_within(state: Any, params: Any) -> Any:
+    """With trees like `params` in place of packed ones. In NumPy, since one host does it alone."""
+    return jax.tree.map(
+        lambda node: _unpack(jax.device_get(node), params, np.split) if _is_packed(node) else node,
+        state,
+        is_leaf=_is_packed,
+    )
+
+
+@jax.jit
+def pack_within(state: Any, like: Any) -> Any:
+    return jax.tree.map(
+        lambda node, part: _pack(part) if _is_packed(node) else part,
+        like,
+        state,
+        is_leaf=_is_packed,
+    )

@@ -1,0 +1,75 @@
+"""All that the experiments do for speed on the CPU alone. None of it reaches a GPU or TPU program,
+and none changes a result beyond rounding. docs/performance.md says what each part gains."""
+
+import contextlib
+import ctypes
+import platform
+import sys
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import optax
+
+from cflat_jax.backends.base import Backend, Precision
+from cflat_jax.backends.cpu import packing
+from cflat_jax.backends.cpu.layers import CpuLayers
+from cflat_jax.backends.devices import Devices
+from cflat_jax.backends.layers import Layers
+from cflat_jax.optim.cpu_convolutions import with_fast_convolutions
+
+# XLA's default kernels are slow on convolutions with 16 channels or fewer. oneDNN takes those.
+_COMPILER_OPTIONS = (("xla_cpu_experimental_onednn_custom_call", True),)
+# From <malloc.h>.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class CpuBackend(Backend):
+    @classmethod
+    def of(cls, devices: Devices, precision: Precision) -> Self:
+        layers = Layers() if precision == "bfloat16" else CpuLayers()
+        return cls(devices, precision, layers, _COMPILER_OPTIONS)
+
+    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another XLA may lack the option.
+            return super().compile(lowered)
+        return lowered.compile()
+
+    def looped(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        return with_fast_convolutions(jax.jit(step))
+
+    def tuned(self, optimizer: Any) -> optax.GradientTransformation:
+        return packing.packed(optimizer)
+
+    def to_saved(self, state: Any, params: Any) -> Any:
+        return packing.unpack_within(state, params)
+
+    def from_saved(self, saved: Any, like: Any) -> Any:
+        return packing.pack_within(saved, like)
+
+    def prefers_device_feed(self, side: int, total_bytes: int) -> bool:
+        """Pillow resizes larger images faster, and the rest of the machine needs memory too."""
+        return side <= 64 and total_bytes <= 2**30
+
+    def peak_bytes(self) -> int | None:
+        if sys.platform == "win32":
+            return None
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def keep_scratch_memory() -> None:
+    """Stops glibc from handing a program's scratch memory back to the kernel after every call.
+
+    XLA allocates one block for all intermediate values. glibc would map it anew each time, at a
+    page fault for every 4 KiB. Only its main thread can keep so large a block, so programs have to
+    run there, which JAX decides before its first computation. Neither can be undone, so this is
+    for a command that owns its process.
+    """
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if platform.libc_ver()[0] == "glibc" and jax.default_backend() == "cpu":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -1,0 +1,212 @@
+"""A feed turns picks into views on the devices: from images kept there, or streamed by the host.
+
+Training gets them in blocks: a `Batch` of uint8 views with a leading axis of steps. Blocks look the
+same from either feed, so both drive one compiled program.
+"""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Generator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cflat_jax.backends.devices import Devices
+from cflat_jax.data import views
+from cflat_jax.data.batches import Batch, Epochs, Picks
+from cflat_jax.data.dataset import Split
+from cflat_jax.data.pipeline import Jitter, Kernel, Pipeline, Window
+from cflat_jax.data.reading import ahead, each_image
+from cflat_jax.options import Count, Options
+
+FeedName = Literal["device", "host"]
+_BLOCK_STEPS, _BLOCK_BYTES = 256, 2**25
+
+
+class FeedOptions(Options):
+    feed: Literal["auto", "device", "host"] = "auto"
+    """device keeps all images on the devices; host streams them. auto takes device if they fit,
+    and on a CPU only if they are small."""
+    eval_batch_size: Count
+    """Images at a time when testing and reading features. Default: 256 up to 64 px, else 64, or
+    fewer for small tasks; never below --batch-size."""
+
+
+class _Rows(NamedTuple):
+    """What the host sends for a batch."""
+
+    source: Any
+    """uint8 squares, or indices of the images on the device."""
+    window: Window | None
+    """None if the images are squares of the right size already."""
+    jitter: Jitter
+    labels: Any
+    valid: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Feed(abc.ABC):
+    split: Split
+    pipeline: Pipeline
+    devices: Devices
+
+    def block_length(self, batch_size: int) -> int:
+        batch_bytes = -(-batch_size // self.devices.count) * self.pipeline.image_size**2 * 3
+        return max(1, min(_BLOCK_STEPS, _BLOCK_BYTES // batch_bytes))
+
+    def blocks(self, epochs: Epochs, skip: int = 0) -> Generator[Batch]:
+        """All steps but the first `skip`. The last block is filled up with zeros."""
+        length = self.block_length(epochs.batch_size)
+        rows = self.devices.own_rows(epochs.batch_size)
+
+        def load(first: int) -> _Rows:
+            steps = range(first, min(first + length, epochs.steps))
+            block = self._load([epochs.picks(step, rows) for step in steps])
+            return jax.tree.map(functools.partial(_filled_up, length), block)
+
+        firsts = range(skip, epochs.steps, length)
+        for first, block in zip(firsts, ahead(load, firsts, threads=1), strict=True):
+            count = np.int32(min(length, epochs.steps - first))
+            yield _block(self._viewer(epochs), self.stored, self.devices.shard(block), count)
+
+    def in_order(self, indices: np.ndarray, batch_size: int) -> Generator[Batch]:
+        """Normalised test views."""
+        epochs, scaling = Epochs(indices, batch_size), self.pipeline.scaling
+        rows = self.devices.own_rows(batch_size)
+        for block in ahead(lambda at: self._load([epochs.picks(at, rows)]), range(epochs.steps)):
+            yield _batch(self._viewer(epochs), self.stored, self.devices.shard(block), scaling)
+
+    @property
+    def stored(self) -> jax.Array | None:
+        """The images that the devices keep."""
+        return None
+
+    @abc.abstractmethod
+    def _load(self, batches: Sequence[Picks]) -> _Rows:
+        """With a leading axis for the batches. It runs in a thread, and touches no device."""
+
+    def _viewer(self, epochs: Epochs) -> "_Viewer":
+        kernel = self.pipeline.kernel(training=epochs.seed is not None)
+        return _Viewer(self.pipeline.image_size, self.pipeline.reach, kernel, self.devices)
+
+
+class HostFeed(Feed):
+    """Decodes and resizes on the host's cores. Each host reads only its own rows."""
+
+    def _load(self, batches: Sequence[Picks]) -> _Rows:
+        return _stacked(list(ahead(lambda at: self._read(batches[at]), range(len(batches)))))
+
+    def _read(self, picks: Picks) -> _Rows:
+        pipeline, indices = self.pipeline, picks.indices.tolist()
+        images = {index: self.split.image(index) for index in set(indices)}
+        sizes = np.array([images[index].shape[:2] for index in indices])
+        windows, jitter = pipeline.draw(sizes, picks.draws)
+        kernel = pipeline.kernel(training=picks.draws is not None)
+        squares = [
+            views.cut_on_host(images[index], Window(*window), pipeline.image_size, kernel)
+            for index, *window in zip(indices, *windows, strict=True)
+        ]
+        return _Rows(np.stack(squares), None, jitter, self.split.labels[indices], picks.valid)
+
+
+class DeviceFeed(Feed):
+    """Every device keeps all images as uint8, so the host sends only indices and draws.
+
+    Images keep their size, in the corner of a canvas that holds the largest. But where training
+    sees no more than the test view, and that takes less room, it is kept instead.
+    """
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        size = self.pipeline.image_size
+        return len(self.split), *((size, size) if self._keeps_views else self._canvas), 3
+
+    @functools.cached_property
+    def stored(self) -> jax.Array:
+        pipeline, stored = self.pipeline, np.zeros(self.shape, np.uint8)
+        windows = pipeline.centre(self._sizes)
+
+        def read(index: int) -> np.ndarray:
+            image, window = self.split.image(index), Window(*(field[index] for field in windows))
+            if not self._keeps_views:
+                return image
+            return views.cut_on_host(image, window, pipeline.image_size, pipeline.interpolation)
+
+        for index, image in enumerate(each_image(read, len(stored))):
+            stored[index, : image.shape[0], : image.shape[1]] = image
+        return self.devices.replicate(stored)
+
+    def _load(self, batches: Sequence[Picks]) -> _Rows:
+        indices, valid, draws = _stacked(batches)
+        window, jitter = self.pipeline.draw(self._sizes[indices], draws)
+        labels, sources = self.split.labels[indices], indices.astype(np.int32)
+        return _Rows(sources, None if self._keeps_views else window, jitter, labels, valid)
+
+    @property
+    def _sizes(self) -> np.ndarray:
+        assert self.split.sizes is not None
+        return self.split.sizes
+
+    @functools.cached_property
+    def _canvas(self) -> list[int]:
+        return self._sizes.max(0).tolist()
+
+    @functools.cached_property
+    def _keeps_views(self) -> bool:
+        is_smaller = self.pipeline.image_size**2 <= math.prod(self._canvas)
+        return is_smaller and not self.pipeline.crops_at_random
+
+
+FEEDS: dict[FeedName, type[Feed]] = {"device": DeviceFeed, "host": HostFeed}
+
+
+def _stacked(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def _filled_up(length: int, array: np.ndarray) -> np.ndarray:
+    if len(array) == length:
+        return array
+    filled = np.zeros((length, *array.shape[1:]), array.dtype)
+    filled[: len(array)] = array
+    return filled
+
+
+@dataclasses.dataclass(frozen=True)
+class _Viewer:
+    size: int
+    reach: int
+    kernel: Kernel
+    devices: Devices
+
+    def __call__(self, stored: jax.Array | None, block: _Rows, step: Any) -> jax.Array:
+        """One step's uint8 views."""
+
+        def view(row: _Rows) -> jax.Array:
+            image = row.source if stored is None else stored[row.source]
+            if row.window is not None:
+                image = views.cut_on_device(image, row.window, self.size, self.kernel)
+            return views.jittered(image, row.jitter, self.reach)
+
+        rows = jax.tree.map(lambda field: field[step], block)
+        return self.devices.constrain(jax.vmap(view)(rows), "batch")
+
+
+@functools.partial(jax.jit, static_argnames="viewer")
+def _block(viewer: _Viewer, stored: jax.Array | None, block: _Rows, count: Any) -> Batch:
+    # Step by step, since resizing holds a batch of whole images in float32.
+    images = jnp.zeros((*block.valid.shape, viewer.size, viewer.size, 3), jnp.uint8)
+    images = jax.lax.fori_loop(
+        0, count, lambda step, done: done.at[step].set(viewer(stored, block, step)), images
+    )
+    return viewer.devices.constrain(Batch(images, block.labels, block.valid), None, "batch")
+
+
+@functools.partial(jax.jit, static_argnames="viewer")
+def _batch(viewer: _Viewer, stored: jax.Array | None, block: _Rows, scaling: Any) -> Batch:
+    images = views.normalised(viewer(stored, block, 0), scaling)
+    return viewer.devices.constrain(Batch(images, block.labels[0], block.valid[0]), "batch")

@@ -1,0 +1,49 @@
+"""Many steps in one compiled program, so that the device need not wait for the host. It is pure."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from cflat_jax.data.batches import Batch
+from cflat_jax.data.views import normalised
+from cflat_jax.training.step import Carry, Problem, Turn, step
+
+
+class Chunk(NamedTuple):
+    """The steps [start, stop) of a feed's block. The bounds are arrays, so one program serves."""
+
+    block: Batch
+    scaling: Any
+    learning_rates: Any
+    """One for each step of the block."""
+    first_number: Any
+    """Of the block's first step, within its phase."""
+    start: Any
+    stop: Any
+
+    def turn(self, at: Any) -> Turn:
+        images, labels, valid = (field[at] for field in self.block)
+        batch = Batch(normalised(images, self.scaling), labels, valid)
+        return Turn(batch, self.learning_rates[at], self.first_number + at)
+
+
+@functools.partial(jax.jit, donate_argnames="carry")
+def train_chunk(problem: Problem, carry: Carry, chunk: Chunk) -> tuple[Carry, dict[str, jax.Array]]:
+    """The new carry; and by step of the block, the loss and the optimizer's report."""
+
+    def report(loss: Any, before: Carry, after: Carry) -> dict[str, Any]:
+        states = before.optimizer_state[0], after.optimizer_state[0]
+        return {"loss": loss} | problem.optimizer.report(*states)
+
+    def body(at: jax.Array, state: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
+        before, table = state
+        after, loss = problem.backend.looped(step)(problem, before, chunk.turn(at))
+        row = jnp.array([*report(loss, before, after).values()], jnp.float32)
+        return after, table.at[at].set(row)
+
+    names = [*report(0, carry, carry)]
+    table = jnp.zeros((len(chunk.learning_rates), len(names)), jnp.float32)
+    carry, table = jax.lax.fori_loop(chunk.start, chunk.stop, body, (carry, table))
+    return problem.backend.devices.constrain((carry, dict(zip(names, table.T, strict=True))))
