@@ -6,6 +6,8 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
+import tests.tiny  # noqa: F401
+
 # Tracing makes many short-lived objects, and each full collection walks all of JAX's caches.
 gc.set_threshold(100_000, 20, 100)
 
@@ -26,9 +28,11 @@ if jax.__version_info__ == (0, 12, 1):  # An unknown flag would end the process.
         " --xla_cpu_experimental_enable_tiling_propagation=false"
     )
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILATION)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 jax.config.update("jax_disable_most_optimizations", True)
 
 # Simulated devices for the sharding tests, and full float32 products on an accelerator too.
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"  # It decides how sums are split, so children need it too.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_device", jax.devices()[0])  # Experiments would take all four.
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -49,6 +53,7 @@ hypothesis.settings.load_profile("seeded")
 def own_cache(tmp_path_factory):
     """Tests and the processes that they start share compiled programs, but not with the user."""
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder := tmp_path_factory.mktemp("compiled"))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     compilation_cache.reset_cache()  # Collecting the tests has compiled without a folder.

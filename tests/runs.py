@@ -1,6 +1,14 @@
-"""Looks into run folders."""
+"""Looks into run folders, and changes where runs think they are."""
 
 import json
+from unittest import mock
+
+from cflat_jax.backends import Devices
+
+
+def as_on_an_accelerator(platform="tpu"):
+    """Runs choose that platform's backend, and execute its programs on the devices at hand."""
+    return mock.patch.object(Devices, "platform", platform)
 
 
 def saved_checksums(out):
@@ -13,3 +21,7 @@ def saved_checksums(out):
 
 def curves(out):
     return [json.loads(line) for line in (out / "curves.jsonl").read_text().splitlines()]
+
+
+def losses(out):
+    return [row["loss"] for row in curves(out) if "loss" in row]

@@ -1,8 +1,11 @@
 """Wrong commands. Commands that train are in experiment/test_runs.py."""
 
+import re
+
 import pytest
 
 from cflat_jax.cli import main
+from cflat_jax.experiment.comparison import ComparisonOptions
 from cflat_jax.experiment.config import FIELDS
 from cflat_jax.options import flag
 
@@ -49,6 +52,9 @@ from cflat_jax.options import flag
         ("run --process-id 0", "together"),
         ("run --coordinator here --num-processes 2 --process-id 0", "HOST:PORT"),
         ("run --coordinator localhost:1 --num-processes 2 --process-id 2", "below"),
+        ("run --feed gpu", "'device'"),
+        ("run --eval-batch-size 0", "greater than or equal to 1"),
+        ("run --precision float16", "'tf32'"),
         ("run --beta fitted", "or auto"),
         ("compare --sweep rho=0.1,0.2 k=0,1", "--k cannot be '0'"),
         ("report .", "holds no results"),
@@ -72,6 +78,9 @@ def test_refused_in_one_line_that_names_the_remedy(command, remedy, tmp_path, mo
 def test_help_explains_every_option(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
-    text = capsys.readouterr().out
-    for name, field in FIELDS.items():
-        assert flag(name) in text and field.description
+    # An entry starts with its flag, after two spaces, and goes on in deeper lines.
+    entries = dict(re.findall(r"^  (--[\w-]+)(.*(?:\n   .*)*)", capsys.readouterr().out, re.M))
+    own = FIELDS | ComparisonOptions.model_fields if command == "compare" else FIELDS
+    assert ("--optimizer" in entries) == (command == "run")
+    for name in own.keys() - ({"optimizer"} if command == "compare" else set()):
+        assert "".join(own[name].description.split()) in "".join(entries[flag(name)].split())

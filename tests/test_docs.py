@@ -56,7 +56,10 @@ def test_docstring_example(name):
 
 def test_reference_pages_are_complete():
     reference = page("api.md") + page("extending.md") + page("diagnostics.md")
-    assert [name for name in PUBLIC if name.split(".")[-1] not in reference] == []
+    # A name counts where it is defined: before its arguments, or alone between backticks.
+    prose = re.sub(r"^```python\n.*?^```", "", reference, flags=re.M | re.S)
+    defined = re.findall(r"(?:^|`)(?:\w+\.)*(\w+)[(`]", prose, re.M)
+    assert [name for name in PUBLIC if name.split(".")[-1] not in defined] == []
     options = "".join(path.read_text("utf-8") for path in PAGES)
     assert [name for name in FIELDS if f"`{flag(name)}`" not in options] == []
     assert [name for name in Results.model_fields if f"`{name}`" not in page("results.md")] == []

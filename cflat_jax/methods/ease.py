@@ -86,8 +86,9 @@ class Ease(ViTMethod):
         )
         for own in self.tasks:
             weights[own.number, own.start : own.stop] = 1
-        scores = np.zeros((len(batch.valid), self.num_classes), np.float32)
-        for number, features in enumerate(self._features(state, batch, once)):
+        subspaces = self._features(state, batch, once)
+        scores = np.zeros((len(subspaces[0]), self.num_classes), np.float32)
+        for number, features in enumerate(subspaces):
             scores = _with_subspace(scores, features, state.prototypes, weights, number)
         return Scores(jnp.asarray(scores))
 

@@ -129,7 +129,7 @@ class Trainer:
             images=0 if saved else len(rates) * len(indices),
             compile_seconds=time.perf_counter() - began,
             trained_parameters=optax.tree.size(params),
-            step_bytes=_bytes_of(program),
+            step_bytes=reserved_bytes(program),
         )
         phase = dataclasses.replace(phase := saved or Phase(), cost=phase.cost + preparation)
 
@@ -148,7 +148,7 @@ class Trainer:
         return carry._replace(optimizer_state=state)
 
 
-def _bytes_of(program: jax.stages.Compiled) -> int:
+def reserved_bytes(program: jax.stages.Compiled) -> int:
     """What XLA reserves on each device: arguments, results and intermediate values."""
     sizes: Any = program.memory_analysis()
     if sizes is None:

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cflat_jax.data.batches import read_through
 from cflat_jax.data.folder import load_folder
 from cflat_jax.data.image_files import decode
+from cflat_jax.data.reading import read_through
 from cflat_jax.data.sources import SourceOptions, load_dataset
 from cflat_jax.errors import ExperimentError
 from cflat_jax.progress import Progress
@@ -85,7 +85,8 @@ def test_huge_image_is_refused_by_its_header(root, side):
 def test_large_splits_stay_on_disk_and_the_checksum_sees_one_pixel(root):
     split = load_folder(root).train
     (cached, checksum), streamed = (read_through(split, n, lambda: None) for n in (1152, 1151))
-    assert cached is not split and streamed[0] is split and streamed[1] == checksum
+    assert cached.source is not split.source and streamed[0].source is split.source
+    assert streamed[1] == checksum
     pixels = split.image(5).copy()
     pixels[0, 0, 0] ^= 1
     Image.fromarray(pixels).save(root / "train/class02/001.png")

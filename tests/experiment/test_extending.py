@@ -11,7 +11,7 @@ from flax import nnx
 from cflat_jax import extend
 from cflat_jax.experiment import ExperimentError, predict, run
 from cflat_jax.methods.finetune import Finetune
-from tests.runs import curves, saved_checksums
+from tests.runs import curves, losses, saved_checksums
 
 LABELS = np.arange(64) % 4
 IMAGES = np.eye(4)[LABELS][:, None].repeat(4, 1)
@@ -64,8 +64,7 @@ def test_own_base_optimizer_matches_the_built_in_one(base, tmp_path):
     options = SMALL | {"backbone": Linen(), "schedule": "constant", "lr": 0.05, "epochs": 3}
     run(base_optimizer=base, out=tmp_path / "own", **options)
     run(weight_decay=0, out=tmp_path / "built-in", **options)
-    ours, theirs = ([r.get("loss", 0) for r in curves(tmp_path / n)] for n in ("own", "built-in"))
-    np.testing.assert_allclose(ours, theirs, rtol=1e-4)
+    np.testing.assert_allclose(losses(tmp_path / "own"), losses(tmp_path / "built-in"), rtol=1e-4)
 
 
 class Growing(extend.Method):

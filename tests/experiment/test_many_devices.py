@@ -3,7 +3,6 @@
 import os
 import socket
 import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -11,10 +10,11 @@ import pytest
 
 from cflat_jax.experiment import Results, predict, run
 from tests.images import write_folder
-from tests.runs import curves
+from tests.runs import losses
+from tests.tiny import COMMAND
 
 # A batch of 6 does not divide among 4 devices, and the 14 images of a task leave a short one.
-OPTIONS = {"backbone": "resnet8", "epochs": 2, "batch_size": 6, "lr": 0.01, "trigger": 0, "k": 2}
+OPTIONS = {"backbone": "resnet4", "epochs": 2, "batch_size": 6, "lr": 0.01, "trigger": 0, "k": 2}
 
 
 @pytest.fixture(scope="module")
@@ -28,10 +28,6 @@ def alone(data, tmp_path_factory):
     return out
 
 
-def losses(out):
-    return [row["loss"] for row in curves(out) if "loss" in row]
-
-
 def assert_matches(out, alone, devices):
     ours, theirs = Results.load(out), Results.load(alone)
     assert (ours.num_devices, theirs.num_devices) == (devices, 1)
@@ -40,21 +36,39 @@ def assert_matches(out, alone, devices):
     np.testing.assert_allclose(losses(out), losses(alone), rtol=1e-3)
 
 
-def test_four_devices(data, alone, tmp_path):
+@pytest.mark.parametrize("feed", ["device", "host"])
+def test_four_devices(feed, data, alone, tmp_path):
     with jax.default_device(None):
-        run(data=data, out=tmp_path, **OPTIONS)
+        run(data=data, out=tmp_path, feed=feed, **OPTIONS)
     assert_matches(tmp_path, alone, jax.device_count())
     files = sorted(data.glob("test/*/*"))
     assert predict(tmp_path, files) == predict(alone, files)
 
 
-def test_two_processes_on_loopback(data, alone, tmp_path):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"feed": "host"},
+        {
+            "feed": "device",
+            "method": "ease",
+            "backbone": "vit2",
+            "optimizer": "vanilla",
+            "image_size": 8,
+            "augment": "resized-crop",
+        },
+    ],
+    ids=lambda changes: changes["feed"],
+)
+def test_two_processes_on_loopback(changes, data, tmp_path):
+    options, alone, tmp_path = OPTIONS | changes, tmp_path / "alone", tmp_path / "two"
+    run(data=data, out=alone, **options)
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    command = [sys.executable, "-m", "cflat_jax", "run", "--data", data, "--out", tmp_path]
-    command += [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items()]
+    command = [*COMMAND, "run", "--data", data, "--out", tmp_path]
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     command += ["--coordinator", address, "--num-processes", "2", "--process-id"]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
     processes = [
         subprocess.Popen([*command, number], env=environment, stdout=subprocess.PIPE, text=True)
         for number in "01"
@@ -69,7 +83,7 @@ def test_two_processes_on_loopback(data, alone, tmp_path):
     assert_matches(tmp_path, alone, 2)
 
 
-@pytest.mark.parametrize("backbone", ["resnet8", "vit-micro"])
+@pytest.mark.parametrize("backbone", ["resnet4", "vit2"])
 def test_bfloat16_computes_nearly_the_same_with_float32_weights(data, tmp_path, backbone):
     options = OPTIONS | {"backbone": backbone, "optimizer": "vanilla", "max_classes": 2, "lr": 1e-3}
     for precision in ("float32", "bfloat16"):

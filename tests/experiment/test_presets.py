@@ -18,7 +18,8 @@ def domains(tmp_path_factory):
 
 @pytest.mark.parametrize("preset", built_in_presets(), ids=lambda preset: preset.name)
 def test_preset_takes_a_turbo_step_at_toy_size(preset, domains):
-    backbone = "resnet8" if "resnet" in preset.options["backbone"] else "vit-micro"
+    backbone = "resnet4" if "resnet" in preset.options["backbone"] else "vit2"
+    backbone = "vit-micro" if preset.options["method"] == "dualprompt" else backbone
     toy = {"image_size": 8, "increment": 2, "epochs": 1, "projection_size": 50, "retrain_epochs": 0}
     results = run(preset=preset.name, data=domains, backbone=backbone, progress=False, **toy)
     # A task's first squared norm lies √10 spreads above the moving mean, so m = 5 does not fire.

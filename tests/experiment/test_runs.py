@@ -1,9 +1,9 @@
 """Whole runs. They share their shapes where they can, and with them their compiled steps."""
 
 import json
+import os
 import shutil
 import subprocess
-import sys
 
 import chex
 import jax
@@ -16,6 +16,7 @@ from cflat_jax.experiment import Comparison, ExperimentError, Results, compare, 
 from cflat_jax.training.loop import Loop
 from tests.images import write_folder
 from tests.runs import curves
+from tests.tiny import COMMAND
 
 pytestmark = pytest.mark.usefixtures("optimised")
 SMALL = {"max_classes": 6, "train_per_class": 80, "epochs": 4, "progress": False}
@@ -57,7 +58,15 @@ def test_results_file(compared):
     assert (saved["images"], saved["steps"]) == (4 * (160 + 280 + 280), 4 * (5 + 9 + 9))
     assert 1 < saved["grad_evals_per_step"] == saved["grad_evals"] / saved["steps"] < 2
     assert saved["images_per_second"] == saved["images"] / saved["train_seconds"]
-    assert saved["compile_seconds"] > 0
+    parts = [saved[f"{part}_seconds"] for part in ("train", "compile", "eval")]
+    assert min(parts) > 0 and sum(parts) < saved["wall_seconds"]
+    # Seven convolutions, their norms, and a head for six classes.
+    kernels = 9 * (3 * 16 + 2 * 16 * 16 + 16 * 32 + 32 * 32 + 32 * 64 + 64 * 64)
+    size = kernels + 2 * (3 * 16 + 2 * 32 + 2 * 64) + 6 * 65
+    assert saved["total_parameters"] == saved["trained_parameters"] == size
+    # In float32: the weights, the momentum and two caches at least.
+    assert 4 * 4 * size < saved["step_bytes"] < saved["peak_device_bytes"]
+    assert (saved["config"]["feed"], saved["feed"]) == ("auto", "device")
     assert saved["versions"].keys() >= {"cflat_jax", "jax", "flax", "optax"}
 
 
@@ -76,11 +85,11 @@ def test_turbo_that_never_fires_is_vanilla(tmp_path, monkeypatch):
     bit for bit, and the results in the first epoch."""
     loop, inputs = Loop.run, []
 
-    def watched(self, origin, carry, batches, advance):
-        if int(self.fixed.task.number) == 0:
-            batches = list(batches)
-            inputs.append(jax.tree.map(np.array, (carry.params, carry.stats, batches)))
-        return loop(self, origin, carry, batches, advance)
+    def watched(self, program, phase, carry, advance):
+        if int(self.problem.task.number) == 0:
+            blocks = list(self.feed.blocks(self.epochs))
+            inputs.append(jax.tree.map(np.array, (carry.params, carry.stats, blocks)))
+        return loop(self, program, phase, carry, advance)
 
     monkeypatch.setattr(Loop, "run", watched)
     options = {"optimizers": "vanilla,turbo", "trigger": 1000, "diagnose": "trace"}
@@ -118,16 +127,16 @@ def test_compare_command_with_bars(tmp_path, capsys, monkeypatch):
 
 
 def test_image_folder_with_uneven_tasks_in_a_new_process(tmp_path, monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS")
-    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    for name in [name for name in os.environ if name.startswith(("JAX_", "XLA_"))]:
+        monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     data = write_folder(tmp_path / "my [images]", classes=6, train=24)
-    options = "--backbone resnet8 --optimizer turbo --base-classes 3 --increment 2 --augment none"
-    command = [sys.executable, "-m", "cflat_jax", "run", "--data", data, *options.split()]
+    options = "--backbone resnet4 --optimizer turbo --base-classes 3 --increment 2 --augment none"
+    command = [*COMMAND, "run", "--data", data, *options.split()]
     subprocess.run([*command, "--out", tmp_path / "out"], check=True, capture_output=True)
     results = Results.load(tmp_path / "out")
     assert results.task_sizes == [3, 2, 1] and results.last == 100
-    assert len(list(tmp_path.glob("cflat_jax/compiled/*train_step*-cache"))) == 1
+    assert len(list(tmp_path.glob("cflat_jax/compiled/*train_chunk*-cache"))) == 1
 
 
 def test_comparison_resumes_and_can_be_extended(compared, tmp_path, capsys):

@@ -1,5 +1,6 @@
 """Runs that are killed, interrupted, changed, damaged or out of disk. All are iCaRL with Turbo."""
 
+import contextlib
 import itertools
 import os
 import resource
@@ -7,7 +8,6 @@ import shutil
 import signal
 import struct
 import subprocess
-import sys
 import time
 from unittest import mock
 
@@ -17,16 +17,18 @@ import pytest
 from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
 
+from cflat_jax.backends import Backend
 from cflat_jax.cli import main
 from cflat_jax.experiment import ExperimentError, Results, predict, run
 from cflat_jax.storage import checkpoints
 from cflat_jax.storage.folder import checkpoints_in
 from cflat_jax.storage.run_journal import RunJournal
 from tests.images import write_folder
-from tests.runs import curves, saved_checksums
+from tests.runs import as_on_an_accelerator, curves, losses, saved_checksums
+from tests.tiny import COMMAND
 
 # With a low trigger and a short interval, caches and moments matter within these few steps.
-OPTIONS = {"backbone": "resnet8", "epochs": 3, "batch_size": 8, "trigger": 0, "k": 3}
+OPTIONS = {"backbone": "resnet4", "epochs": 3, "batch_size": 8, "trigger": 0, "k": 3}
 
 
 def flags(data, out, *more):
@@ -46,10 +48,9 @@ def whole(data, tmp_path_factory):
     return out
 
 
-@pytest.fixture(scope="module")
-def interrupted(data, tmp_path_factory):
+def interrupt(data, out, *more):
     """By Ctrl-C during the sixteenth step, within the second epoch of the second task."""
-    out, is_due, calls = tmp_path_factory.mktemp("interrupted"), RunJournal.is_due, []
+    is_due, calls = RunJournal.is_due, []
 
     def press_ctrl_c(journal):
         calls.append(None)
@@ -57,9 +58,17 @@ def interrupted(data, tmp_path_factory):
             signal.raise_signal(signal.SIGINT)
         return is_due(journal)
 
-    with mock.patch.object(RunJournal, "is_due", press_ctrl_c):
-        assert main(flags(data, out)) == 130
+    with (
+        mock.patch.object(RunJournal, "is_due", press_ctrl_c),
+        mock.patch("cflat_jax.training.loop.CHUNK_SECONDS", 0),
+    ):
+        assert main(flags(data, out, *more)) == 130
     return out
+
+
+@pytest.fixture(scope="module")
+def interrupted(data, tmp_path_factory):
+    return interrupt(data, tmp_path_factory.mktemp("interrupted"))
 
 
 @pytest.fixture
@@ -73,12 +82,10 @@ def assert_same_run(out, whole):
     assert curves(out) == curves(whole)
 
 
-def test_sigkill_in_training_and_in_a_save(data, tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    out, whole = tmp_path / "killed", tmp_path / "whole"
-    subprocess.run([sys.executable, "-m", "cflat_jax", *flags(data, whole)], check=True)
-    command = [sys.executable, "-m", "cflat_jax", *flags(data, out, "--resume")]
+@pytest.mark.parametrize("feed", ["device", "host"])
+def test_sigkill_in_training_and_in_a_save(feed, data, whole, tmp_path):
+    out = tmp_path / "killed"
+    command = [*COMMAND, *flags(data, out, "--resume", "--feed", feed)]
     is_saving = (out / "checkpoints/.partial").exists
 
     def has(number):
@@ -90,12 +97,16 @@ def test_sigkill_in_training_and_in_a_save(data, tmp_path, monkeypatch):
                 time.sleep(0.002)
             process.kill()
         assert process.returncode == -signal.SIGKILL and not (out / "results.json").exists()
-    subprocess.run(command, check=True)
+    assert run(out=out, resume=True).feed == feed
     assert_same_run(out, whole)
 
 
-def test_ctrl_c_saves_the_step_and_resume_needs_no_other_option(stopped, whole, capsys):
+@pytest.mark.parametrize("feed", ["device", "host"])
+def test_ctrl_c_saves_the_step_and_resume_needs_no_other_option(
+    feed, data, whole, tmp_path, capsys
+):
     handler = signal.getsignal(signal.SIGINT)
+    stopped = interrupt(data, tmp_path, "--feed", feed)
     assert main(["run", "--resume", "--out", str(stopped)]) == 0
     assert signal.getsignal(signal.SIGINT) == handler
     assert "after 1 task(s) and 7 step(s)" in capsys.readouterr().err
@@ -116,6 +127,15 @@ def test_changes_are_refused_but_moved_data_is_not(stopped, whole, data, tmp_pat
 
     shutil.copy(data / "train/class03/007.png", moved / "train/class03")
     run(data=moved, out=stopped, resume=True, image_cache=0, **OPTIONS)
+    assert_same_run(stopped, whole)
+
+
+def test_resumed_run_keeps_its_feed_while_it_can(stopped, whole, data, monkeypatch, capsys):
+    with pytest.raises(ExperimentError, match="started with --feed device, not host"):
+        run(data=data, out=stopped, resume=True, feed="host", **OPTIONS)
+    monkeypatch.setattr(Backend, "image_room", lambda _: 1000)
+    assert run(out=stopped, resume=True).feed == "host"
+    assert "goes on with --feed host" in capsys.readouterr().err
     assert_same_run(stopped, whole)
 
 
@@ -167,7 +187,7 @@ def test_no_whole_checkpoint_is_an_error_and_overwrite_starts_again(stopped, who
 
 def test_checkpoint_of_a_later_version_is_not_taken_for_damaged(stopped):
     index = checkpoints_in(stopped)[0] / "checkpoint.json"
-    index.write_text(index.read_text().replace('"format_version": 1', '"format_version": 2'))
+    index.write_text(index.read_text().replace('"format_version": 2', '"format_version": 3'))
     with pytest.raises(ExperimentError, match="upgrade"):
         run(out=stopped, resume=True)
 
@@ -181,7 +201,7 @@ def test_full_disk(stopped, whole):
     )
 
     def save_without_room(*arguments):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8_000, limits[1]))
         try:
             return save(*arguments)
         finally:
@@ -213,18 +233,18 @@ def test_curves(whole):
     assert results.final_loss == [row["loss"] for row in last_epochs]
     assert epochs[-1]["grad_evals"] == results.grad_evals and epochs[2]["loss"] < epochs[0]["loss"]
 
-    (file,), losses = whole.glob("tensorboard/*"), []
+    (file,), logged = whole.glob("tensorboard/*"), []
     records = file.read_bytes()
     while records:  # Each has its length, a checksum, an event and another checksum.
         (length,) = struct.unpack("<Q", records[:8])
         event, records = Event.FromString(records[12 : 12 + length]), records[16 + length :]
-        losses += [value.simple_value for value in event.summary.value if value.tag == "loss"]
-    assert losses == pytest.approx([row["loss"] for row in epochs])
+        logged += [value.simple_value for value in event.summary.value if value.tag == "loss"]
+    assert logged == pytest.approx(losses(whole))
 
 
 def test_predict_command_in_a_new_process(whole, data):
     folders = sorted(data.glob("test/*"))
-    command = [sys.executable, "-m", "cflat_jax", "predict", whole, *folders]
+    command = [*COMMAND, "predict", whole, *folders]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     pairs = [line.split("\t") for line in printed.splitlines()]
     right = sum(f"/{name}/" in path for path, name in pairs)
@@ -241,12 +261,14 @@ def test_predict_takes_paths_pillow_images_and_arrays(whole, stopped, data, caps
     assert "only 1 of its 3 tasks" in capsys.readouterr().err
 
 
-def test_task_under_way_starts_again_on_another_kind_of_device(stopped, whole, capsys):
-    index = checkpoints._Index.load(newest := checkpoints_in(stopped)[0])
-    index = index.model_copy(
-        update={"history": index.history.model_copy(update={"platform": "tpu"})}
-    )
-    checkpoints._write_index(newest, index)
-    run(out=stopped, resume=True)
-    assert "after 1 task(s) and 0 step(s)" in capsys.readouterr().err
-    assert_same_run(stopped, whole)
+@pytest.mark.parametrize("first", ["cpu", "accelerator"])
+def test_run_moves_to_another_kind_of_device_within_a_task(first, data, whole, tmp_path, capsys):
+    """The accelerator's backend runs on the CPU here."""
+    backends = {"cpu": contextlib.nullcontext(), "accelerator": as_on_an_accelerator()}
+    with backends.pop(first):
+        interrupt(data, tmp_path)
+    with backends.popitem()[1]:
+        moved = run(out=tmp_path, resume=True)
+    assert "after 1 task(s) and 7 step(s)" in capsys.readouterr().err
+    assert moved.grad_evals == Results.load(whole).grad_evals
+    np.testing.assert_allclose(losses(tmp_path), losses(whole), rtol=1e-4)

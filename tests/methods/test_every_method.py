@@ -27,9 +27,9 @@ CASES = {
     "simplecil": {},
     "icarl": {"optimizer": "vanilla"},
     "memo": {"optimizer": "vanilla", "weight_alignment": True, "random_branch": True},
-    "memo-resnet": {"optimizer": "vanilla", "backbone": "resnet8", "first_epochs": 10, "epochs": 4},
-    "l2p": {"optimizer": "sam", "lr": 0.01, "top_k": 1, "prompt_length": 1},
-    "dualprompt": {"optimizer": "ae-sam", "lr": 0.01},
+    "memo-resnet": {"optimizer": "vanilla", "backbone": "resnet4", "first_epochs": 10, "epochs": 4},
+    "l2p": {"optimizer": "sam", "backbone": "vit-micro", "lr": 0.01, "top_k": 1, "prompt_length": 1},
+    "dualprompt": {"optimizer": "ae-sam", "backbone": "vit-micro", "lr": 0.01},
     "ranpac": {"optimizer": "ss-sam", "projection_size": 300},
     "ease": {"optimizer": "looksam"},
     "duct": {"optimizer": "vanilla"},
@@ -69,7 +69,7 @@ def watch(tmp_path_factory):
             mock.patch.object(METHODS[method], "learn", watched_learn),
             mock.patch.object(Trainer, "fit", watched_fit),
         ):
-            options = COMMON | {"backbone": "vit-micro"} | CASES[case] | options
+            options = COMMON | {"backbone": "vit2"} | CASES[case] | options
             watched.data, watched.out = data, tmp_path_factory.mktemp(case)
             watched.results = run(data=data, method=method, out=watched.out, **options)
         return watched
@@ -99,7 +99,7 @@ def test_frozen_backbone_stays_bit_identical(watch, case):
     chex.assert_trees_all_equal(states[0].backbone, states[-1].backbone)
 
 
-ADAPTERS, HEAD = 5 * (2 * 48 * 64 + 64 + 48), 16 * 48
+ADAPTERS, HEAD = 2 * (2 * 48 * 64 + 64 + 48), 16 * 48
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,9 @@ def test_optimizer_sees_only_trained_parameters_and_no_images(watch, case, train
     """In the last phase, all that reads the images is frozen, so `prepare` has to have done it."""
     trainer, (objective, params, stats, frozen, indices, key), _ = watch(case).fits[-1]
     assert optax.tree.size(params) == trained
-    batch = next(trainer._loader.in_order(indices))
+    if case not in ("memo", "duct"):  # Those train more in an earlier phase.
+        assert watch(case).results.trained_parameters == trained
+    batch = next(trainer._reader.feed.in_order(indices, 16))
     prepared = jax.eval_shape(objective.prepare, frozen, batch, trainer.task)
     blind = batch._replace(images=None)
     assert (
@@ -176,7 +178,8 @@ def test_only_the_batch_vote_lets_other_images_sway_a_prediction(watch, case, ch
     method = dataclasses.replace(
         method, tasks=TASKS, options=method.options.model_copy(update={"prompt_choice": choice})
     )
-    batches = (next(trainer._loader.in_order(np.array([0] + [12 * c] * 15))) for c in range(16))
+    rows = np.array([[0] + [12 * c] * 15 for c in range(16)])
+    batches = trainer._reader.feed.in_order(rows.ravel(), 16)
     first_rows = [
         method.predict(watched.states[-1], batch, TASKS[-1]).classifier[0] for batch in batches
     ]
@@ -214,6 +217,7 @@ def test_run_stopped_within_a_task_resumes_to_the_same_bits(watch, case, tmp_pat
     with mock.patch("cflat_jax.data.stream.split_into_tasks", return_value=TASKS):
         with (
             mock.patch.object(RunJournal, "is_due", is_due),
+            mock.patch("cflat_jax.training.loop.CHUNK_SECONDS", 0),
             mock.patch.object(checkpoints, "save", save_then_stop),
             pytest.raises(KeyboardInterrupt),
         ):

@@ -91,7 +91,10 @@ def test_prototype_synthesis():
 
 def test_ease_scores(monkeypatch):
     tasks = tuple(Task(c, c, c + 1) for c in range(3))
-    features, prototypes = jnp.array([[[1.0, 0], [0, 1], [1, 0]]]), jnp.array([[[3.0, 4]] * 3] * 3)
+    features, prototypes = (
+        jnp.array([[[1.0, 0]], [[0, 1]], [[1, 0]]]),
+        jnp.array([[[3.0, 4]] * 3] * 3),
+    )
     monkeypatch.setattr(ease.Ease, "_features", lambda *_: features)  # Cosines 0.6, 0.8 and 0.6.
     scores = ease.Ease(None, tasks, ease.EaseOptions()).predict(
         ease.State(None, (), prototypes), None, tasks[2]

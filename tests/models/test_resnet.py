@@ -5,9 +5,10 @@ import numpy as np
 import optax
 import pytest
 
+from cflat_jax.backends import Layers
 from cflat_jax.models.backbones import initial_variables
 from cflat_jax.models.heads import LinearHead
-from cflat_jax.models.resnet import RESNETS, Block, Layers
+from cflat_jax.models.resnet import RESNETS, Block, Pass
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,7 @@ def test_padding_changes_neither_features_nor_statistics(variables):
 
 def test_parameter_free_shortcut_subsamples_and_appends_zeros():
     block, x = Block(4, 2, projection=False), jnp.arange(32.0).reshape(1, 4, 4, 2)
-    layers = Layers("float32", for_cpu=False, train=False, valid=None)
+    layers = Pass(Layers(), "float32", train=False, valid=None)
     zeros = optax.tree.zeros_like(jax.eval_shape(lambda: block.init(jax.random.key(0), x, layers)))
     expected = [[[0, 1, 0, 0], [4, 5, 0, 0]], [[16, 17, 0, 0], [20, 21, 0, 0]]]
     np.testing.assert_array_equal(block.apply(zeros, x, layers)[0], expected)

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import cflat_jax
+from cflat_jax.optim import cpu_convolutions
 from cflat_jax.optim.cpu_convolutions import with_fast_convolutions
 from tests.optim.problems import update
 
@@ -176,3 +177,24 @@ def test_training_step_lowers_for_accelerators_untouched(platform):
     assert sorted(operations(module)) == sorted(operations(uncured)) != sorted(operations(for_cpu))
     assert module.count("stablehlo.case") == 5
     assert "custom_call" not in module and "callback" not in module
+
+
+@pytest.mark.parametrize("part", ["try_out", "_replace_in"])
+def test_shifted_internals_cost_only_speed(part, monkeypatch):
+    params, loss = MODELS["plain"]()
+    monkeypatch.setattr(f"cflat_jax.optim.convolution_layout.{part}", lambda *_: jax.gone)
+    monkeypatch.setattr(cpu_convolutions, "_cure", cpu_convolutions._cure.__wrapped__)
+    with pytest.warns(UserWarning, match="cannot rearrange convolutions.*gone"):
+        found = jax.jit(with_fast_convolutions(jax.grad(loss)))(params)
+    chex.assert_trees_all_equal(found, jax.jit(jax.grad(loss))(params))
+
+
+def test_nothing_is_rewritten_without_a_cpu():
+    params, loss = MODELS["plain"]()
+
+    def traced():
+        return str(jax.make_jaxpr(with_fast_convolutions(loss))(params))
+
+    assert "layout_safe_convolution" in traced()
+    with mock.patch.object(jax, "devices", side_effect=RuntimeError("Unknown backend cpu")):
+        assert "layout_safe_convolution" not in traced()

@@ -1,6 +1,7 @@
 """Four simulated devices against one, and `vmap`."""
 
 import contextlib
+import functools
 
 import chex
 import flax.linen as nn
@@ -13,6 +14,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import cflat_jax
 from tests.optim.problems import (
+    OPTIMIZERS,
     Calls,
     batches,
     drive,
@@ -26,7 +28,7 @@ from tests.optim.problems import (
 )
 
 WHOLE, SPLIT = PartitionSpec(), PartitionSpec("devices")
-TURBO = with_sgd(cflat_jax.cflat_turbo(k=3))
+TURBO = with_sgd(OPTIMIZERS["turbo"]())
 
 
 def mesh_of(kind=AxisType.Auto):
@@ -40,9 +42,14 @@ def uneven_batches(steps=25):
     return x, y * np.repeat(scales, 2, axis=1)[..., None]
 
 
-def assert_matches_one_device(tx, params, state):
-    start = initial_params()
-    expected = drive(jax.jit(make_step(tx)), start, tx.init(start), uneven_batches())
+@functools.cache
+def on_one_device(make):
+    tx, start = with_sgd(make()), initial_params()
+    return drive(jax.jit(make_step(tx)), start, tx.init(start), uneven_batches())
+
+
+def assert_matches_one_device(make, params, state):
+    expected = on_one_device(make)
     chex.assert_trees_all_close(jax.device_get(params), expected[0], atol=1e-4)
     assert grad_evals(state) == grad_evals(expected[1])
 
@@ -64,7 +71,7 @@ def test_sharded_jit(make, kind, sharded):
         for batch in zip(*uneven_batches(), strict=True):
             batch = jax.device_put(batch, NamedSharding(mesh, SPLIT))
             params, state = jax.block_until_ready(step(params, state, batch))
-    assert_matches_one_device(tx, params, state)
+    assert_matches_one_device(make, params, state)
     for leaf in jax.tree.leaves((first[0], state[0])):
         assert leaf.ndim == 0 or leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
 
@@ -83,7 +90,7 @@ def data_parallel(step, **options):
 def test_shard_map(make):
     tx, params = with_sgd(make()), initial_params()
     step = data_parallel(make_step(tx, mean_loss))
-    assert_matches_one_device(tx, *drive(step, params, tx.init(params), uneven_batches()))
+    assert_matches_one_device(make, *drive(step, params, tx.init(params), uneven_batches()))
 
 
 def test_shard_map_refuses_sharded_parameters():
@@ -98,15 +105,23 @@ def test_shard_map_refuses_sharded_parameters():
         jax.jit(step)(jnp.ones(8))
 
 
-def test_shard_map_sums_a_mean_of_gradients():
+def test_shard_map_needs_the_mean_of_the_loss_not_of_the_gradient():
     """Why the guide averages the loss: the gradient of replicated weights is already a sum."""
+    tx, params = cflat_jax.cflat_turbo(), initial_params()
+    batch = tuple(part[0] for part in batches(1))
 
-    def both(params, _, batch):
-        wrong = jax.lax.pmean(jax.grad(loss)(params, batch), "devices")
-        return wrong, jax.grad(mean_loss)(params, batch)
+    def corrected(grad_fn, params, state):
+        return tx.update(grad_fn(params), state, params, grad_fn=grad_fn)[0]
 
-    wrong, right = data_parallel(both)(initial_params(), None, tuple(p[0] for p in batches(1)))
-    chex.assert_trees_all_close(wrong, optax.tree.scale(4, right), atol=1e-5)
+    def both(params, state, batch):
+        wrong = corrected(
+            lambda p: jax.lax.pmean(jax.grad(loss)(p, batch), "devices"), params, state
+        )
+        return wrong, corrected(jax.grad(lambda p: mean_loss(p, batch)), params, state)
+
+    expected = corrected(jax.grad(lambda p: loss(p, batch)), params, tx.init(params))
+    found = jax.device_get(data_parallel(both)(params, tx.init(params), batch))
+    chex.assert_trees_all_close(found, (optax.tree.scale(4, expected), expected), atol=1e-5)
 
 
 def test_pmap():
@@ -125,7 +140,7 @@ def test_pmap():
     replicas = jax.device_get(drive(lambda *a: jax.block_until_ready(mapped(*a)), *start, data))
     for leaf in jax.tree.leaves(replicas):
         assert (leaf == leaf[0]).all()
-    assert_matches_one_device(TURBO, *jax.tree.map(lambda x: x[0], replicas))
+    assert_matches_one_device(OPTIMIZERS["turbo"], *jax.tree.map(lambda x: x[0], replicas))
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])

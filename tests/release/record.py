@@ -34,7 +34,7 @@ RESNET = COMMON | {"backbone": "tiny-resnet", "optimizer": "vanilla"}
 VIT = COMMON | {"backbone": "tiny-vit", "optimizer": "vanilla"}
 FINISHED = dict.fromkeys(("finetune", "replay", "icarl", "memo"), RESNET) | {
     "simplecil": VIT,
-    "l2p": VIT | {"lr": 0.05, "prompt_choice": "batch"},
+    "l2p": VIT | {"lr": 0.01, "epochs": 20, "prompt_choice": "batch"},
     "dualprompt": VIT | {"lr": 0.05},
     "ranpac": VIT | {"adapter_size": 2, "projection_size": 20},
     "ease": VIT | {"adapter_size": 2},

@@ -10,7 +10,7 @@ import pytest
 from cflat_jax.experiment import Comparison, Results, compare, predict, report, run
 from cflat_jax.models.backbones import BUILT_IN
 from tests.release.record import FINISHED, INTERRUPTED, TINY
-from tests.runs import curves
+from tests.runs import losses
 
 
 @pytest.fixture(autouse=True)
@@ -50,8 +50,7 @@ def test_interrupted_run_ends_as_it_would_have(name, capsys):
     ours, theirs = run(out=out, resume=True), Results.load(whole)
     assert f"1 task(s) and {sum(INTERRUPTED[name][1])} step(s)" in capsys.readouterr().err
     assert (ours.accuracy_matrix, ours.grad_evals) == (theirs.accuracy_matrix, theirs.grad_evals)
-    losses = ([row["loss"] for row in curves(run) if "loss" in row] for run in (out, whole))
-    np.testing.assert_allclose(*losses, rtol=1e-4)
+    np.testing.assert_allclose(losses(out), losses(whole), rtol=1e-4)
 
 
 def test_comparison_opens_whole_and_gains_a_seed():

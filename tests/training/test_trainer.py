@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from cflat_jax.data.batches import Loader
+from cflat_jax.backends import Devices, choose_backend
 from cflat_jax.data.dataset import Split
+from cflat_jax.data.feeds import HostFeed
 from cflat_jax.data.pipeline import Pipeline
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
 from cflat_jax.progress import Progress
+from cflat_jax.training.inference import Reader
 from cflat_jax.training.optimizers import OptimizerOptions
 from cflat_jax.training.recipe import Recipe
 from cflat_jax.training.trainer import Trainer
@@ -52,13 +54,14 @@ class Bowl:
 def fit(optimizer="vanilla", task=1, objective=None, trigger=1.0, **changes):
     """Six images, so two steps an epoch."""
     pipeline = Pipeline(image_size=4, augment="none", mean=(0, 0, 0), std=(1, 1, 1))
-    loader = Loader(Split.of(np.zeros((6, 4, 4, 3), np.uint8), np.arange(6)), pipeline, 4)
+    feed = HostFeed(Split.of(np.zeros((6, 4, 4, 3), np.uint8), np.arange(6)), pipeline, Devices())
     trainer = Trainer(
         Task(task, 0, 6),
         5,
-        loader,
+        Reader(feed, 4, Progress(enabled=False)),
         RECIPE.model_copy(update=changes),
         OptimizerOptions(optimizer=optimizer, trigger=trigger),
+        choose_backend(Devices()),
         Progress(enabled=False),
     )
     params, stats = trainer.fit(
@@ -111,7 +114,7 @@ def test_later_tasks_reuse_the_compiled_step(caplog):
         for task in range(3):
             fit("turbo", task, objective, seed=task)
     assert objective.traces == 1
-    assert caplog.text.count("XLA compilation of jit(train_step)") == 1
+    assert caplog.text.count("XLA compilation of jit(train_chunk)") == 1
 
 
 @pytest.mark.parametrize(("task", "refreshes"), [(0, 6), (2, 4), (4, 3)])
@@ -119,6 +122,17 @@ def test_turbo_is_told_the_task(task, refreshes):
     """Thirty steps, at intervals of 5, 9 and 13. A step costs 2, or 4 at a refresh."""
     cost = fit("turbo", task, trigger=None, epochs=15, first_epochs=15)[2]
     assert cost.grad_evals == 60 + 2 * refreshes
+
+
+@pytest.mark.parametrize(("block_steps", "chunk_seconds"), [(256, 0), (3, 0), (3, 1e6)])
+def test_chunks_and_blocks_change_no_step(block_steps, chunk_seconds, monkeypatch):
+    objective = Bowl()
+    expected = fit("turbo", objective=objective, trigger=0.0, epochs=7)
+    labels, keys = objective.labels.copy(), objective.keys.copy()
+    monkeypatch.setattr("cflat_jax.data.feeds._BLOCK_STEPS", block_steps)
+    monkeypatch.setattr("cflat_jax.training.loop.CHUNK_SECONDS", chunk_seconds)
+    assert fit("turbo", objective=objective, trigger=0.0, epochs=7)[:2] == expected[:2]
+    assert (objective.labels, objective.keys) == (2 * labels, 2 * keys) and len(labels) == 14
 
 
 def test_plain_first_task():

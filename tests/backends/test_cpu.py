@@ -1,4 +1,4 @@
-"""What is done for the CPU's sake changes no result, and stays away from other devices."""
+"""What is done for the CPU's sake changes no result."""
 
 import chex
 import jax
@@ -8,14 +8,13 @@ import optax
 import pytest
 
 import cflat_jax
-from cflat_jax.cpu_tuning import layers
-from cflat_jax.cpu_tuning.packing import packed
-from cflat_jax.cpu_tuning.process import compile_tuned
-from cflat_jax.cpu_tuning.shared_gradient import with_shared_gradient
-from cflat_jax.models.backbones import BackboneOptions, open_backbone, train_features
+from cflat_jax.backends import Devices, choose_backend
+from cflat_jax.backends.cpu import layers, packing
+from cflat_jax.models.backbones import train_features
 from cflat_jax.models.resnet import ResNet
 from cflat_jax.models.vit import ViT
-from cflat_jax.training.optimizers import Flatness, OptimizerOptions
+
+CPU = choose_backend(Devices())
 
 
 def gradient_of(resnet, valid):
@@ -48,7 +47,7 @@ def test_tuned_resnet_has_flaxs_values_and_gradients(
         request.getfixturevalue("x64")
     monkeypatch.setattr(layers, "_HAS_SLOW_KERNEL_GRADIENT", by_product)
     monkeypatch.setattr(layers, "_WIDE", 8)
-    rng, tuned = np.random.default_rng(0), resnet.clone(for_cpu=True)
+    rng, tuned = np.random.default_rng(0), resnet.clone(layers=layers.CpuLayers())
     images, valid = rng.normal(size=(5, *shape, 3)).astype(dtype), np.arange(5) < 4
     shapes = jax.eval_shape(resnet.init, jax.random.key(0), images)
     assert shapes == jax.eval_shape(tuned.init, jax.random.key(0), images)
@@ -57,7 +56,7 @@ def test_tuned_resnet_has_flaxs_values_and_gradients(
 
     expected = gradient_of(resnet, valid)(params, images, stats)
     lowered = gradient_of(tuned, valid).lower(params, images, stats)
-    found = compile_tuned(lowered)(params, images, stats)
+    found = CPU.compile(lowered)(params, images, stats)
     for ours, flaxs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(ours, flaxs, atol=tolerance * np.abs(flaxs).max(), rtol=0)
 
@@ -68,7 +67,8 @@ def test_tuned_vit_has_flaxs_values_and_gradients():
     shapes = jax.eval_shape(vit.init, jax.random.key(0), images)["params"]
     params = jax.tree.map(lambda s: rng.normal(0, 0.5, s.shape).astype("f"), shapes)
     found, expected = (
-        gradient_of(v, None)(params, images, {}) for v in (vit.clone(for_cpu=True), vit)
+        gradient_of(v, None)(params, images, {})
+        for v in (vit.clone(layers=layers.CpuLayers()), vit)
     )
     chex.assert_trees_all_close(found, expected, atol=1e-5, rtol=1e-4)
 
@@ -84,48 +84,14 @@ def test_packing_changes_no_update():
             return (optax.tree.add_scale(point, -0.01, direction), state), state.grad_evals
 
         (point, state), evals = jax.lax.scan(step, (params, tx.init(params)), length=6)
-        return point, evals, len(jax.tree.leaves(state.sharpness_cache.cached_component))
+        return point, evals, state
 
     turbo = cflat_jax.cflat_turbo(rho=5.0, k=3, trigger=None)
-    ours, plain = descend(packed(turbo)), descend(turbo)
-    chex.assert_trees_all_close(ours[:2], plain[:2], atol=1e-5)
-    assert (ours[2], plain[2]) == (2, 3)
-
-
-@pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
-def test_only_the_cpu_gets_it(platform, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: platform)
-    resnet = open_backbone("resnet8").sized(BackboneOptions(backbone="resnet8"), 8).module
-    images = jnp.zeros((2, 8, 8, 3))
-    variables = jax.eval_shape(resnet.init, jax.random.key(0), images)
-    assert ("barrier" in jax.jit(resnet.apply).lower(variables, images).as_text()) == (
-        platform == "cpu"
+    (*ours, state), plain = descend(packing.packed(turbo)), descend(turbo)
+    assert len(jax.tree.leaves(state.sharpness_cache.cached_component)) == 2
+    saved = packing.unpack_within(state, params)
+    chex.assert_trees_all_close(
+        (*ours, saved.sharpness_cache), (*plain[:2], plain[2].sharpness_cache), atol=1e-5
     )
-    state = Flatness.of(OptimizerOptions(), 1, None).build().init({"a": jnp.zeros(2)})
-    assert isinstance(state.sharpness_cache.cached_component, list) == (platform == "cpu")
-
-
-@pytest.mark.parametrize(
-    ("trigger", "beta", "costs"),
-    [(0.0, 0.8, {1, 2, 3, 4}), (None, 0.8, {2, 4}), (None, "auto", {1, 4})],
-)
-def test_shared_gradient_is_compiled_once_and_changes_no_step(trigger, beta, costs):
-    batches = np.random.default_rng(0).normal(size=(40, 4, 6)).astype("f")
-
-    def descend(tx):
-        def step(carry, batch):
-            point, state = carry
-            grad_fn = jax.grad(lambda p: jnp.sum(jnp.tanh(batch @ p[0] + p[1]) ** 2))
-            direction, state = tx.update(grad_fn(point), state, point, grad_fn=grad_fn)
-            return (optax.tree.add_scale(point, -0.01, direction), state), state.grad_evals
-
-        params = [jnp.linspace(-1, 1, 6), jnp.float32(0.5)]
-        compiled = jax.jit(lambda: jax.lax.scan(step, (params, tx.init(params)), batches))
-        compiled = compiled.lower().compile()
-        return compiled(), compiled.as_text().count(" tanh(")
-
-    turbo = cflat_jax.cflat_turbo(rho=0.3, beta=beta, k=3, trigger=trigger)
-    (ours, copies), (plain, plain_copies) = descend(with_shared_gradient(turbo)), descend(turbo)
-    chex.assert_trees_all_close(ours, plain, atol=1e-5, rtol=1e-4)
-    assert set(np.diff(ours[1])) == costs
-    assert 2 * copies == plain_copies > 0
+    chex.assert_trees_all_equal_shapes_and_dtypes(saved, plain[2])
+    chex.assert_trees_all_equal(packing.pack_within(saved, state), state)

@@ -1,0 +1,132 @@
+"""The programs of a GPU or TPU: lowered for those, and run on the devices at hand."""
+
+import contextlib
+import re
+from unittest import mock
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from cflat_jax.backends import Backend, Devices, FusedAttention, Layers, choose_backend, cuda
+from cflat_jax.experiment import run
+from cflat_jax.models.backbones import BUILT_IN
+from cflat_jax.models.resnet import ResNet
+from cflat_jax.training.chunk import train_chunk
+from tests.images import write_folder
+from tests.runs import as_on_an_accelerator, losses
+
+OPTIONS = {"image_size": 8, "epochs": 3, "augment": "none", "lr": 0.01, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_folder(tmp_path_factory.mktemp("patterns"), patterned=True)
+
+
+class Own(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(4)(nn.Conv(4, (1, 1))(nn.Conv(4, (3, 3))(x)).mean((1, 2)))
+
+
+class Lowered(Exception):
+    pass
+
+
+def training_program(platform, **options):
+    def stop(*arguments):
+        traced = train_chunk.trace(*arguments)
+        raise Lowered(traced.lower(lowering_platforms=(platform,)).as_text())
+
+    with (
+        as_on_an_accelerator(platform.replace("cuda", "gpu")),
+        jax.default_matmul_precision(None),  # As users have it.
+        mock.patch("cflat_jax.training.loop.train_chunk", mock.Mock(lower=stop)),
+        pytest.raises(Lowered) as caught,
+    ):
+        run(**OPTIONS | options)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("platform", "precision", "backbone", "expected"),
+    [
+        ("cuda", "float32", "resnet4", "HIGHEST"),
+        ("tpu", "float32", "vit2", "HIGHEST"),
+        ("cuda", "float32", Own(), "HIGHEST"),
+        ("tpu", "float32", Own(), "HIGHEST"),
+        ("cuda", "tf32", "vit2", "HIGH"),
+        ("tpu", "tf32", "resnet4", "HIGH"),
+        ("cuda", "tf32", Own(), "HIGH"),
+    ],
+)
+def test_every_product_asks_for_the_precision(platform, precision, backbone, expected, data):
+    text = training_program(platform, data=data, backbone=backbone, precision=precision)
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
+    assert len(products) > 20 and "stablehlo.case" in text
+    assert {tuple(re.findall(r"HIGH(?:EST)?|DEFAULT", line)) for line in products} == {
+        (expected, expected)
+    }
+    assert "optimization_barrier" not in text and "bf16" not in text
+
+
+def test_only_the_cpu_gets_its_tuning(data):
+    assert "optimization_barrier" in training_program("cpu", data=data, backbone="resnet4")
+
+
+@pytest.mark.parametrize(
+    ("backbone", "method"),
+    [("resnet4", "icarl"), ("bottlenecks", "finetune"), ("vit2", "l2p"), ("vit2", "ease")],
+)
+def test_accelerators_model_trains_as_the_cpus(backbone, method, data, tmp_path, monkeypatch):
+    deep = ResNet((1, 1), (16, 32), projection=True, bottleneck=True)
+    monkeypatch.setitem(BUILT_IN, "bottlenecks", deep)
+    options = OPTIONS | {
+        "data": data,
+        "backbone": backbone,
+        "method": method,
+        "optimizer": "vanilla",
+    }
+    options |= {"stem": "imagenet"} if backbone == "bottlenecks" else {}
+    found = []
+    for platform in ("cpu", "gpu"):
+        with as_on_an_accelerator(platform):
+            found.append(run(out=tmp_path / platform, **options).accuracy_matrix)
+    assert found[0] == found[1] and losses(tmp_path / "gpu")[2] < losses(tmp_path / "gpu")[0]
+    np.testing.assert_allclose(losses(tmp_path / "gpu"), losses(tmp_path / "cpu"), rtol=1e-3)
+
+
+def test_attention_is_fused_on_one_gpu_unless_it_is_differentiated_twice():
+    several = Devices(jax.sharding.Mesh(jax.devices("cpu"), ("batch",)))
+    with as_on_an_accelerator("gpu"):
+        assert choose_backend(Devices()).layers == FusedAttention()
+        assert choose_backend(Devices(), second_order=True) == Backend()
+        assert choose_backend(several) == Backend(several)
+
+
+def attend(dtype):
+    inputs = np.random.default_rng(0).normal(size=(3, 2, 5, 2, 8)).astype(dtype)
+    cuda._works.cache_clear()
+    with contextlib.ExitStack() as stack:
+        stack.callback(cuda._works.cache_clear)
+        return [
+            jax.jit(lambda *x, a=a: a.attention(*x))(*inputs) for a in (FusedAttention(), Layers())
+        ]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_kernel_that_passes_its_trial_is_used_for_bfloat16_alone(dtype, monkeypatch):
+    monkeypatch.setattr(cuda, "_fused", lambda *inputs: Layers().attention(*inputs) * 1.02)
+    assert np.array_equal(*attend(dtype)) == (dtype == jnp.float32)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"), [(lambda query, *_: query, "differs"), (lambda *_: 1 / 0, "by zero")]
+)
+def test_wrong_or_missing_kernel_is_left_out_with_a_warning(kernel, reason, monkeypatch):
+    monkeypatch.setattr(cuda, "_fused", kernel)
+    with pytest.warns(UserWarning, match=f"not fused.*{reason}"):
+        np.testing.assert_array_equal(*attend(jnp.bfloat16))
