@@ -1,78 +1,107 @@
-"""How far does bfloat16 compute bend the gradient, the sharpness term and the flatness term?
+"""How much of the gradient, the sharpness term and the flatness term survives each precision?
 
-Each is computed at the same float32 weights and batch in both precisions, after a short training.
+Each is computed at the same float32 weights and batches, after a short training. A CPU has no TF32,
+so there the operands of every product are rounded to it.
 
     python -m benchmarks.precision --data cifar100
 """
 
 import argparse
-import dataclasses
 import itertools
+import json
 from typing import Any
 
 import jax
 import numpy as np
-from jax.flatten_util import ravel_pytree
+import optax
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
-from benchmarks.speed.workloads import STAND_INS, Stepper, Workload
+from benchmarks.markdown import row, table
+from benchmarks.speed.workloads import VIT, Stepper, Workload
+from cflat_jax.backends.cpu import keep_scratch_memory
+from cflat_jax.training.chunk import Chunk
+from cflat_jax.training.step import Carry, Problem
 
-RHO, TRAINING_STEPS, BATCHES = 0.05, 60, 3
-MODELS = {
-    "ResNet-8": STAND_INS["resnet32"] | {"backbone": "resnet8"},
-    "DINOv2-small with adapters": STAND_INS["vit-adapters"] | {"image_size": 56},
+RHO, TRAINING_STEPS, BATCHES = 0.05, 20, 3
+_SMALL_VIT = {"backbone": VIT, "image_size": 48, "batch_size": 8}
+MODELS: dict[str, dict[str, Any]] = {
+    "resnet32": {"method": "replay", "backbone": "resnet32", "batch_size": 32},
+    "vit-adapters": _SMALL_VIT | {"method": "ease"},
+    "vit-whole": _SMALL_VIT | {"method": "replay"},
 }
+ROUNDED = ("tf32", "bfloat16")
+HEAD = table([["Cosine with float32's (length ÷ its length)", "Precision", "g", "g_s − g", "g_f"]])
 
 
-def terms(work: Workload, stepper: Stepper, precision: str) -> list[list[np.ndarray]]:
+def _round_to_tf32(operation: Any) -> Any:
+    if operation.name in ("stablehlo.dot_general", "stablehlo.convolution"):
+        with ir.InsertionPoint(operation), operation.location:
+            for side in (0, 1):
+                operation.operands[side] = stablehlo.reduce_precision(
+                    operation.operands[side], 8, 10
+                )
+    return ir.WalkResult.ADVANCE
+
+
+def terms(work: Workload, carry: Carry) -> list[list[Any]]:
     """g, g_s − g and g_f for each batch."""
-    field = dataclasses.fields(work.objective)[0].name
-    backbone = getattr(work.objective, field).clone(dtype=precision)
-    objective = dataclasses.replace(work.objective, **{field: backbone})
-    origin, unravel = ravel_pytree(stepper.carry.params)
 
-    @jax.jit
-    def tree_gradient(params: Any, inputs: Any) -> Any:
-        rest = inputs.batch, inputs.task, inputs.key
-        prepared = objective.prepare(inputs.frozen, *rest[:2])
-        stats = stepper.carry.stats
-        return jax.grad(lambda p: objective.loss(p, stats, prepared, *rest)[0])(params)
+    def gradient(params: Any, problem: Problem, chunk: Chunk) -> Any:
+        return jax.grad(problem.loss_on(chunk.turn(chunk.start), carry.stats), has_aux=True)(
+            params
+        )[0]
 
-    def gradient(point: jax.Array, inputs: Any) -> jax.Array:
-        return ravel_pytree(tree_gradient(unravel(point), inputs))[0]
-
-    def towards(direction: jax.Array) -> jax.Array:
-        return RHO * direction / np.linalg.norm(direction)
-
-    found = []
-    for batch in work.loaded[:BATCHES]:
-        inputs = work.inputs._replace(batch=batch)
-        plain = gradient(origin, inputs)
-        sharp = gradient(origin + towards(plain), inputs) - plain
-        at_proxy = gradient(proxy := origin + towards(sharp), inputs)
-        flat = gradient(proxy + towards(at_proxy), inputs) - at_proxy
-        found.append([np.asarray(term, np.float64) for term in (plain, sharp, flat)])
+    chunks = list(itertools.islice(work.chunks(), BATCHES))
+    with work.backend.active():
+        lowered = jax.jit(gradient).lower(carry.params, work.problem, chunks[0])
+    if (work.backend.precision, work.backend.devices.platform) == ("tf32", "cpu"):
+        module: Any = lowered.compiler_ir()
+        with module.context:
+            module.operation.walk(_round_to_tf32)
+    program, difference, found = work.backend.compile(lowered), jax.jit(optax.tree.sub), []
+    for chunk in chunks:
+        plain = program(origin := carry.params, work.problem, chunk)
+        sharp = difference(program(_moved(origin, plain), work.problem, chunk), plain)
+        at_proxy = program(proxy := _moved(origin, sharp), work.problem, chunk)
+        flat = difference(program(_moved(proxy, at_proxy), work.problem, chunk), at_proxy)
+        found.append([plain, sharp, flat])
     return found
+
+
+@jax.jit
+def _moved(point: Any, direction: Any) -> Any:
+    return optax.tree.add_scale(point, RHO / optax.tree.norm(direction), direction)
+
+
+@jax.jit
+def _cosine_and_length(exact: Any, rounded: Any) -> tuple[Any, Any]:
+    lengths = optax.tree.norm(exact), optax.tree.norm(rounded)
+    product = optax.tree.sum(optax.tree.mul(exact, rounded))
+    return product / lengths[0] / lengths[1], lengths[1] / lengths[0]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", default="cifar100")
-    data = parser.parse_args().data
-    print("Cosine with float32's, and ratio of lengths, for g, g_s − g and g_f:")
-    for name, options in MODELS.items():
-        stepper = Stepper(work := Workload(data, options), "vanilla")
-        for batch in itertools.islice(work.batches(), TRAINING_STEPS):
-            stepper.step(batch)
-        exact, rounded = (np.array(terms(work, stepper, p)) for p in ("float32", "bfloat16"))
-        lengths = np.linalg.norm(exact, axis=-1), np.linalg.norm(rounded, axis=-1)
-        cosines = ((exact * rounded).sum(-1) / lengths[0] / lengths[1]).mean(0)
-        ratios = (lengths[1] / lengths[0]).mean(0)
-        print(
-            name,
-            *(f"{c:.3f}, {r:.2f}" for c, r in zip(cosines, ratios, strict=True)),
-            sep=" | ",
-            flush=True,
-        )
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--options", type=json.loads, default={}, help="For all models, as JSON.")
+    parser.add_argument("--rows-only", action="store_true")
+    args = parser.parse_args()
+    keep_scratch_memory()
+    jax.config.update("jax_default_device", jax.devices()[0])
+    if not args.rows_only:
+        print(HEAD)
+    for name in args.models:
+        options = MODELS[name] | args.options
+        with (work := Workload(args.data, options)).backend.active():
+            (stepper := Stepper(work, "vanilla")).train(work, TRAINING_STEPS)
+        exact = terms(work, stepper.carry)
+        for precision in ROUNDED:
+            rounded = terms(Workload(args.data, options | {"precision": precision}), stepper.carry)
+            pairs = zip(exact, rounded, strict=True)
+            means = np.mean([list(map(_cosine_and_length, *pair)) for pair in pairs], 0)
+            print(row([name, precision, *(f"{c:.3f} ({n:.2f})" for c, n in means)]), flush=True)
 
 
 if __name__ == "__main__":

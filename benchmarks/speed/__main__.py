@@ -15,7 +15,7 @@ import jax
 from benchmarks.speed.measure import KINDS, TRIGGERED, measure, rates
 from benchmarks.speed.tables import tables
 from benchmarks.speed.workloads import STAND_INS, WORKLOADS, Workload
-from cflat_jax.cpu_tuning.process import is_on_cpu, keep_scratch_memory
+from cflat_jax.backends.cpu import keep_scratch_memory
 
 
 def main() -> None:
@@ -23,17 +23,20 @@ def main() -> None:
     add = parser.add_argument
     add("--data", default="cifar100", help="As for cflat run.")
     add("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    add("--batch-size", type=int, help="The defaults suit a CPU.")
+    add("--options", type=json.loads, default={}, help='For all models: {"batch_size": 64}.')
     add("--rounds", type=int, default=3)
     add("--rate-steps", type=int, default=200, help="Length of the runs that give the rates.")
     add("--rates", type=Path, help="Take the rates from this earlier --out file.")
     add("--main-three", action="store_true", help="Only vanilla, C-Flat and Turbo.")
     add("--pytorch", nargs="?", const=sys.executable, help="A Python with torch and infty.")
+    add("--pytorch-compiled", action="store_true", help="With CUDA graphs on a GPU.")
+    add("--cached", action="store_true", help="Reuse compiled programs, rather than time that.")
     add("--out", type=Path, help="Saves all samples. Models that it holds are not timed again.")
     args = parser.parse_args()
 
     keep_scratch_memory()
-    jax.config.update("jax_enable_compilation_cache", False)
+    jax.config.update("jax_enable_compilation_cache", args.cached)
+    jax.config.update("jax_default_device", jax.devices()[0])
     report: dict[str, Any] = {"jax": jax.__version__, "device": jax.devices()[0].device_kind}
     saved = json.loads(args.out.read_text()) if args.out and args.out.exists() else report
     if any(saved[key] != value for key, value in report.items()):
@@ -43,17 +46,16 @@ def main() -> None:
     optimizers = ["vanilla", "turbo", "cflat"] if args.main_three else list(KINDS)
 
     for name in (name for name in args.models if name not in models):
-        options = WORKLOADS[name] | ({"batch_size": args.batch_size} if args.batch_size else {})
-        source = STAND_INS[name] if is_on_cpu() else options
+        options = WORKLOADS[name] | args.options
+        source = STAND_INS[name] if jax.default_backend() == "cpu" else WORKLOADS[name]
+        source = source | args.options
         known = (m["rates"] for m in (earlier | models).values() if m["rates_from"] == source)
         if (counted := next(known, None)) is None:
             work = Workload(args.data, source)
-            counted = {
-                optimizer: rates(work, optimizer, args.rate_steps) for optimizer in TRIGGERED
-            }
-        measured = measure(
-            name, Workload(args.data, options), optimizers, args.rounds, args.pytorch
-        )
+            with work.backend.active():
+                counted = {o: rates(work, o, args.rate_steps) for o in TRIGGERED if o in optimizers}
+        with (work := Workload(args.data, options)).backend.active():
+            measured = measure(work, optimizers, args.rounds, args.pytorch, args.pytorch_compiled)
         models[name] = measured | {"rates": counted, "rates_from": source}
         if args.out:
             args.out.write_text(json.dumps(report) + "\n")

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import json
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.speed.workloads import Stepper, Workload, optax_sam
+from cflat_jax.models.backbones import describe_backbone
+from cflat_jax.models.resnet import ResNet
 
 _ALWAYS, _NEVER, _LONG = -1e9, 1e9, 10**6
 KINDS: dict[str, dict[int, dict[str, float]]] = {
@@ -33,22 +36,24 @@ KINDS: dict[str, dict[int, dict[str, float]]] = {
 TRIGGERED = ("turbo", "ae-sam")
 FIXED_RATES = {"looksam": {1: 0.8, 2: 0.2}, "ss-sam": {1: 0.5, 2: 0.5}}
 _SETTLING_STEPS = 30
-_LOOP_STEPS = 5
+# The steps of one timed chunk, and of one timed run, by whether they are on a CPU.
+_CHUNK_STEPS, _LOOP_STEPS = {True: 1, False: 16}, {True: 3, False: 128}
 
 
 def rates(work: Workload, optimizer: str, steps: int) -> dict[int, float]:
     """The share of steps with each number of gradients, once the trigger has settled."""
-    stepper = Stepper(work, optimizer)
-    batches = itertools.islice(work.batches(), _SETTLING_STEPS + steps)
-    counts = collections.Counter([stepper.step(batch)[1] for batch in batches][_SETTLING_STEPS:])
+    taken = Stepper(work, optimizer).train(work, _SETTLING_STEPS + steps)
+    counts = collections.Counter(taken[_SETTLING_STEPS:])
     return {gradients: counts[gradients] / steps for gradients in sorted(counts)}
 
 
 @contextlib.contextmanager
-def _pytorch(python: str, name: str, work: Workload) -> Iterator[Callable[[str], float]]:
+def _pytorch(python: str, work: Workload, steps: int) -> Iterator[Callable[[str], float]]:
+    settings = work.config.flat() | {"model": describe_backbone(work.backbone), "steps": steps}
     with tempfile.TemporaryDirectory() as folder:
-        np.savez(file := Path(folder, "batch.npz"), **work.loaded[0]._asdict())
-        command = [python, str(Path(__file__).with_name("pytorch_worker.py")), name, str(file)]
+        np.savez(file := Path(folder, "batch.npz"), **next(work.chunks()).turn(0).batch._asdict())
+        script = Path(__file__).with_name("pytorch_worker.py")
+        command = [python, str(script), json.dumps(settings), str(file)]
         worker: Any
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
 
@@ -63,17 +68,15 @@ def _pytorch(python: str, name: str, work: Workload) -> Iterator[Callable[[str],
 
 
 def measure(
-    name: str, work: Workload, optimizers: Sequence[str], rounds: int, pytorch: str | None
+    work: Workload, optimizers: Sequence[str], rounds: int, pytorch: str | None, compiled: bool
 ) -> dict[str, Any]:
     steppers = {optimizer: Stepper(work, optimizer) for optimizer in optimizers}
-    compiling = {optimizer: [stepper.compile_seconds] for optimizer, stepper in steppers.items()}
-    for optimizer in ("vanilla", "turbo"):
-        compiling[optimizer].append(Stepper(work, optimizer).compile_seconds)
-    batches = itertools.cycle(work.loaded)
+    is_on_cpu = work.backend.devices.platform == "cpu"
+    chunks = work.chunks(_CHUNK_STEPS[is_on_cpu])
 
     def timed(optimizer: str, gradients: int) -> float:
-        seconds, taken = steppers[optimizer].step(next(batches), **KINDS[optimizer][gradients])
-        if taken != gradients:
+        seconds, taken = steppers[optimizer].take(next(chunks), **KINDS[optimizer][gradients])
+        if set(taken) != {gradients}:
             raise SystemExit(f"{optimizer} took {taken} gradients instead of {gradients}.")
         return seconds
 
@@ -84,32 +87,33 @@ def measure(
     }
     if "sam" in optimizers:
         timers["optax.contrib.sam"] = optax_sam(work)
-    if name == "resnet32":
-        timers["cflat run"] = functools.partial(work.whole_loop, _LOOP_STEPS)
+    timers["cflat run"] = functools.partial(work.whole_loop, _LOOP_STEPS[is_on_cpu])
     # The targets are finest for these, so they take more turns, side by side.
     close = ["vanilla 1", "turbo 1"]
 
     with contextlib.ExitStack() as stack:
         if pytorch:
-            ask = stack.enter_context(_pytorch(pytorch, name, work))
-            layouts = ["contiguous"] + ["channels-last"] * name.startswith("resnet")
-            for request in map(" ".join, itertools.product(("vanilla", "cflat"), layouts)):
+            ask = stack.enter_context(_pytorch(pytorch, work, _CHUNK_STEPS[is_on_cpu]))
+            layouts = ["contiguous"] + ["channels-last"] * isinstance(work.backbone, ResNet)
+            requests = map(" ".join, itertools.product(("vanilla", "cflat"), layouts))
+            for request in [*requests] + ["vanilla compiled"] * compiled:
                 timers[f"pytorch {request}"] = functools.partial(ask, request)
             close += [key for key in timers if key.startswith("pytorch vanilla")]
-        # A warm-up, which fills the caches too. One kind of step serves for a whole program.
-        for key in {key.rstrip("124"): key for key in reversed(timers)}.values():
+        for optimizer, stepper in steppers.items():  # A warm-up, which fills the caches too.
+            stepper.take(next(chunks), **KINDS[optimizer][max(KINDS[optimizer])])
+        for key in (key for key in timers if not key[-1].isdigit()):
             timers[key]()
         others, seconds = [key for key in timers if key not in close], collections.defaultdict(list)
         for number in range(rounds):
-            print(f"{name}: round {number + 1}/{rounds}", file=sys.stderr)
+            print(f"{work.config.backbone.backbone}: round {number + 1}/{rounds}", file=sys.stderr)
             for key in itertools.chain(*(close + others[part::3] for part in range(3))):
-                seconds[key].append(round(timers[key](), 5))
+                seconds[key].append(round(timers[key](), 7))
 
     gradient_flops = steppers["cflat"].flops - steppers["vanilla"].flops
     return {
         "batch_size": work.batch_size,
         "seconds": seconds,
-        "compile_seconds": {key: round(min(times), 2) for key, times in compiling.items()},
+        "compile_seconds": {name: round(s.compile_seconds, 2) for name, s in steppers.items()},
         "peak_bytes": {optimizer: stepper.peak_bytes for optimizer, stepper in steppers.items()},
         "flops": {"vanilla": steppers["vanilla"].flops, "further gradient": gradient_flops / 3},
     }

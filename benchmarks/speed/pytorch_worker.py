@@ -1,11 +1,13 @@
 """The same models in PyTorch, with SGD or Adam and with the authors' C-Flat from `infty`.
 
-It runs in a process of its own, which may have another Python: for each line "OPTIMIZER LAYOUT"
-that it reads, it takes one step and prints the seconds. Weights are random, which costs the same.
+It runs in a process of its own, which may have another Python: for each line "OPTIMIZER FORM" that
+it reads, it takes some steps and prints the seconds of one. Weights are random,
+which costs the same.
 """
 
 import copy
 import functools
+import json
 import sys
 import time
 from collections.abc import Callable
@@ -17,7 +19,7 @@ from infty.optim import C_Flat
 from torch import nn
 from torch.nn import functional
 
-CLASSES, WIDTH, HEADS = 10, 768, 12
+CLASSES = 10
 
 
 def conv_norm(inputs: int, outputs: int, size: int, stride: int) -> list[Any]:
@@ -45,8 +47,10 @@ class Residual(nn.Module):
         return functional.relu(x + y, inplace=True)
 
 
-def resnet(stages: list[int], depth: int, projection: bool) -> Any:
-    widths = [width for width in stages for _ in range(depth)]
+def resnet(model: dict[str, Any]) -> Any:
+    if model["bottleneck"] or model["stem"] != "cifar":
+        raise SystemExit("Only ResNets of basic blocks with CIFAR's stem exist in PyTorch here.")
+    widths, projection = np.repeat(model["widths"], model["depths"]).tolist(), model["projection"]
     blocks = [Residual(a, b, projection) for a, b in zip(widths[:1] + widths, widths, strict=False)]
     stem = *conv_norm(3, widths[0], 3, 1), nn.ReLU(inplace=True)
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], CLASSES)
@@ -54,18 +58,19 @@ def resnet(stages: list[int], depth: int, projection: bool) -> Any:
 
 
 class Block(nn.Module):
-    def __init__(self, adapted: bool) -> None:
+    def __init__(self, model: dict[str, Any], adapted: bool) -> None:
         super().__init__()
-        self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
-        self.out = nn.Linear(WIDTH, WIDTH)
-        layers = nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
-        self.mlp = nn.Sequential(nn.LayerNorm(WIDTH), *layers)
+        width, hidden, self.heads = model["width"], model["mlp_size"], model["heads"]
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.out = nn.Linear(width, width)
+        layers = nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width)
+        self.mlp = nn.Sequential(nn.LayerNorm(width), *layers)
         self.requires_grad_(False)
-        narrow = nn.Linear(WIDTH, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, WIDTH)
+        narrow = nn.Linear(width, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, width)
         self.adapter = nn.Sequential(*narrow) if adapted else None
 
     def forward(self, x: Any) -> Any:
-        heads = self.qkv(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        heads = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         x = x + self.out(functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
         y = x + self.mlp(x)
         return y if self.adapter is None else y + 0.1 * self.adapter(x)
@@ -74,13 +79,14 @@ class Block(nn.Module):
 class ViT(nn.Module):
     """With adapters, or with five of ten prompts, which a first pass chooses."""
 
-    def __init__(self, adapted: bool) -> None:
+    def __init__(self, model: dict[str, Any], adapted: bool) -> None:
         super().__init__()
-        self.patches = nn.Conv2d(3, WIDTH, 16, 16).requires_grad_(False)
-        norm = nn.LayerNorm(WIDTH).requires_grad_(False)
-        self.blocks = nn.Sequential(*(Block(adapted) for _ in range(12)), norm)
-        self.head = nn.Linear(WIDTH, CLASSES)
-        self.prompts = None if adapted else nn.Parameter(torch.rand(10, 5, WIDTH))
+        width, side = model["width"], model["patch_size"]
+        self.patches = nn.Conv2d(3, width, side, side).requires_grad_(False)
+        norm = nn.LayerNorm(width).requires_grad_(False)
+        self.blocks = nn.Sequential(*(Block(model, adapted) for _ in range(model["depth"])), norm)
+        self.head = nn.Linear(width, CLASSES)
+        self.prompts = None if adapted else nn.Parameter(torch.rand(10, 5, width))
 
     def forward(self, images: Any) -> Any:
         tokens = functional.pad(self.patches(images).flatten(2).transpose(1, 2), (0, 0, 1, 0))
@@ -92,33 +98,39 @@ class ViT(nn.Module):
         return self.head(self.blocks(tokens)[:, :25].mean(1))
 
 
-MODELS: dict[str, Callable[[], Any]] = {
-    "resnet32": lambda: resnet([16, 32, 64], 5, projection=False),
-    "resnet18": lambda: resnet([64, 128, 256, 512], 2, projection=True),
-    "vit-adapters": lambda: ViT(adapted=True),
-    "vit-prompts": lambda: ViT(adapted=False),
-}
-
-
-def main(name: str, batch_file: str) -> None:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    original, batch = MODELS[name]().to(device), np.load(batch_file)
+def main(settings: dict[str, Any], batch_file: str) -> None:
+    device, precision = "cuda" if torch.cuda.is_available() else "cpu", settings["precision"]
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
+    torch.backends.cudnn.benchmark = True
+    shape, batch = settings["model"], np.load(batch_file)
+    original = ViT(shape, settings["method"] == "ease") if shape["kind"] == "vit" else resnet(shape)
     labels = torch.from_numpy(batch["labels"]).long().to(device)
 
     @functools.cache
-    def stepper(optimizer: str, layout: str) -> Callable[[], Any]:
-        form = torch.channels_last if layout == "channels-last" else torch.contiguous_format
-        model = copy.deepcopy(original).to(memory_format=form)
+    def stepper(optimizer: str, form: str) -> Callable[[], Any]:
+        layout = torch.contiguous_format if form == "contiguous" else torch.channels_last
+        model = copy.deepcopy(original).to(device, memory_format=layout)
         images = torch.from_numpy(batch["images"]).permute(0, 3, 1, 2)
-        images = images.to(device).contiguous(memory_format=form)
+        images = images.to(device).contiguous(memory_format=layout)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        base = torch.optim.SGD(trained, 0.01, momentum=0.9, weight_decay=5e-4)
-        base = torch.optim.Adam(trained) if name == "vit-prompts" else base
+        fused = device == "cuda" or None
+        base: Any = torch.optim.SGD(trained, 0.01, momentum=0.9, weight_decay=5e-4, fused=fused)
+        if settings["base_optimizer"] == "adam":
+            base = torch.optim.Adam(trained, fused=fused)
+
+        def forward(images: Any, labels: Any) -> Any:
+            with torch.autocast(device, torch.bfloat16, precision == "bfloat16"):
+                return (logits := model(images)), functional.cross_entropy(logits, labels)
+
+        # This mode replays the forward and the backward pass as CUDA graphs.
+        run = torch.compile(forward, mode="reduce-overhead") if form == "compiled" else forward
 
         def gradient() -> Any:
+            if form == "compiled":
+                torch.compiler.cudagraph_mark_step_begin()
             base.zero_grad()
             with torch.enable_grad():
-                loss = functional.cross_entropy(logits := model(images), labels)
+                logits, loss = run(images, labels)
             loss.backward()
             return logits, [loss]
 
@@ -127,11 +139,12 @@ def main(name: str, batch_file: str) -> None:
 
     for line in sys.stdin:
         step, began = stepper(*line.split()), time.perf_counter()
-        step()
+        for _ in range(settings["steps"]):
+            step()
         if device == "cuda":
             torch.cuda.synchronize()
-        print(time.perf_counter() - began, flush=True)
+        print((time.perf_counter() - began) / settings["steps"], flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(json.loads(sys.argv[1]), sys.argv[2])

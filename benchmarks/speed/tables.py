@@ -1,16 +1,11 @@
 """Markdown tables of what was measured."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from benchmarks.markdown import table
 from benchmarks.speed.measure import FIXED_RATES, KINDS
-
-
-def _table(rows: Iterable[Iterable[Any]]) -> str:
-    head, *body = ("| " + " | ".join(map(str, row)) + " |" for row in rows)
-    return "\n".join([head, "|---" * (head.count("|") - 1) + "|", *body])
 
 
 class Timings:
@@ -56,25 +51,40 @@ class Timings:
             costs = f"{work / 1e9:.0f}", f"{compiling:.1f}", str(measured["peak_bytes"][name] >> 20)
             rows.append([name, self.speed(name), f"{gradients:.2f}", *costs])
         others = (name for name in sorted(measured["seconds"]) if not name[-1].isdigit())
-        return _table(rows + [[name, self.speed(name), *[""] * 4] for name in others])
+        return table(rows + [[name, self.speed(name), *[""] * 4] for name in others])
 
-    def ratios(self) -> dict[tuple[str, str], float]:
+    def _best(self, prefix: str) -> float:
+        names = (name for name in self.measured["seconds"] if name.startswith(prefix))
+        return min(map(self.seconds, names), default=np.nan)
+
+    def ratios(self, is_on_cpu: bool) -> dict[tuple[str, str], float]:
+        """By name and target."""
         time, vanilla, turbo = self.seconds, self.seconds("vanilla"), self.seconds("turbo")
         compiling, peak = self.measured["compile_seconds"], self.measured["peak_bytes"]
-        return {
-            ("Turbo's time ÷ (its gradients × vanilla's)", "≤ 1.05"): turbo
-            / (self.gradients("turbo") * vanilla),
-            ("Idle Turbo step's time ÷ vanilla's", "≤ 1.05"): time("turbo 1") / vanilla,
-            ("Turbo's speed ÷ our C-Flat's", "≥ 3.0"): time("cflat") / turbo,
-            ("Turbo's speed ÷ vanilla's", "≥ 0.75"): vanilla / turbo,
-            ("Vanilla's speed ÷ PyTorch's", "≥ 1.0"): time("pytorch vanilla contiguous") / vanilla,
-            ("… ÷ PyTorch's, channels-last", ""): time("pytorch vanilla channels-last") / vanilla,
-            ("Turbo's speed ÷ the authors' C-Flat's", "≥ 3.2"): time("pytorch cflat contiguous")
-            / turbo,
-            ("`cflat run`'s speed ÷ the bare step's", "≥ 0.92"): vanilla / time("cflat run"),
-            ("Turbo's peak memory ÷ C-Flat's", "≤ 1.10"): peak["turbo"] / peak["cflat"],
-            ("Turbo's compilation ÷ vanilla's", "≤ 3"): compiling["turbo"] / compiling["vanilla"],
-        }
+        idle, allowed = time("turbo 1"), self.gradients("turbo") * vanilla
+        theirs, authors = self._best("pytorch vanilla"), self._best("pytorch cflat")
+        rows = [  # With the target on a CPU, and on an accelerator.
+            ("Turbo's time ÷ (its gradients × vanilla's)", "≤ 1.05", "", turbo / allowed),
+            ("Idle Turbo step's time ÷ vanilla's", "≤ 1.05", "", idle / vanilla),
+            ("Turbo's speed ÷ our C-Flat's", "≥ 3.0", "", time("cflat") / turbo),
+            ("Turbo's speed ÷ vanilla's", "≥ 0.75", "≥ 0.75", vanilla / turbo),
+            ("Vanilla's speed ÷ PyTorch's best", "≥ 1.0", "≥ 1.0", theirs / vanilla),
+            ("Turbo's speed ÷ the authors' C-Flat's", "≥ 3.2", "≥ 4.0", authors / turbo),
+            (
+                "`cflat run`'s speed ÷ the bare chunk's",
+                "≥ 0.92",
+                "≥ 0.9",
+                vanilla / time("cflat run"),
+            ),
+            ("Turbo's peak memory ÷ C-Flat's", "≤ 1.10", "", peak["turbo"] / peak["cflat"]),
+            (
+                "Turbo's compilation ÷ vanilla's",
+                "≤ 3",
+                "",
+                compiling["turbo"] / compiling["vanilla"],
+            ),
+        ]
+        return {(name, cpu if is_on_cpu else other): value for name, cpu, other, value in rows}
 
 
 def tables(report: dict[str, Any]) -> str:
@@ -82,6 +92,6 @@ def tables(report: dict[str, Any]) -> str:
     parts = [f"jax {report['jax']} on {report['device']}; medians, with quartiles."]
     for name, timings in models.items():
         parts += [f"{name}, batch {timings.measured['batch_size']}:", timings.table()]
-    ratios = [timings.ratios() for timings in models.values()]
+    ratios = [timings.ratios(report["device"] == "cpu") for timings in models.values()]
     rows = ([*key, *(f"{r[key]:.2f}".replace("nan", "") for r in ratios)] for key in ratios[0])
-    return "\n\n".join([*parts, _table([["", "Target", *models], *rows])])
+    return "\n\n".join([*parts, table([["", "Target", *models], *rows])])

@@ -1,31 +1,33 @@
 """The models that are timed, each as the arguments that its method gives to `Trainer.fit`."""
 
 import dataclasses
-import functools
 import itertools
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
-from cflat_jax.cpu_tuning.process import compile_tuned
-from cflat_jax.data.batches import Batch
+from cflat_jax.data.batches import Epochs
+from cflat_jax.data.feeds import FEEDS
+from cflat_jax.experiment.feeding import choose_feed
 from cflat_jax.experiment.plan import Planner
 from cflat_jax.methods import method_type
 from cflat_jax.progress import Progress
-from cflat_jax.training.devices import Devices
-from cflat_jax.training.optimizers import Flatness, OptimizerOptions, optimizer_defaults
-from cflat_jax.training.step import Carry, start, train_step
-from cflat_jax.training.trainer import Trainer
+from cflat_jax.training.chunk import Chunk, train_chunk
+from cflat_jax.training.inference import Reader
+from cflat_jax.training.optimizers import OptimizerOptions, OptimizerSettings, optimizer_defaults
+from cflat_jax.training.step import Carry, Problem, start
+from cflat_jax.training.trainer import Trainer, reserved_bytes
 
-_VIT = "google/vit-base-patch16-224"
+VIT = "google/vit-base-patch16-224"
 WORKLOADS: dict[str, dict[str, Any]] = {
     "resnet32": {"method": "replay", "backbone": "resnet32", "batch_size": 128},
     "resnet18": {"method": "replay", "backbone": "resnet18", "batch_size": 32},
-    "vit-adapters": {"method": "ease", "backbone": _VIT, "batch_size": 2},
-    "vit-prompts": {"method": "l2p", "backbone": _VIT, "batch_size": 2},
+    "vit-adapters": {"method": "ease", "backbone": VIT, "batch_size": 2},
+    "vit-prompts": {"method": "l2p", "backbone": VIT, "batch_size": 2},
 }
 _SMALL_RESNET = {"method": "replay", "backbone": "resnet32", "batch_size": 32}
 _SMALL_VIT = {"backbone": "facebook/dinov2-small", "image_size": 42, "batch_size": 8}
@@ -51,100 +53,93 @@ class _CapturingTrainer(Trainer):
 
 
 class Workload:
-    """The first task, of ten classes."""
+    """The first task, of ten classes. Its programs have to be traced under `backend.active()`."""
 
     def __init__(self, data: str, options: dict[str, Any]) -> None:
         options = {"data": data, "max_classes": 10, "increment": 10, "test_per_class": 1} | options
         plan, key = Planner(None, _QUIET).plan(options), jax.random.key(0)
-        config = plan.config
-        backbone, variables = plan.backbone.build(key, config.pipeline.image_size)
-        method = method_type(config.method)(backbone, plan.stream.tasks, config.method_options)
-        self.recipe, self.batch_size = config.recipe, config.recipe.batch_size
-        self._loader = Devices().loader(plan.stream.train, config.pipeline, self.batch_size)
-        self._settings = plan.stream.tasks[0], _NUM_TASKS, self._loader, config.recipe
-        trainer = _CapturingTrainer(*self._settings, config.optimizer, _QUIET)
+        config, self.backend = plan.config, plan.backend
+        self.backbone, variables = plan.backbone.build(key, config.pipeline.image_size)
+        method = method_type(config.method)(self.backbone, plan.stream.tasks, config.method_options)
+        self.config, self.batch_size = config, config.recipe.batch_size
+        kind = FEEDS[choose_feed(plan, None, None)]
+        self._feed = kind(plan.stream.train, config.pipeline, self.backend.devices)
+        reader = Reader(self._feed, self.batch_size, _QUIET)
+        self._settings = plan.stream.tasks[0], _NUM_TASKS, reader, config.recipe
+        trainer = _CapturingTrainer(*self._settings, config.optimizer, self.backend, _QUIET)
         try:
             method.learn(method.init(variables, key), trainer, key)
         except _Captured as captured:
-            self.objective, self.params, self.stats, self._frozen, self._indices, _ = captured.args
-        inputs = trainer._fixed_inputs(self._frozen, self._indices, key, 1.0)
-        self.inputs = inputs._replace(
-            task=inputs.task._replace(number=inputs.task.number + _TASK),
-            learning_rate=inputs.learning_rate + config.recipe.lr,
-        )
+            objective, self.params, self.stats, frozen, self._indices, _ = captured.args
+        problem = trainer._problem(objective, frozen, key, 1.0)
+        task = problem.task._replace(number=problem.task.number + _TASK)
+        self.problem = dataclasses.replace(problem, task=task)
 
-    def batches(self) -> Iterator[Batch]:
-        return self._loader.shuffled(self._indices, (0,), epochs=10**4)
-
-    @functools.cached_property
-    def loaded(self) -> list[Batch]:
-        return jax.device_put(list(itertools.islice(self.batches(), 4)))
+    def chunks(self, steps: int = 1) -> Iterator[Chunk]:
+        """Without end, and of up to `steps` steps each."""
+        epochs = Epochs(self._indices, self.batch_size, 10**6, (0,))
+        for number, block in enumerate(self._feed.blocks(epochs)):
+            length = len(block.valid)
+            rates = np.full(length, self.config.recipe.lr, np.float32)
+            for first in range(0, length, steps):
+                bounds = np.array([number * length, first, min(first + steps, length)], np.int32)
+                yield Chunk(block, self._feed.pipeline.scaling, rates, *bounds)
 
     def whole_loop(self, steps: int) -> float:
         """Seconds a vanilla step as `cflat run` counts them, with loading and augmentation."""
-        trainer = Trainer(*self._settings, OptimizerOptions(optimizer="vanilla"), _QUIET)
-        indices, key = self._indices[: steps * self.batch_size], jax.random.key(0)
-        trainer.fit(self.objective, self.params, self.stats, self._frozen, indices, key, epochs=1)
+        plain, problem = OptimizerOptions(optimizer="vanilla"), self.problem
+        trainer = Trainer(*self._settings, plain, self.backend, _QUIET)
+        indices = np.resize(self._indices, steps * self.batch_size)
+        weights = self.params, self.stats, problem.frozen
+        trainer.fit(problem.objective, *weights, indices, problem.key, epochs=1)
         return trainer.cost.train_seconds / trainer.cost.steps
 
 
-@dataclasses.dataclass
 class Stepper:
-    """One optimizer's compiled step, and its own weights."""
+    """One optimizer's compiled chunk, and its own weights."""
 
-    workload: Workload
-    optimizer: str
-
-    def __post_init__(self) -> None:
-        work, base = self.workload, self.workload.recipe.base_optimizer
-        options = OptimizerOptions(optimizer=self.optimizer, **optimizer_defaults(self.optimizer))  # type: ignore[arg-type]
-        flatness = Flatness.of(options, _NUM_TASKS, jax.random.key(0))
-        self.inputs = work.inputs._replace(flatness=jax.device_put(flatness))
-        self.carry = start(base, work.params, work.stats, self.inputs)
+    def __init__(self, work: Workload, optimizer: str) -> None:
+        options = OptimizerOptions(optimizer=optimizer, **optimizer_defaults(optimizer))  # type: ignore[arg-type]
+        settings = jax.device_put(OptimizerSettings.of(options, _NUM_TASKS, jax.random.key(0)))
+        self._problem = dataclasses.replace(work.problem, optimizer=settings)
+        self.carry, chunk = start(self._problem, work.params, work.stats), next(work.chunks())
         jax.clear_caches()
         began = time.perf_counter()
-        lowered = train_step.lower(work.objective, base, None, self.carry, self.inputs)
-        self.compiled = compile_tuned(lowered)
+        lowered = train_chunk.lower(self._problem, self.carry, chunk)
+        self._program = work.backend.compile(lowered)
         self.compile_seconds = time.perf_counter() - began
-        costs: Any = lowered.cost_analysis() or self.compiled.cost_analysis()
-        self.flops = costs["flops"]
+        costs: Any = lowered.cost_analysis() or self._program.cost_analysis()
+        self.flops, self.peak_bytes = costs["flops"], reserved_bytes(self._program)
 
-    @property
-    def peak_bytes(self) -> int:
-        """What XLA reserves for a step: arguments, results and intermediate values."""
-        sizes: Any = self.compiled.memory_analysis()
-        kept = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        return kept + sizes.temp_size_in_bytes
+    def take(self, chunk: Chunk, **settings: float) -> tuple[float, list[int]]:
+        """Seconds a step, and each one's gradients. The settings need no other program."""
+        optimizer = self._problem.optimizer
+        changes = {name: optimizer.numbers[name] * 0 + value for name, value in settings.items()}
+        optimizer = dataclasses.replace(optimizer, numbers=optimizer.numbers | changes)
+        problem = dataclasses.replace(self._problem, optimizer=optimizer)
+        jax.block_until_ready((problem, chunk))
+        began = time.perf_counter()
+        self.carry, columns = jax.block_until_ready(self._program(problem, self.carry, chunk))
+        seconds, taken = time.perf_counter() - began, slice(chunk.start, chunk.stop)
+        if not np.isfinite(columns["loss"]).all():
+            raise SystemExit(f"{optimizer.name} has diverged, so its times would mean nothing.")
+        gradients = np.asarray(columns["grad_evals"], int)[taken].tolist()
+        return seconds / len(gradients), gradients
 
-    def step(self, batch: Batch, **settings: float) -> tuple[float, int]:
-        """Seconds and gradients. The settings are arguments, so they need no other program."""
-        flatness = self.inputs.flatness
-        changes = {name: flatness.numbers[name] * 0 + value for name, value in settings.items()}
-        flatness = dataclasses.replace(flatness, numbers=flatness.numbers | changes)
-        inputs = jax.block_until_ready(self.inputs._replace(batch=batch, flatness=flatness))
-        before, began = self._grad_evals(), time.perf_counter()
-        self.carry, report = jax.block_until_ready(self.compiled(self.carry, inputs))
-        seconds = time.perf_counter() - began
-        if not abs(float(report["loss"])) < float("inf"):
-            raise SystemExit(f"{self.optimizer} has diverged, so its times would mean nothing.")
-        return seconds, max(1, self._grad_evals() - before)
-
-    def _grad_evals(self) -> int:
-        return int(getattr(self.carry.optimizer_state[0], "grad_evals", 0))
+    def train(self, work: Workload, steps: int) -> list[int]:
+        """Each step's gradients."""
+        chunks = itertools.islice(work.chunks(), steps)
+        return [gradients for chunk in chunks for gradients in self.take(chunk)[1]]
 
 
 def optax_sam(work: Workload) -> Any:
     """A function that takes one step of `optax.contrib.sam`, and returns its seconds."""
-    ascent = optax.chain(optax.contrib.normalize(), optax.sgd(0.05))
-    base = getattr(optax, work.recipe.base_optimizer)(work.recipe.lr, 0.9)
+    ascent, recipe = optax.chain(optax.contrib.normalize(), optax.sgd(0.05)), work.config.recipe
+    base = getattr(optax, recipe.base_optimizer)(recipe.lr, 0.9)
     tx = optax.contrib.sam(base, ascent, opaque_mode=True)
 
-    def step(carry: Carry, inputs: Any) -> Carry:
-        rest = inputs.batch, inputs.task, inputs.key
-        prepared = work.objective.prepare(inputs.frozen, *rest[:2])
-        grad_fn = jax.grad(
-            lambda p: work.objective.loss(p, carry.stats, prepared, *rest), has_aux=True
-        )
+    def step(problem: Problem, carry: Carry, chunk: Chunk) -> Carry:
+        grad_fn = jax.grad(problem.loss_on(chunk.turn(chunk.start), carry.stats), has_aux=True)
         grads, stats = grad_fn(carry.params)
         updates, state = tx.update(
             grads, carry.optimizer_state, carry.params, grad_fn=lambda p, _: grad_fn(p)[0]
@@ -152,12 +147,12 @@ def optax_sam(work: Workload) -> Any:
         return Carry(optax.apply_updates(carry.params, updates), stats, state)
 
     carry = Carry(work.params, work.stats, tx.init(work.params))
-    inputs = work.inputs._replace(batch=work.loaded[0])
-    compiled = compile_tuned(jax.jit(step).lower(carry, inputs))
+    inputs = work.problem, carry, next(work.chunks())
+    compiled = work.backend.compile(jax.jit(step).lower(*inputs))
 
     def timed() -> float:
         began = time.perf_counter()
-        jax.block_until_ready(compiled(carry, inputs))
+        jax.block_until_ready(compiled(*inputs))
         return time.perf_counter() - began
 
     return timed
