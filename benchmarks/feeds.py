@@ -30,21 +30,23 @@ def serve() -> None:
     import flax.linen as nn
     import numpy as np
 
-    from cflat_jax import cli
+    from cflat_jax import experiment
 
     class Corner(nn.Module):
         def __call__(self, images: Any) -> Any:
             return images[:, 0, 0]
 
-    with contextlib.suppress(AttributeError):  # Some releases do it in `run`.
-        cli.keep_scratch_memory()
+    with contextlib.suppress(ImportError):  # Some releases do it in `run`.
+        from cflat_jax.backends.cpu import keep_scratch_memory
+
+        keep_scratch_memory()
     for line in sys.stdin:
         (side, size, batch_size, count), options = json.loads(line)
         images = np.random.default_rng(0).integers(0, 256, (_STORED, side, side, 3), np.uint8)
         labels = np.arange(_STORED) % 2
         options |= {"image_size": size, "batch_size": batch_size, "epochs": count // _STORED}
         options |= {"data": ((images, labels), (images[:2], labels[:2])), "progress": False}
-        results = cli.run(method="finetune", backbone=Corner(), optimizer="turbo", **options)
+        results = experiment.run(method="finetune", backbone=Corner(), optimizer="turbo", **options)
         print(results.images_per_second, flush=True)
 
 

@@ -1,15 +1,19 @@
 """C-Flat Turbo and its relatives, as Optax gradient transformations.
 
-Importing this package loads only JAX and Optax. The Flax helpers are in `cflat_jax.linen` and
-`cflat_jax.nnx`, the continual-learning experiments in `cflat_jax.experiment`.
+The optimizers load only JAX and Optax, and not before one is named. The Flax helpers are in
+`cflat_jax.linen` and `cflat_jax.nnx`, the continual-learning experiments in `cflat_jax.experiment`.
 """
 
-from cflat_jax.optim.ae_sam import ae_sam
-from cflat_jax.optim.cflat import cflat
-from cflat_jax.optim.looksam import looksam
-from cflat_jax.optim.sam import sam
-from cflat_jax.optim.ss_sam import ss_sam
-from cflat_jax.optim.turbo import TurboRecord, TurboState, cflat_turbo
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cflat_jax.optim.ae_sam import ae_sam
+    from cflat_jax.optim.cflat import cflat
+    from cflat_jax.optim.looksam import looksam
+    from cflat_jax.optim.sam import sam
+    from cflat_jax.optim.ss_sam import ss_sam
+    from cflat_jax.optim.turbo import TurboRecord, TurboState, cflat_turbo
 
 __version__ = "0.1.0"
 
@@ -23,3 +27,15 @@ __all__ = [
     "sam",
     "ss_sam",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """JAX takes a second to import, during which the command could not yet answer Ctrl-C."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = "turbo" if "turbo" in name.lower() else name
+    return getattr(importlib.import_module(f"{__name__}.optim.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,7 +1,8 @@
 """The one exception for problems that a user can put right."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 
 class ExperimentError(ValueError):
@@ -12,3 +13,26 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest known word, or nothing if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def some_of(names: Sequence[str], most: int = 4) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def reason_for(error: BaseException) -> str:
+    """A library's error as a short clause, to go into one of our messages."""
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return " ".join(text.split())[:200].rstrip(".")
+
+
+@contextlib.contextmanager
+def trusting(what: str) -> Iterator[None]:
+    """Encloses code that relies on saved values, which someone may have edited since."""
+    try:
+        yield
+    except ExperimentError:
+        raise
+    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
+        detail = f"{type(error).__name__}: {reason_for(error)}"
+        raise ExperimentError(f"Cannot make sense of {what} ({detail}). Restore a copy.") from error

@@ -1,7 +1,14 @@
 """Small, easy image folders."""
 
+import functools
+
 import numpy as np
 from PIL import Image
+
+from cflat_jax.data.pixels import settle
+from cflat_jax.data.reading import read_through
+from cflat_jax.data.sources import SourceOptions, load_dataset
+from cflat_jax.progress import Progress
 
 
 def write_folder(root, classes=4, train=12, test=4, size=8, patterned=False):
@@ -21,9 +28,18 @@ def write_folder(root, classes=4, train=12, test=4, size=8, patterned=False):
     return root
 
 
-def content(dataset):
+def load(data, by_domain=False, **options):
+    return load_dataset(SourceOptions(data=data, **options), Progress(False), by_domain)
+
+
+def read(*splits, pixel_range=None, cache_bytes=0):
+    scale_for = functools.partial(settle, given=pixel_range)
+    return read_through(splits, scale_for, cache_bytes, Progress(False))
+
+
+def content(dataset, pixel_range=None):
     """Labels and pixels, in a form that can be compared."""
     return [
         [(int(label), split.image(index).tolist()) for index, label in enumerate(split.labels)]
-        for split in (dataset.train, dataset.test)
+        for split in read(dataset.train, dataset.test, pixel_range=pixel_range).splits
     ]

@@ -1,6 +1,9 @@
 """Wrong commands. Commands that train are in experiment/test_runs.py."""
 
 import re
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -41,6 +44,18 @@ from cflat_jax.options import flag
         ("run --memory 50 --memory-per-class 5", "not both"),
         ("run --schedule step", "needs --milestones"),
         ("run --schedule cosine --milestones 3", "Choose step"),
+        ("run --data ~nouser/x", "does not exist"),
+        ("run --preset ~nouser/x", "neither a preset nor a file"),
+        ("run --backbone ~nouser/x", "does not exist"),
+        ("report ~nouser/x", "holds no results"),
+        ("predict run file --top-k 3", "has no option --top-k."),
+        ("compare --sweep order-seed=1,2", "a comparison for each value"),
+        ("run --pixel-range -1,-2", "two rising numbers"),
+        ("run --pixel-range 4095", "LOW,HIGH"),
+        ("run --max-classes 1", "single class"),
+        ("run --method finetune --increment 3", "Task 4 has a single class"),
+        ("run --method l2p --increment 1", "Task 1 has a single class"),
+        ("run --method duct --base-classes 1", "Task 1 has a single class"),
         ("run --data missing", "train/ and test/"),
         ("run --data .", "<class>/<image>"),
         ("run --out file", "Choose a folder"),
@@ -71,6 +86,7 @@ def test_refused_in_one_line_that_names_the_remedy(command, remedy, tmp_path, mo
     assert main(command.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("cflat: error: ") and remedy in line
+    assert not re.search(r"option (\S+)\. Did you mean \1\?", line)
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
@@ -84,3 +100,19 @@ def test_help_explains_every_option(command, capsys):
     assert ("--optimizer" in entries) == (command == "run")
     for name in own.keys() - ({"optimizer"} if command == "compare" else set()):
         assert "".join(own[name].description.split()) in "".join(entries[flag(name)].split())
+
+
+def test_ctrl_c_during_the_imports():
+    command = [sys.executable, "-X", "importtime", "-m", "cflat_jax", "run"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if " numpy" in line)
+        process.send_signal(signal.SIGINT)
+        rest = [line for line in process.stderr if not line.startswith("import time")]
+    assert (process.returncode, rest) == (130, ["cflat: interrupted before it began\n"])
+
+
+def test_a_fault_of_ours_is_one_line_too(monkeypatch, capsys):
+    monkeypatch.setattr("cflat_jax.cli.commands.report", lambda run: {}["key"])
+    assert main(["report", "."]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "unexpected KeyError" in line and "PYTHONDEVMODE=1" in line

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import cflat_jax
-from cflat_jax.cli import _FIELDS as FIELDS
+from cflat_jax.cli.parser import FIELDS
 from cflat_jax.experiment import Results
 from cflat_jax.options import flag
 

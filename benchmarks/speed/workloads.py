@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import optax
 
+from cflat_jax.backends.base import reserved_bytes
 from cflat_jax.data.batches import Epochs
 from cflat_jax.data.feeds import FEEDS
 from cflat_jax.experiment.feeding import choose_feed
@@ -20,7 +21,7 @@ from cflat_jax.training.chunk import Chunk, train_chunk
 from cflat_jax.training.inference import Reader
 from cflat_jax.training.optimizers import OptimizerOptions, OptimizerSettings, optimizer_defaults
 from cflat_jax.training.step import Carry, Problem, start
-from cflat_jax.training.trainer import Trainer, reserved_bytes
+from cflat_jax.training.trainer import Trainer
 
 VIT = "google/vit-base-patch16-224"
 WORKLOADS: dict[str, dict[str, Any]] = {

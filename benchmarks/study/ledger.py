@@ -21,6 +21,7 @@ from cflat_jax.experiment.output import Output
 from cflat_jax.experiment.plan import Planner
 from cflat_jax.experiment.runner import execute
 from cflat_jax.progress import Progress
+from cflat_jax.storage.folder import OutputOptions
 from cflat_jax.training.loop import Diverged
 
 _QUIET = Progress(enabled=False)
@@ -128,7 +129,7 @@ def _run(job: Job, source: str) -> Score:
     data = _images(source, setting.images, job.purpose, setting.options["increment"])
     options = setting.options | json.loads(job.options) | {"data": data, "seed": job.seed}
     try:
-        run = execute(_planner().plan(options), Output.take(None, {})[0], _QUIET)
+        run = execute(_planner().plan(options), Output(None, OutputOptions()), _QUIET)
     except Diverged:
         return Score()
     terms = (run.reuse.sharpness, run.reuse.flatness) if run.reuse else ()

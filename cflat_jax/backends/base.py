@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -11,8 +12,26 @@ import optax
 from cflat_jax.backends.compilation_cache import reusing_compiled_programs
 from cflat_jax.backends.devices import Devices, host_memory, on_all_hosts
 from cflat_jax.backends.layers import Layers
+from cflat_jax.errors import ExperimentError, reason_for
 
 Precision = Literal["float32", "tf32", "bfloat16"]
+_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
+
+
+def _lack_of_memory(detail: str) -> ExperimentError:
+    return ExperimentError(
+        f"Out of memory ({detail}). Lower --batch-size, --eval-batch-size or --image-size, or "
+        "choose --feed host."
+    )
+
+
+def reserved_bytes(program: jax.stages.Compiled) -> int:
+    """What XLA reserves on each device: arguments, results and intermediate values."""
+    sizes: Any = program.memory_analysis()
+    if sizes is None:
+        return 0
+    kept = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return kept + sizes.temp_size_in_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +50,20 @@ class Backend:
         rather than in each layer reaches users' own backbones and methods too.
         """
         products = "tensorfloat32" if self.precision == "tf32" else "highest"
-        with jax.default_matmul_precision(products), reusing_compiled_programs():
-            yield
+        try:
+            with jax.default_matmul_precision(products), reusing_compiled_programs():
+                yield
+        except (MemoryError, jax.errors.JaxRuntimeError) as error:
+            if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+                raise _lack_of_memory(reason_for(error)) from None
+            raise
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        return lowered.compile(dict(self.compiler_options))
+        """A host that overcommits would end the process without a word, so room is checked here."""
+        program = lowered.compile(dict(self.compiler_options))
+        if (needed := reserved_bytes(program)) > (room := self.memory()):
+            raise _lack_of_memory(f"a step takes {needed >> 20:,} MiB of {room >> 20:,}")
+        return program
 
     def looped(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """`step` in the form that is fastest inside a compiled loop."""
@@ -53,11 +81,14 @@ class Backend:
         """Undoes `to_saved`, given a state of the tuned optimizer."""
         return saved
 
+    def memory(self) -> int:
+        """Bytes that the smallest device has."""
+        own = (self.devices.first.memory_stats() or {}).get("bytes_limit", host_memory())
+        return min(on_all_hosts(own >> 20)) << 20
+
     def image_room(self) -> int:
         """Bytes that images may take on each device: half of it, or of the host they cross."""
-        host = host_memory()
-        device = (self.devices.first.memory_stats() or {}).get("bytes_limit", host)
-        return min(host, min(on_all_hosts(device >> 20)) << 20) // 2
+        return min(host_memory(), self.memory()) // 2
 
     def prefers_device_feed(self, side: int, total_bytes: int) -> bool:
         """For images that fit, and are kept with up to `side` pixels a side."""

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from cflat_jax.cache import cache_folder
+from cflat_jax.paths import cache_folder
 
 _MOST_BYTES = 2**31
 

@@ -4,7 +4,6 @@ A. Krizhevsky, Learning Multiple Layers of Features from Tiny Images, 2009.
 """
 
 import tarfile
-import zlib
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -13,15 +12,13 @@ import numpy as np
 from cflat_jax.data import limits
 from cflat_jax.data.arrays import from_arrays
 from cflat_jax.data.dataset import Dataset
-from cflat_jax.data.download import download
 from cflat_jax.data.inert_pickle import load_dictionary
-from cflat_jax.errors import ExperimentError
+from cflat_jax.errors import ExperimentError, reason_for
 from cflat_jax.progress import Progress
 
 
 class Release(NamedTuple):
     url: str
-    size: int
     sha256: str
     on_disk: tuple[str, ...]
     """What its folders and archives are called."""
@@ -30,13 +27,11 @@ class Release(NamedTuple):
 RELEASES = {
     "cifar10": Release(
         "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
-        170_052_171,
         "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
         ("cifar-10-batches-bin", "cifar-10-batches-py", "cifar-10-python.tar.gz"),
     ),
     "cifar100": Release(
         "https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz",
-        168_513_733,
         "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
         ("cifar-100-binary", "cifar-100-python", "cifar-100-python.tar.gz"),
     ),
@@ -68,12 +63,22 @@ def fetch_cifar(name: str, folder: Path, progress: Progress) -> Dataset:
     archive = folder / PurePosixPath(release.url).name
     found = [path for path in (*(folder / n for n in release.on_disk), archive) if path.exists()]
     if not found:
-        download(release.url, release.size, release.sha256, archive, progress)
+        import pooch  # Slow to import.
+
+        progress.note(f"downloading {release.url} to {folder}")
+        pooch.get_logger().disabled = True
+        try:
+            pooch.retrieve(release.url, f"sha256:{release.sha256}", archive.name, folder)
+        except (OSError, ValueError) as error:
+            raise ExperimentError(
+                f"Cannot download {release.url} ({reason_for(error)}). Try again, or fetch it "
+                f"yourself into {folder}."
+            ) from None
     return load_cifar(found[0] if found else archive)
 
 
-def find_cifar(root: Path) -> Path | None:
-    """`root` or the one folder in it, if that holds CIFAR's files."""
+def find_cifar(root: Path) -> Dataset | None:
+    """From `root` or the one folder in it, if that holds CIFAR's files."""
     inside = [root / name for release in RELEASES.values() for name in release.on_disk]
     for folders in ([root], inside):
         found = [f for f in folders if any((f / form.train[0]).is_file() for form in _FORMS)]
@@ -82,7 +87,7 @@ def find_cifar(root: Path) -> Path | None:
                 f"{root} holds several data sets. Choose one, such as {found[0]}."
             )
         if found:
-            return found[0]
+            return load_cifar(found[0])
     return None
 
 
@@ -103,8 +108,8 @@ def load_cifar(path: Path) -> Dataset:
         raise
     except KeyError as error:
         problem = f"{error} is missing"
-    except (ValueError, TypeError, OSError, EOFError, tarfile.TarError, zlib.error) as error:
-        problem = " ".join(str(error).split())
+    except Exception as error:  # A damaged archive can raise anything.
+        problem = reason_for(error)
     raise ExperimentError(f"Cannot read {path} as CIFAR: {problem}. Delete it and fetch it again.")
 
 

@@ -1,13 +1,17 @@
 """Labelled images, whatever their source."""
 
 import dataclasses
-from typing import NamedTuple, Protocol, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from cflat_jax.data.image_files import ImageFiles
+from cflat_jax.data.pixels import Scale
+
 
 class ImageSource(Protocol):
-    """Random access to uint8 RGB images (H, W, 3). An array (N, H, W, 3) is one."""
+    """Random access to images as they are stored: (H, W, 1, 3 or 4). An array of them is one."""
 
     def __getitem__(self, index: int, /) -> np.ndarray: ...
 
@@ -19,7 +23,8 @@ class Split:
     """Each example's index in `source`, so that a subset copies no image."""
     labels: np.ndarray
     sizes: np.ndarray | None = None
-    """(N, 2): heights and widths, known once all images have been read."""
+    """(N, 2): heights and widths. They and the scale are known once all images have been read."""
+    scale: Scale = dataclasses.field(default_factory=Scale)
 
     @classmethod
     def of(cls, source: ImageSource, labels: np.ndarray) -> Self:
@@ -32,21 +37,15 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def image(self, index: int) -> np.ndarray:
+    def values(self, index: int) -> np.ndarray:
         return self.source[int(self.rows[index])]
+
+    def image(self, index: int) -> np.ndarray:
+        """uint8 (H, W, 3)."""
+        return self.scale.rgb(self.values(index))
 
     def subset(self, indices: np.ndarray, labels: np.ndarray) -> Self:
         return type(self)(self.source, self.rows[indices], np.asarray(labels, np.int32))
-
-    def hold_out(self, fraction: float, seed: int) -> tuple[Self, Self]:
-        """Splits each class of two or more at random, leaving it an image on each side."""
-        # The legacy generator's stream is the one that NumPy promises never to change.
-        rng, is_held = np.random.RandomState(seed), np.zeros(len(self), bool)
-        for label in np.unique(self.labels):
-            members = rng.permutation(self.between(label, label + 1))
-            is_held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
-        kept, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
-        return self.subset(kept, self.labels[kept]), self.subset(held, self.labels[held])
 
     def between(self, start: int, stop: int) -> np.ndarray:
         """Indices of the examples whose label is in [start, stop)."""
@@ -60,9 +59,27 @@ class _Joined:
     def __getitem__(self, index: int) -> np.ndarray:
         for split in self.splits[:-1]:
             if index < len(split):
-                return split.image(index)
+                return split.values(index)
             index -= len(split)
-        return self.splits[-1].image(index)
+        return self.splits[-1].values(index)
+
+
+def hold_out(groups: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The indices kept and held. Each group of two or more has some on either side."""
+    # The legacy generator's stream is the one that NumPy promises never to change.
+    rng, is_held = np.random.RandomState(seed), np.zeros(len(groups), bool)
+    for group in np.unique(groups):
+        members = rng.permutation(np.flatnonzero(groups == group))
+        is_held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
+    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+
+
+class Example(NamedTuple):
+    path: str
+    label: Any
+    """A class's name or number."""
+    is_test: bool
+    domain: str = ""
 
 
 class Domains(NamedTuple):
@@ -81,9 +98,34 @@ class Dataset:
     domains: Domains | None = None
     was_split: bool = False
     """Whether we held the test images out ourselves."""
+    notes: tuple[str, ...] = ()
+    """What the user should know of how it was read."""
+
+    @classmethod
+    def of_files(cls, examples: Sequence[Example], notes: Sequence[str] = ()) -> Self:
+        """Classes are numbered in the order of their labels, and domains as they first occur."""
+        labels = {key: n for n, key in enumerate(sorted({example.label for example in examples}))}
+        domains = {name: n for n, name in enumerate(dict.fromkeys(e.domain for e in examples))}
+        sides = [[e for e in examples if e.is_test == is_test] for is_test in (False, True)]
+        train, test = (
+            Split.of(ImageFiles([e.path for e in side]), np.array([labels[e.label] for e in side]))
+            for side in sides
+        )
+        members = (np.array([domains[e.domain] for e in side], int) for side in sides)
+        named = Domains(tuple(domains), *members) if any(domains) else None
+        return cls(tuple(map(str, labels)), train, test or None, named, notes=tuple(notes))
+
+    def held_out(self, fraction: float, seed: int) -> Self:
+        """With a test split, taken from each class of each domain."""
+        train, domains = self.train, self.domains
+        groups = train.labels + (len(self.class_names) * domains.train if domains else 0)
+        sides = hold_out(groups, fraction, seed)
+        train, test = (train.subset(side, train.labels[side]) for side in sides)
+        domains = domains and Domains(domains.names, *(domains.train[side] for side in sides))
+        return dataclasses.replace(self, train=train, test=test, domains=domains, was_split=True)
 
     def typical_size(self) -> int:
         """The median shorter side, over a few training images spread across the classes."""
         sample = np.unique(np.linspace(0, len(self.train) - 1, 15).astype(int))
-        sides = sorted(min(self.train.image(index).shape[:2]) for index in sample)
+        sides = sorted(min(self.train.values(index).shape[:2]) for index in sample)
         return sides[len(sides) // 2]

@@ -12,7 +12,7 @@ import numpy as np
 from cflat_jax.data import limits
 from cflat_jax.data.arrays import from_arrays
 from cflat_jax.data.dataset import Dataset
-from cflat_jax.data.folder import entries
+from cflat_jax.data.tree import entries
 from cflat_jax.errors import ExperimentError
 
 _NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?$", re.IGNORECASE)
@@ -48,7 +48,8 @@ def _read(file: Path) -> np.ndarray:
         with gzip.open(file) if is_compressed else file.open("rb") as stream:
             if stream.read(3) != _UNSIGNED_BYTES:
                 raise EOFError("it is no idx file of bytes")
-            (rank,) = struct.unpack("B", stream.read(1))
+            if (rank := struct.unpack("B", stream.read(1))[0]) not in (1, 2, 3, 4):
+                raise EOFError(f"it claims to have {rank} axes")
             shape = struct.unpack(f">{rank}I", stream.read(4 * rank))
             limits.check_expansion(file, size := math.prod(shape))
             # Reading past the end makes gzip check its checksum.

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import pickletools
 from typing import Any, ClassVar
 
 import numpy as np
@@ -31,6 +32,10 @@ class _Unpickler(pickle.Unpickler):
 def load_dictionary(content: bytes) -> dict[str, Any]:
     """Raises ValueError for anything else."""
     try:
+        # Unlike the unpickler, this reserves no memory for a length before it has seen the bytes.
+        for count, (operation, argument, _) in enumerate(pickletools.genops(content)):
+            if operation.name.endswith("PUT") and int(argument or 0) > count + 1:
+                raise ValueError("it numbers more objects than it holds")
         items = _Unpickler(io.BytesIO(content), encoding="bytes").load().items()
         return {k.decode() if isinstance(k, bytes) else k: _plain(v) for k, v in items}
     except Exception as error:  # A damaged pickle can raise anything.

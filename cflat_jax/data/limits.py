@@ -17,6 +17,6 @@ def check_expansion(file: Path, expanded_bytes: int) -> None:
     allowed = max(_ALWAYS_ALLOWED_BYTES, EXPANSION_RATIO * file.stat().st_size)
     if expanded_bytes > (limit := min(allowed, EXPANDED_BYTES)):
         raise ExperimentError(
-            f"{file} expands to {expanded_bytes / 2**20:,.0f} MiB, beyond its limit of "
-            f"{limit / 2**20:,.0f} MiB. Give the images as a folder, which is streamed."
+            f"{file} expands to {expanded_bytes >> 20:,} MiB, beyond its limit of "
+            f"{limit >> 20:,} MiB. Give the images as a folder, which is streamed."
         )

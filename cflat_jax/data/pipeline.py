@@ -13,6 +13,7 @@ from cflat_jax.options import CommaSeparated, Options, Positive
 CIFAR_MEAN, CIFAR_STD = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CROP_ATTEMPTS = 10
+_LONGEST_ASPECT = 16
 DRAWS = 2 * _CROP_ATTEMPTS + 3
 """Random numbers for one view. A fixed count lets a host skip the images that others load."""
 Kernel = Literal["bicubic", "bilinear"]
@@ -72,8 +73,11 @@ class Pipeline(Options):
     def centre(self, sizes: np.ndarray) -> Window:
         """The test view of images whose heights and widths are `sizes` (…, 2)."""
         side = self.image_size * 256 // 224 if self.crops_at_random else self.image_size
-        resized = sizes * side // sizes.min(-1, keepdims=True)
-        return _window(0, sizes, resized, np.round((resized - self.image_size) / 2))
+        # Only the middle of a long strip is resized, so that memory follows the square's size.
+        shorter = sizes.min(-1, keepdims=True)
+        start = np.maximum(sizes - _LONGEST_ASPECT * shorter, 0) // 2
+        resized = (length := sizes - 2 * start) * side // shorter
+        return _window(start, length, resized, np.round((resized - self.image_size) / 2))
 
     def draw(self, sizes: np.ndarray, draws: np.ndarray | None) -> tuple[Window, Jitter]:
         """Training views, given numbers (…, `DRAWS`) in [0, 1). Without them, test views."""

@@ -5,12 +5,14 @@ import dataclasses
 import math
 import os
 import zlib
-from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from cflat_jax.data.dataset import Split
+from cflat_jax.data.pixels import Extent, Scale, is_nearly_black
+from cflat_jax.progress import Progress
 
 T = TypeVar("T")
 _AT_A_TIME = 64
@@ -50,30 +52,55 @@ def each_image(read: Callable[[int], T], count: int) -> Generator[T]:
         yield from results
 
 
+class Reading(NamedTuple):
+    splits: list[Split]
+    """With their sizes and scale, and in memory where they fit."""
+    checksums: list[int]
+    """Of each one's labels and pixels."""
+    scale: Scale
+    is_nearly_black: bool
+
+
 def read_through(
+    splits: Sequence[Split],
+    scale_for: Callable[[list[Extent]], Scale],
+    cache_bytes: float,
+    progress: Progress,
+) -> Reading:
+    """Decodes every image, so that a broken file stops the run before it trains."""
+
+    def read_all(scale: Scale) -> Any:
+        with progress.bar("reading images", sum(map(len, splits))) as advance:
+            scaled = (dataclasses.replace(split, scale=scale) for split in splits)
+            return zip(*[_read(split, cache_bytes, advance) for split in scaled], strict=True)
+
+    read, checksums, each = read_all(Scale())
+    scale = scale_for(extents := [extent for own in each for extent in own])
+    if not scale.keeps_values(extents):
+        read, checksums, _ = read_all(scale)
+    return Reading(list(read), list(checksums), scale, is_nearly_black(extents, scale))
+
+
+def _read(
     split: Split, cache_bytes: float, on_image: Callable[[], None]
-) -> tuple[Split, int]:
-    """Decodes every image once, so that a broken file stops the run before it trains.
-
-    Returns the split with its sizes, in memory if it fits in `cache_bytes`; and a checksum of all
-    its content.
-    """
-
-    def read(index: int) -> tuple[np.ndarray | None, tuple[int, ...], int]:
-        image = split.image(index)
-        return image if image.nbytes <= share else None, image.shape, zlib.crc32(image.tobytes())
+) -> tuple[Split, int, list[Extent]]:
+    def read(index: int) -> tuple[np.ndarray | None, tuple[int, ...], int, Extent]:
+        image = split.scale.rgb(values := split.values(index))
+        facts = image.shape[:2], zlib.crc32(image.tobytes()), Extent.of(values)
+        return image if image.nbytes <= share else None, *facts
 
     # An image far above its share means that the split will not fit, so it is dropped at once.
-    share, kept, sizes = 4 * cache_bytes / len(split), list[Any](), []
+    share, kept, sizes, extents = 4 * cache_bytes / len(split), list[Any](), [], []
     checksum, total = zlib.crc32(split.labels.astype("<i4").tobytes()), 0.0
-    for image, shape, own_checksum in each_image(read, len(split)):
+    for image, size, own_checksum, extent in each_image(read, len(split)):
         total += math.inf if image is None else image.nbytes
         checksum = zlib.crc32(own_checksum.to_bytes(4), checksum)
-        sizes.append(shape[:2])
+        sizes.append(size)
+        extents.append(extent)
         if total <= cache_bytes:
             kept.append(image)
         else:
             kept.clear()
         on_image()
     split = Split.of(kept, split.labels) if kept else split
-    return dataclasses.replace(split, sizes=np.array(sizes)), checksum
+    return dataclasses.replace(split, sizes=np.array(sizes)), checksum, extents

@@ -3,22 +3,24 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import pydantic
 
-from cflat_jax.cache import cache_folder
 from cflat_jax.data import cifar
 from cflat_jax.data.arrays import load_arrays, load_npz
 from cflat_jax.data.dataset import Dataset
 from cflat_jax.data.digits import load_digits
-from cflat_jax.data.domains import load_domains
-from cflat_jax.data.folder import load_folder
 from cflat_jax.data.idx import load_idx
+from cflat_jax.data.layout import Layout, load_layout
+from cflat_jax.data.lists import load_cub, load_domain_lists
+from cflat_jax.data.pixels import PixelRange
 from cflat_jax.data.tfds import load_tfds
+from cflat_jax.data.tree import Tree, unwrapped
 from cflat_jax.errors import ExperimentError, did_you_mean
 from cflat_jax.options import Index, NonNegative, Options, PathOrName, or_object
+from cflat_jax.paths import cache_folder, user_path
 from cflat_jax.progress import Progress
 
 DIGITS = "digits"
@@ -26,12 +28,18 @@ _TFDS = "tfds:"
 
 
 class SourceOptions(Options):
-    data: Annotated[PathOrName, or_object(lambda v: isinstance(v, Mapping | tuple))] = DIGITS
+    data: Annotated[PathOrName, or_object(lambda v: isinstance(v, Mapping | tuple | list))] = DIGITS
     """A folder of images, domains or idx files; an .npz file; cifar10, cifar100 or their files;
     tfds:NAME; or digits for the embedded UCI digits."""
     data_dir: PathOrName | None = None
     """Where cifar10, cifar100 and tfds:NAME are kept. Default: ~/.cache/cflat_jax, or TFDS's own
     folder."""
+    layout: Layout | None = None
+    """For DIR/<a>/<b>/<image>, where the names b recur: whether the names a are classes or
+    domains."""
+    pixel_range: PixelRange | None = None
+    """LOW,HIGH: the stored values of black and white, such as 0,4095 for 12 bits. Default: from 0
+    to 1, 255 or 65535, where the data leaves no doubt."""
     test_fraction: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.2
     """For data without a test split, the share of each class that is held out."""
     split_seed: Index = 0
@@ -41,28 +49,37 @@ class SourceOptions(Options):
     anew in every epoch."""
 
 
-def load_dataset(options: SourceOptions, progress: Progress) -> Dataset:
-    """The result has a test split."""
-    dataset = _open(options.data, options.data_dir, progress)
+def load_dataset(options: SourceOptions, progress: Progress, by_domain: bool = False) -> Dataset:
+    """The result has a test split. `by_domain` says that tasks are to be domains."""
+    dataset = open_dataset(options, progress, by_domain)
     if dataset.test is not None:
         return dataset
-    progress.note(
-        f"note: the data has no test split, so {options.test_fraction:.0%} of each class is held "
-        f"out, chosen with --split-seed {options.split_seed}"
-    )
     for label in np.flatnonzero(np.bincount(dataset.train.labels) < 2):
         raise ExperimentError(
             f"Class {dataset.class_names[label]!r} has one image, but needs one to train on and "
             "one to test. Add some, or remove the class."
         )
-    train, test = dataset.train.hold_out(options.test_fraction, options.split_seed)
-    return dataclasses.replace(dataset, train=train, test=test, was_split=True)
+    note = (
+        f"the data has no labelled test split, so {options.test_fraction:.0%} of each class is "
+        f"held out, chosen with --split-seed {options.split_seed}"
+    )
+    dataset = dataclasses.replace(dataset, notes=(*dataset.notes, note))
+    return dataset.held_out(options.test_fraction, options.split_seed)
 
 
-def _open(data: Any, data_dir: str | None, progress: Progress) -> Dataset:
-    if not isinstance(data, str):
+def _open_folder(root: Path, layout: Layout | None, by_domain: bool) -> Dataset:
+    for folder in unwrapped(root):
+        for reader in (cifar.find_cifar, load_idx, load_cub, load_domain_lists):
+            if dataset := reader(folder):
+                return dataset
+    return load_layout(Tree.of(root), layout, by_domain)
+
+
+def open_dataset(options: SourceOptions, progress: Progress, by_domain: bool = False) -> Dataset:
+    """As it is, with or without a test split."""
+    if not isinstance(data := options.data, str):
         return load_arrays(data)
-    path, folder = Path(data).expanduser(), Path(data_dir).expanduser() if data_dir else None
+    path, folder = user_path(data), user_path(options.data_dir) if options.data_dir else None
     if data == DIGITS:
         return load_digits()
     if data.startswith(_TFDS):
@@ -70,9 +87,7 @@ def _open(data: Any, data_dir: str | None, progress: Progress) -> Dataset:
     if data in cifar.RELEASES and (folder or not path.is_dir()):
         return cifar.fetch_cifar(data, folder or cache_folder(), progress)
     if data and path.is_dir():
-        if found := cifar.find_cifar(path):
-            return cifar.load_cifar(found)
-        return load_idx(path) or load_domains(path) or load_folder(path)
+        return _open_folder(path, options.layout, by_domain)
     if path.is_file() and data.lower().endswith(".npz"):
         return load_npz(path)
     if path.is_file() and data.lower().endswith((".tar.gz", ".tgz", ".tar")):

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 import numpy as np
 import pydantic
 
-from cflat_jax.data.dataset import Dataset, Split
+from cflat_jax.data.dataset import Dataset, Split, hold_out
 from cflat_jax.errors import ExperimentError
 from cflat_jax.options import CommaSeparated, Count, Index, Options
 
@@ -19,8 +19,8 @@ class StreamOptions(Options):
     domains: Annotated[tuple[str, ...], CommaSeparated] | None = None
     """For dil, the domains to learn, in order. Default: all, by name."""
     increment: Count
-    """Classes in each task; a remainder forms a smaller last task. Default: a tenth of the classes,
-    and at least 2."""
+    """Classes in each task; a remainder forms a smaller last task. Default: a tenth of the classes
+    or a little more, so that no task has a single one."""
     base_classes: Index = 0
     """Classes in the first task; 0 gives it as many as the others."""
     max_classes: Count | None = None
@@ -77,11 +77,18 @@ def split_into_tasks(num_classes: int, base_classes: int, increment: int) -> tup
     return tuple(Task(number, *span) for number, span in enumerate(itertools.pairwise(edges)))
 
 
+def default_increment(num_classes: int, base_classes: int) -> int:
+    rest, least = num_classes - base_classes, max(2, num_classes // 10)
+    return min(num_classes, next(i for i in itertools.count(least) if rest % i != 1 or i > rest))
+
+
 def build_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
     stream = _whole_stream(dataset, options)
     if not options.validation:
         return stream
-    train, held = stream.train.hold_out(options.validation, seed=0)
+    labels = stream.train.labels
+    sides = hold_out(labels, options.validation, seed=0)
+    train, held = (stream.train.subset(side, labels[side]) for side in sides)
     if not all(len(held.between(task.start, task.stop)) for task in stream.tasks):
         raise ExperimentError("A validation split needs two training images of a class. Add some.")
     return dataclasses.replace(stream, train=train, test=held)
@@ -95,6 +102,10 @@ def _whole_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
             f"--max-classes {options.max_classes} is more than the data's {available} classes. "
             f"Choose {available} or fewer."
         )
+    if (options.max_classes or available) < 2:
+        only = f"The data has a single class, {dataset.class_names[0]!r}"
+        cause = only if available == 1 else "--max-classes 1 leaves a single class"
+        raise ExperimentError(f"{cause}, so there is nothing to tell apart. Use two or more.")
     if options.setting == "dil":
         return _domain_stream(dataset, options)
     order = class_order(available, options.order_seed)[: options.max_classes]
@@ -122,8 +133,8 @@ def _domain_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
     assert dataset.test is not None
     if (domains := dataset.domains) is None:
         raise ExperimentError(
-            "--setting dil needs data with domains: DIR/<domain>/{train,test}/<class>/<image>, or "
-            "the list files DIR/<domain>_{train,test}.txt."
+            "--setting dil needs data with domains: DIR/<domain>/<class>/<image>, with or without "
+            "train and test folders, or the list files DIR/<domain>_{train,test}.txt."
         )
     names = options.domains or domains.names
     if not set(names) <= set(domains.names) or len(set(names)) < len(names):

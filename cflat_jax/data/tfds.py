@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from cflat_jax.data.arrays import ImageArray
+from cflat_jax.data.arrays import image_array
 from cflat_jax.data.dataset import Dataset, Domains, Split
 from cflat_jax.data.image_files import decode
 from cflat_jax.errors import ExperimentError
@@ -57,7 +57,7 @@ class _Records:
             record = self.source[index]
         name = f"image {index} of {self.name}"
         if isinstance(record, dict):
-            return ImageArray.of(record[self.key][None], name)[0]
+            return image_array(record[self.key][None], name)[0]
         return decode(io.BytesIO(_feature(record, self.key).bytes_list.value[0]), name)
 
 

@@ -5,51 +5,25 @@ import itertools
 import os
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
-
-import pydantic
+from typing import Any
 
 from cflat_jax.backends.devices import is_first_host
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment.config import check_group, check_options
+from cflat_jax.experiment.config import ComparisonOptions, as_json, check_group, check_options
+from cflat_jax.experiment.notes import announce
 from cflat_jax.experiment.output import Output
-from cflat_jax.experiment.plan import Plan, Planner, as_json, note_unused
+from cflat_jax.experiment.plan import Plan, Planner
+from cflat_jax.experiment.resuming import merge
 from cflat_jax.experiment.runner import check_start, execute
-from cflat_jax.options import CommaSeparated, Count, Options, flag
+from cflat_jax.options import flag
 from cflat_jax.progress import Progress
 from cflat_jax.report.plots import comparison_figure, png
 from cflat_jax.results import Comparison, Results, Trial
 from cflat_jax.storage import folder
 from cflat_jax.storage.manifest import Request
 from cflat_jax.training.loop import Diverged
-from cflat_jax.training.optimizers import OptimizerName
 
 _VALIDATION = 0.1
-
-
-def _parse_sweep(value: Any) -> Any:
-    """From "rho=0.02,0.05 k=2,5". In a value, + stands for a comma."""
-    if not isinstance(value, str):
-        return value
-    pairs = [part.partition("=") for part in value.split()]
-    if not all(values for _, _, values in pairs):
-        raise ValueError("it should be like rho=0.02,0.05")
-    return {
-        name.replace("-", "_"): [text.replace("+", ",") for text in values.split(",")]
-        for name, _, values in pairs
-    }
-
-
-class ComparisonOptions(Options):
-    optimizers: Annotated[tuple[OptimizerName, ...], CommaSeparated] = ("vanilla", "cflat", "turbo")
-    """Separated by commas. Default: vanilla,cflat,turbo."""
-    seeds: Count = 1
-    """How many, from --seed up. The class order stays the same."""
-    sweep: Annotated[dict[str, list[Any]] | None, pydantic.BeforeValidator(_parse_sweep)] = None
-    """Values to try for any options, as in --sweep rho=0.02,0.05 k=2,5. Each optimizer gets the
-    combination with its best Avg on a validation split."""
-    control: bool = False
-    """For each optimizer, also train vanilla for as many more epochs as it takes gradients."""
 
 
 def compare(
@@ -73,24 +47,21 @@ def compare(
             sweep={"rho": [0.02, 0.05]}`. A resumed comparison may add optimizers and seeds.
     """
     display = Progress(progress and is_first_host())
-    output, options = Output.take(out, options)
-    only_extends = options.keys() <= ComparisonOptions.model_fields.keys() and preset is None
-    if only_extends and (saved := output.saved(Request)):
-        options, preset = saved.options | options, saved.preset
+    output, preset, options, settled = merge(Request, out, preset, options)
     own = check_group(ComparisonOptions, options)
     shared = check_options(
         {k: v for k, v in options.items() if k not in ComparisonOptions.model_fields}
     )
     settings = _settings(own, shared)
 
-    planner = Planner(preset, display)
+    planner = Planner(preset, display, settled)
     arms = _Arms(planner, output, display, shared, own.seeds)
     candidates = {str(name): arms.distinct(name, settings) for name in own.optimizers}
-    note_unused([arms.plans(name, s)[0] for name in candidates for s in candidates[name]], display)
     with output.claimed():
         arms.check(candidates)
+        announce([arms.plans(name, s)[0] for name in candidates for s in candidates[name]], display)
         request = as_json(shared) | own.model_dump(mode="json", fallback=repr)
-        output.begin(Request(preset=planner.preset.name or None, options=request))
+        output.begin(Request(preset=planner.preset.name or None, options=request, settled=settled))
         trials = [trial for name in candidates for trial in arms.trials(name, candidates[name])]
         chosen = {name: _best(name, candidates[name], trials) for name in candidates}
         runs = arms.run({name: arms.plans(name, setting) for name, setting in chosen.items()})
@@ -116,7 +87,8 @@ def _settings(own: ComparisonOptions, shared: Mapping[str, Any]) -> list[dict[st
         raise ExperimentError("--control needs vanilla among the --optimizers.")
     for name, values in sweep.items():
         if name in ("seed", "order_seed", "split_seed", "validation"):
-            raise ExperimentError(f"Choosing the best {flag(name)} would pick luck. Use --seeds.")
+            remedy = "Use --seeds" if name == "seed" else "Run a comparison for each value"
+            raise ExperimentError(f"Choosing the best {flag(name)} would pick luck. {remedy}.")
         if name in shared or not values:
             raise ExperimentError(f"Give {flag(name)} either one value, or some in --sweep.")
     return [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
@@ -188,7 +160,8 @@ class _Arms:
         # Seed by seed, so that a drift in the machine's speed meets all arms alike.
         for offset, name in itertools.product(range(self.seeds), arms):
             plan = arms[name][offset]
-            runs[name].append(execute(plan, self._place(name, plan), self.progress))
+            with (place := self._place(name, plan)).claimed():
+                runs[name].append(execute(plan, place, self.progress))
         return runs
 
     def trials(self, optimizer: str, settings: list[dict[str, Any]]) -> list[Trial]:

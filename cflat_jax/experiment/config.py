@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
 from cflat_jax.data.feeds import FeedOptions
 from cflat_jax.data.pipeline import Pipeline
@@ -15,8 +16,8 @@ from cflat_jax.data.stream import StreamOptions
 from cflat_jax.errors import ExperimentError, did_you_mean
 from cflat_jax.methods import METHODS, is_method
 from cflat_jax.models.backbones import BackboneOptions
-from cflat_jax.options import OWN_PREFIX, Options, describe, flag, or_object
-from cflat_jax.training.optimizers import OptimizerOptions, optimizer_defaults
+from cflat_jax.options import OWN_PREFIX, CommaSeparated, Count, Options, describe, flag, or_object
+from cflat_jax.training.optimizers import OptimizerName, OptimizerOptions, optimizer_defaults
 from cflat_jax.training.probes import DiagnosticOptions
 from cflat_jax.training.recipe import Recipe
 
@@ -26,6 +27,38 @@ Group = TypeVar("Group", bound=Options)
 class MethodChoice(Options):
     method: Annotated[Literal[tuple(METHODS)], or_object(is_method)] = "icarl"  # type: ignore[valid-type]
     """The continual-learning method."""
+
+
+def _parse_sweep(value: Any) -> Any:
+    """From "rho=0.02,0.05 k=2,5". In a value, + stands for a comma."""
+    if not isinstance(value, str):
+        return value
+    pairs = [part.partition("=") for part in value.split()]
+    if not all(values for _, _, values in pairs):
+        raise ValueError("it should be like rho=0.02,0.05")
+    return {
+        name.replace("-", "_"): [text.replace("+", ",") for text in values.split(",")]
+        for name, _, values in pairs
+    }
+
+
+class ComparisonOptions(Options):
+    optimizers: Annotated[tuple[OptimizerName, ...], CommaSeparated] = ("vanilla", "cflat", "turbo")
+    """Separated by commas. Default: vanilla,cflat,turbo."""
+    seeds: Count = 1
+    """How many, from --seed up. The class order stays the same."""
+    sweep: Annotated[dict[str, list[Any]] | None, pydantic.BeforeValidator(_parse_sweep)] = None
+    """Values to try for any options, as in --sweep rho=0.02,0.05 k=2,5. Each optimizer gets the
+    combination with its best Avg on a validation split."""
+    control: bool = False
+    """For each optimizer, also train vanilla for as many more epochs as it takes gradients."""
+
+    def swept(self) -> dict[str, list[Any]]:
+        """The sweep, with its values checked and as JSON."""
+        return {
+            name: [as_json(check_options({name: v}))[name] if name in FIELDS else v for v in values]
+            for name, values in (self.sweep or {}).items()
+        }
 
 
 SECTIONS: dict[str, tuple[type[Options], ...]] = {
@@ -71,10 +104,16 @@ class Config:
         ignored = OptimizerOptions.model_fields.keys() - read
         by_domain = self.stream.setting == "dil"
         ignored |= {"increment", "base_classes", "order_seed"} if by_domain else {"domains"}
-        ignored |= set() if self.backbone.stem else {"stem"}
         ignored |= set() if self.was_split else {"test_fraction", "split_seed"}
-        ignored |= set() if self.source.data_dir else {"data_dir"}
+        ignored |= {n for n in ("stem", "data_dir", "layout", "pixel_range") if not values[n]}
         return {name: value for name, value in values.items() if name not in ignored}
+
+
+def as_json(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked options, with names in place of a user's own objects."""
+    return to_jsonable_python(
+        {k: describe(v) if k in TAKE_OBJECTS else v for k, v in options.items()}
+    )
 
 
 def pick(group: type[Group], values: Mapping[str, Any]) -> Group:

@@ -7,7 +7,7 @@ from cflat_jax.data.dataset import Dataset
 from cflat_jax.data.feeds import FeedOptions
 from cflat_jax.data.pipeline import CIFAR_MEAN, CIFAR_STD, IMAGENET_MEAN, IMAGENET_STD, Pipeline
 from cflat_jax.data.sources import DIGITS, SourceOptions
-from cflat_jax.data.stream import StreamOptions, TaskStream, build_stream
+from cflat_jax.data.stream import StreamOptions, TaskStream, build_stream, default_increment
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.config import Config, MethodChoice, check_group, pick
 from cflat_jax.methods import method_type
@@ -37,7 +37,7 @@ def resolve(
     method, is_digits = method_type(method_name), source.data == DIGITS
 
     classes = values.get("max_classes") or len(dataset.class_names)
-    values.setdefault("increment", min(classes, max(2, classes // 10)))
+    values.setdefault("increment", default_increment(classes, values.get("base_classes", 0)))
     values.setdefault("setting", "dil" if dataset.domains else "cil")
     stream_options = pick(StreamOptions, values)
     stream = build_stream(dataset, stream_options)

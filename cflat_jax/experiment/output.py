@@ -10,10 +10,11 @@ from typing import Any, Self, TypeVar
 from cflat_jax.backends.devices import is_first_host, on_all_hosts
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.config import check_group
+from cflat_jax.paths import user_path
 from cflat_jax.results import Saved
 from cflat_jax.storage import curves, folder
-from cflat_jax.storage.folder import OutputOptions
-from cflat_jax.storage.manifest import Manifest, Request
+from cflat_jax.storage.folder import OutputOptions, Takeover
+from cflat_jax.storage.manifest import Description, Manifest, Request
 
 Kind = TypeVar("Kind", bound=Saved)
 
@@ -22,22 +23,30 @@ Kind = TypeVar("Kind", bound=Saved)
 class Output:
     folder: Path | None
     options: OutputOptions
+    takeover: Takeover = dataclasses.field(default_factory=Takeover)
+    """Shared by a comparison and its runs."""
 
     @classmethod
-    def take(
-        cls, out: str | os.PathLike[str] | None, options: Mapping[str, Any]
-    ) -> tuple[Self, dict[str, Any]]:
-        """Checks the options about saving, and returns the others."""
-        own = check_group(OutputOptions, options)
+    def at(
+        cls, out: str | os.PathLike[str] | None, saving: Mapping[str, Any], kind: type[Description]
+    ) -> Self:
+        """Checks the options about saving, and that the folder can take work of that kind."""
+        own = check_group(OutputOptions, saving)
         if own.resume and own.overwrite:
             raise ExperimentError("Give either --resume or --overwrite, not both.")
         if out is None and (own.resume or own.tensorboard):
             raise ExperimentError("--resume and --tensorboard need --out, the run's folder.")
         if own.tensorboard:
             curves.tensorboard_writer()
-        output = cls(None if out is None else Path(out).expanduser(), own)
+        output = cls(None if out is None else user_path(out), own)
         output.refuse_if_taken()
-        return output, {k: v for k, v in options.items() if k not in OutputOptions.model_fields}
+        other = Request if kind is Manifest else Manifest
+        if output.folder and (output.folder / other.file_name).exists() and not own.overwrite:
+            raise ExperimentError(
+                f"{output.folder} holds a {'comparison' if other is Request else 'single run'}. "
+                "Choose another --out."
+            )
+        return output
 
     def below(self, *names: str) -> Self:
         return dataclasses.replace(self, folder=self.folder and self.folder.joinpath(*names))
@@ -65,21 +74,20 @@ class Output:
                 raise failure or ExperimentError("Process 0 cannot use --out. See its message.")
             yield
 
-    def begin(self, description: Manifest | Request) -> None:
-        """Starts afresh, in a claimed folder."""
-        if self.folder is None or not is_first_host():
+    def begin(self, description: Description) -> None:
+        """Describes the work in its claimed folder. Earlier work stays until the first save."""
+        if (out := self.folder) is None or not is_first_host():
             return
-        other = Request if isinstance(description, Manifest) else Manifest
-        if (self.folder / other.file_name).exists() and not self.options.overwrite:
-            raise ExperimentError(
-                f"{self.folder} holds a {'comparison' if other is Request else 'single run'}. "
-                "Choose another --out."
-            )
-        if self.options.overwrite:
-            folder.clear(self.folder)
-            (self.folder / other.file_name).unlink(missing_ok=True)
-        folder.save(self.folder, description)
+        saving = self.options.model_dump(exclude={"resume", "overwrite"}, exclude_defaults=True)
+
+        def write() -> None:
+            if self.options.overwrite:
+                folder.clear(out)
+            folder.save(out, description.model_copy(update={"saving": saving}))
+
+        self.takeover.add(write, waits=self.options.overwrite and bool(folder.work_in(out)))
 
     def save(self, record: Saved) -> None:
         if self.folder is not None and is_first_host():
+            self.takeover.complete()
             folder.save(self.folder, record)

@@ -4,33 +4,27 @@ import dataclasses
 import functools
 import os
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
-
-from pydantic_core import to_jsonable_python
 
 from cflat_jax.backends import Backend, choose_backend
 from cflat_jax.backends.devices import Devices
-from cflat_jax.data.reading import read_through
+from cflat_jax.data.dataset import Dataset
+from cflat_jax.data.pixels import settle
+from cflat_jax.data.reading import Reading, read_through
 from cflat_jax.data.sources import SourceOptions, load_dataset
 from cflat_jax.data.stream import TaskStream
-from cflat_jax.experiment.config import TAKE_OBJECTS, Config, check_options, pick
+from cflat_jax.errors import ExperimentError
+from cflat_jax.experiment.config import Config, as_json, check_options, pick
 from cflat_jax.experiment.defaults import resolve
 from cflat_jax.experiment.presets import Preset, load_preset, override
 from cflat_jax.methods import method_type
 from cflat_jax.models.backbones import BackboneSource, describe_backbone, open_backbone
-from cflat_jax.options import describe, flag
+from cflat_jax.options import describe
 from cflat_jax.progress import Progress
 from cflat_jax.storage.manifest import Manifest
 
 T = TypeVar("T")
-
-
-def as_json(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Checked options, with names in place of a user's own objects."""
-    return to_jsonable_python(
-        {k: describe(v) if k in TAKE_OBJECTS else v for k, v in options.items()}
-    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +33,19 @@ class Plan:
     """The options that the caller passed."""
     preset: Preset
     config: Config
+    dataset: Dataset
     stream: TaskStream
+    reading: Reading
     backbone: BackboneSource
     backend: Backend
-    data_checksum: int
+
+    @property
+    def data_checksum(self) -> int:
+        return zlib.crc32(ascii((self.stream.class_names, *self.reading.checksums)).encode())
+
+    @property
+    def paper_figures(self) -> dict[str, list[float]]:
+        return self.preset.figures_for(self.given, self.dataset)
 
     @functools.cached_property
     def manifest(self) -> Manifest:
@@ -52,6 +55,7 @@ class Plan:
             options=as_json(self.given),
             preset=self.preset.name or None,
             data_checksum=self.data_checksum,
+            pixel_ranges=self.reading.scale.ranges,
             weights_sha256=pretrained.sha256 if pretrained else None,
             architecture=describe_backbone(self.backbone.module),
             tasks=list(stream.tasks),
@@ -62,17 +66,23 @@ class Plan:
 class Planner:
     """Makes plans that share the data and weights which they have in common."""
 
-    def __init__(self, preset: str | os.PathLike[str] | None, progress: Progress) -> None:
+    def __init__(
+        self,
+        preset: str | os.PathLike[str] | None,
+        progress: Progress,
+        settled: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`settled` takes the place of defaults."""
         self.preset = Preset("") if preset is None else load_preset(preset)
-        self._progress, self._known = progress, dict[Any, Any]()
+        self._progress, self._settled, self._known = progress, dict(settled or {}), dict[Any, Any]()
 
     def plan(self, options: Mapping[str, Any]) -> Plan:
         """Settles the options, and reads the data and weights. Whatever is wrong shows here."""
         given, preset = check_options(options), self.preset
-        values = override(preset.options, given)
-        source = pick(SourceOptions, values)
-        source_key = _identity(source.data), source.model_dump_json()
-        dataset = self._once(source_key, lambda: load_dataset(source, self._progress))
+        values = check_options(self._settled | override(preset.options, given))
+        source, by_domain = pick(SourceOptions, values), values.get("setting") == "dil"
+        source_key = _identity(source.data), source.model_dump_json(), by_domain
+        dataset = self._once(source_key, lambda: load_dataset(source, self._progress, by_domain))
         config, stream, backbone = resolve(
             values, dataset, lambda name: self._once(_identity(name), lambda: open_backbone(name))
         )
@@ -81,44 +91,35 @@ class Planner:
         backbone_key = _identity(config.backbone.backbone), config.backbone.model_dump_json()
         sized = functools.partial(backbone.sized, config.backbone, size, backend)
         backbone = self._once((backbone_key, size, backend), sized)
-        method = method_type(config.method)
-        method(backbone.module, stream.tasks, config.method_options).check()
-        read = functools.partial(self._read, stream, source.image_cache * 2**20)
-        stream, checksum = self._once((source_key, config.stream), read)
+        method = method_type(config.method)(backbone.module, stream.tasks, config.method_options)
+        method.check()
+        if method.needs_rivals and config.stream.setting != "til" and not self._settled:
+            _refuse_lone_classes(config, stream)
 
-        if preset.classes not in (None, classes := len(dataset.class_names)):
-            self._note(f"{preset.name} is made for {preset.classes} classes; --data has {classes}")
-        if method.wants_pretrained and backbone.is_random:
-            self._note(f"{describe(config.method)} builds on pretrained weights; these are random")
-        if stream.borrowed:
-            self._note(
-                f"{stream.borrowed} test image(s) go to training, for classes that have no "
-                "training image in their domain"
-            )
-        return Plan(given, preset, config, stream, backbone, backend, checksum)
+        read = functools.partial(self._read, stream, source)
+        reading = self._once((source_key, config.stream), read)
+        stream = dataclasses.replace(stream, train=reading.splits[0], test=reading.splits[1])
+        return Plan(given, preset, config, dataset, stream, reading, backbone, backend)
 
-    def _read(self, stream: TaskStream, cache_bytes: float) -> tuple[TaskStream, int]:
-        with self._progress.bar("reading images", len(stream.train) + len(stream.test)) as advance:
-            train, train_checksum = read_through(stream.train, cache_bytes, advance)
-            test, test_checksum = read_through(stream.test, cache_bytes, advance)
-        checksum = zlib.crc32(ascii((stream.class_names, train_checksum, test_checksum)).encode())
-        return dataclasses.replace(stream, train=train, test=test), checksum
+    def _read(self, stream: TaskStream, source: SourceOptions) -> Reading:
+        scale_for = functools.partial(settle, given=source.pixel_range)
+        splits = stream.train, stream.test
+        return read_through(splits, scale_for, source.image_cache * 2**20, self._progress)
 
     def _once(self, key: Any, make: Callable[[], T]) -> T:
         if key not in self._known:
             self._known[key] = make()
         return self._known[key]
 
-    def _note(self, text: str) -> None:
-        self._once(("note", text), lambda: self._progress.note(f"note: {text}"))
-
 
 def _identity(value: Any) -> Any:
     return value if isinstance(value, str) else id(value)
 
 
-def note_unused(plans: Iterable[Plan], progress: Progress) -> None:
-    """Not an error, so that a script can loop over methods and optimizers with one set of flags."""
-    unused = set.intersection(*({*plan.given} - {*plan.config.flat()} for plan in plans))
-    if unused:
-        progress.note(f"note: these settings do not use {', '.join(sorted(map(flag, unused)))}")
+def _refuse_lone_classes(config: Config, stream: TaskStream) -> None:
+    for task in (task for task in stream.tasks if task.stop - task.start == 1):
+        raise ExperimentError(
+            f"Task {task.number + 1} has a single class, from which {describe(config.method)} "
+            "learns nothing: its loss sets a task's classes against each other. Choose another "
+            "--increment or --base-classes, or a method such as icarl or simplecil."
+        )

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,11 +12,14 @@ from PIL import Image
 
 from cflat_jax.backends import Backend, choose_backend
 from cflat_jax.backends.devices import Devices
-from cflat_jax.data.arrays import ImageArray
+from cflat_jax.data.arrays import image_array
 from cflat_jax.data.dataset import Split
-from cflat_jax.data.feeds import HostFeed
-from cflat_jax.data.image_files import decode, to_rgb
+from cflat_jax.data.feeds import FeedOptions, HostFeed
+from cflat_jax.data.image_files import decode, values_of
 from cflat_jax.data.pipeline import Pipeline
+from cflat_jax.data.pixels import settle
+from cflat_jax.data.reading import read_through
+from cflat_jax.data.sources import SourceOptions
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.config import MethodChoice, check_group
@@ -25,6 +27,7 @@ from cflat_jax.experiment.metrics import best_labels
 from cflat_jax.methods import Method, method_type
 from cflat_jax.models.backbones import initial_variables, rebuild_backbone
 from cflat_jax.options import OWN_PREFIX
+from cflat_jax.paths import user_path
 from cflat_jax.progress import Progress
 from cflat_jax.storage.checkpoints import Checkpoint
 from cflat_jax.storage.manifest import Manifest, Request
@@ -39,10 +42,10 @@ class _AnyImages:
     def __getitem__(self, index: int) -> np.ndarray:
         image = self.images[index]
         if isinstance(image, str | os.PathLike):
-            return decode(image)
+            return decode(user_path(image))
         if isinstance(image, Image.Image):
-            return to_rgb(image)
-        return ImageArray.of(np.asarray(image)[None], f"Image {index}")[0]
+            return values_of(image)
+        return image_array([image], f"Image {index}")[0]
 
 
 def predict(
@@ -51,6 +54,7 @@ def predict(
     *,
     method: type[Method] | None = None,
     backbone: Any = None,
+    pixel_range: Any = None,
     progress: bool = False,
 ) -> list[str]:
     """The class of each image, by its name in the training data.
@@ -63,9 +67,10 @@ def predict(
         images: Paths of image files, Pillow images, or arrays of pixels.
         method: The method's class, if it was your own.
         backbone: The backbone's module, if it was your own.
+        pixel_range: The images' black and white, where they differ from the training data's.
         progress: Whether to show progress on standard error.
     """
-    out, display = Path(run).expanduser(), Progress(progress)
+    out, display = user_path(run), Progress(progress)
     if (out / Request.file_name).exists():
         raise ExperimentError(f"{out} is a comparison. Choose one of its runs, OPTIMIZER/seed-N.")
     if not (out / Manifest.file_name).exists():
@@ -88,11 +93,14 @@ def predict(
     items = [images] if isinstance(images, str | os.PathLike | Image.Image) else list(images)
     if not items:
         return []
-    feed = HostFeed(Split.of(_AnyImages(items), np.zeros(len(items))), pipeline, backend.devices)
-    reader, seen = (
-        Reader(feed, min(manifest.eval_batch_size, len(items)), display),
-        model.tasks[:done],
-    )
+    stated = {"pixel_range": pixel_range or manifest.config.get("pixel_range")}
+    source = check_group(SourceOptions, stated)
+    scale_for = functools.partial(settle, given=source.pixel_range, known=manifest.pixel_ranges)
+    split = Split.of(_AnyImages(items), np.zeros(len(items)))
+    (split,) = read_through([split], scale_for, source.image_cache * 2**20, display).splits
+    batch_size = min(check_group(FeedOptions, manifest.config).eval_batch_size, len(items))
+    reader = Reader(HostFeed(split, pipeline, backend.devices), batch_size, display)
+    seen = model.tasks[:done]
     with backend.active():
         score = functools.partial(model.predict, state, task=seen[-1])
         batches = reader.each(score, np.arange(len(items)))

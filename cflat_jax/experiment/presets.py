@@ -7,10 +7,12 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from cflat_jax.data.dataset import Dataset
 from cflat_jax.errors import ExperimentError, did_you_mean
 from cflat_jax.experiment.config import check_options
+from cflat_jax.paths import user_path
 
 FORMAT_VERSION = 1
 _SIZE_LIMIT_BYTES = 2**20
@@ -26,6 +28,22 @@ _DISPLACES = {
 _FREE = ("data", "data_dir", "image_cache", "feed", "diagnose", "optimizer", "seed")
 
 
+class PaperData(NamedTuple):
+    """How to recognise a data set of the paper."""
+
+    classes: int
+    images: list[int]
+    """For training and for tests."""
+    has_class: str | None = None
+    """Where other data sets have the same sizes."""
+
+    def describes(self, dataset: Dataset) -> bool:
+        sizes = len(dataset.class_names), [len(dataset.train), len(dataset.test or ())]
+        names = (None, *(name.lower().replace(" ", "_") for name in dataset.class_names))
+        is_alike = sizes == (self.classes, self.images) and self.has_class in names
+        return is_alike and not dataset.was_split
+
+
 @dataclasses.dataclass(frozen=True)
 class Preset:
     name: str
@@ -33,17 +51,16 @@ class Preset:
     origins: dict[str, str] = dataclasses.field(default_factory=dict)
     """For each option: "paper", "inferred", or the user's file."""
     description: str = ""
-    classes: int | None = None
-    """How many classes the paper's data has."""
+    data: PaperData | None = None
     figures: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """The paper's Avg and Last, by optimizer."""
 
-    def figures_for(self, given: Mapping[str, Any], classes: int) -> dict[str, list[float]]:
+    def figures_for(self, given: Mapping[str, Any], dataset: Dataset) -> dict[str, list[float]]:
         """The paper's figures, unless `given` or the data make this another experiment."""
         votes = self.options.get("prompt_choice") == "batch"
         free = _FREE if votes else (*_FREE, "eval_batch_size")
         same = (name in free or (name, v) in self.options.items() for name, v in given.items())
-        return self.figures if all(same) and classes == self.classes else {}
+        return self.figures if all(same) and self.data and self.data.describes(dataset) else {}
 
 
 def override(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,7 +85,7 @@ def _layered(name: str, layers: list[Preset]) -> Preset:
         name,
         options=functools.reduce(override, (layer.options for layer in layers), {}),
         origins={option: origin for layer in layers for option, origin in layer.origins.items()},
-        classes=next((layer.classes for layer in reversed(layers) if layer.classes), None),
+        data=next((layer.data for layer in reversed(layers) if layer.data), None),
     )
 
 
@@ -79,7 +96,8 @@ def _layer(options: Mapping[str, Any], origin: str) -> Preset:
 @functools.cache
 def _built_in(name: str) -> Preset:
     entry = (_entries("parts.toml") | _entries("paper.toml"))[name]
-    layers = [*map(_built_in, entry.get("extends", ())), Preset("", classes=entry.get("classes"))]
+    data = PaperData(**entry["data"]) if "data" in entry else None
+    layers = [*map(_built_in, entry.get("extends", ())), Preset("", data=data)]
     layers += [_layer(entry.get(origin, {}), origin) for origin in ("paper", "inferred")]
     own = {key: entry[key] for key in ("description", "figures") if key in entry}
     return dataclasses.replace(_layered(name, layers), **own)
@@ -89,7 +107,7 @@ def load_preset(preset: str | os.PathLike[str], ancestors: tuple[Path, ...] = ()
     """A built-in preset by name, or a TOML file. `ancestors` are the files that extend it."""
     if isinstance(preset, str) and preset in _entries("paper.toml"):
         return _built_in(preset)
-    file = (ancestors[-1].parent if ancestors else Path()) / Path(preset).expanduser()
+    file = (ancestors[-1].parent if ancestors else Path()) / user_path(preset)
     if not file.is_file():
         hint = did_you_mean(str(preset), _entries("paper.toml")) or " See `cflat presets`."
         raise ExperimentError(f"{str(preset)!r} is neither a preset nor a file.{hint}")
@@ -110,7 +128,7 @@ def _read(file: Path) -> dict[str, Any]:
         raise ExperimentError("It is over 1 MiB, so it can hardly be a file of options.")
     try:
         content = tomllib.loads(file.read_text("utf-8-sig"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ExperimentError(f"It is not TOML in UTF-8: {error}.") from None
     if (version := content.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         remedy = "Upgrade cflat_jax" if isinstance(version, int) else "Write a bare whole number"

@@ -20,8 +20,10 @@ from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.evaluation import Evaluator
 from cflat_jax.experiment.feeding import choose_feed
 from cflat_jax.experiment.metrics import summarise
+from cflat_jax.experiment.notes import announce
 from cflat_jax.experiment.output import Output
-from cflat_jax.experiment.plan import Plan, Planner, note_unused
+from cflat_jax.experiment.plan import Plan, Planner
+from cflat_jax.experiment.resuming import merge
 from cflat_jax.methods import Method, method_type
 from cflat_jax.progress import Progress
 from cflat_jax.results import PaperFigures, Results
@@ -57,16 +59,16 @@ def run(
             training diverges or cannot be saved.
     """
     display = Progress(progress and is_first_host())
-    output, options = Output.take(out, options)
-    if not options and preset is None and (saved := output.saved(Manifest)):
-        options, preset = saved.options, saved.preset
-    plan = Planner(preset, display).plan(options)
-    note_unused([plan], display)
-    return execute(plan, output, display)
+    output, preset, options, settled = merge(Manifest, out, preset, options)
+    plan = Planner(preset, display, settled).plan(options)
+    with output.claimed():
+        announce([plan], display)
+        return execute(plan, output, display)
 
 
 def execute(plan: Plan, output: Output, progress: Progress) -> Results:
-    with output.claimed(), plan.backend.active():
+    """Into a claimed folder."""
+    with plan.backend.active():
         if finished := _finished(plan, output):
             progress.note(f"{output.folder} is finished already")
             return finished
@@ -132,10 +134,9 @@ def _journal(
         done, steps = len(resumed.history.stages), sum(p.cost.steps for p in resumed.history.phases)
         state = resumed.restore(STATE, method.layout(first_state, done))
         progress.note(f"  resuming after {done} task(s) and {steps} step(s)")
-    else:
-        output.begin(plan.manifest.model_copy(update={"feed": feed}))
+    output.begin(plan.manifest.model_copy(update={"feed": feed}))
     own = out if is_first_host() else None
-    journal = RunJournal(own, output.options, resumed, state, plan.backend, began)
+    journal = RunJournal(own, output.options, output.takeover, resumed, state, plan.backend, began)
     del resumed, state  # The journal lets go of them after the next task.
     with contextlib.closing(journal):
         yield journal
@@ -194,8 +195,7 @@ def _results(plan: Plan, feed: FeedName, history: History, total_parameters: int
     stream, cost, nearest = plan.stream, history.cost, history.nearest_mean_stages
     rows, devices = history.curves, plan.backend.devices
     tallies = [row["reuse"] for row in rows if "reuse" in row]
-    figures = plan.preset.figures_for(plan.given, len(stream.class_order))
-    paper = figures.get(plan.config.optimizer.optimizer)
+    paper = plan.paper_figures.get(plan.config.optimizer.optimizer)
     return Results(
         **dict(summarise(history.stages)),
         nearest_mean=summarise(nearest) if nearest else None,

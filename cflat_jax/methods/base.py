@@ -46,6 +46,8 @@ class Method(abc.ABC):
     options_type: ClassVar[type[Options]] = Options
     wants_pretrained: ClassVar[bool] = False
     """Whether the method builds on the backbone's first weights, rather than replacing them."""
+    needs_rivals: ClassVar[bool] = False
+    """Whether its loss sees only the task's own classes, so that a single one teaches nothing."""
     recipe: ClassVar[dict[str, Any]] = {}
     """Default training options, where the method has its own."""
 

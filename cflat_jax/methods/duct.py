@@ -90,7 +90,7 @@ def _merge(merged: Any, tuned: Any, pretrained: Any, share: float) -> Any:
 class Duct(Method):
     options_type = DuctOptions
     recipe: ClassVar = {"epochs": 15, "lr": 0.1, "weight_decay": 0.0005, "schedule": "constant"}
-    wants_pretrained = True
+    wants_pretrained = needs_rivals = True
 
     def init(self, variables: Variables, key: jax.Array) -> State:
         head = CosineHead.zeros(self.num_classes, self.backbone.feature_size)

@@ -20,6 +20,8 @@ class NewClassesObjective(ClassifierObjective):
 
 
 class Finetune(Method):
+    needs_rivals = True
+
     def init(self, variables: Variables, key: jax.Array) -> Network:
         return Network.of(self, variables)
 

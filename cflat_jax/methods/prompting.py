@@ -69,6 +69,8 @@ def uniform(key: jax.Array, *shape: int) -> jax.Array:
 class Prompting(ViTMethod):
     """It is its own objective."""
 
+    needs_rivals = True
+
     @abc.abstractmethod
     def draw_prompts(self, key: jax.Array) -> Any:
         """The first values of `Weights.prompts`."""

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from cflat_jax.backends.base import Backend, Precision
-from cflat_jax.errors import ExperimentError, did_you_mean
+from cflat_jax.errors import ExperimentError, did_you_mean, trusting
 from cflat_jax.models.own import OwnBackbone, is_own
 from cflat_jax.models.pretrained import resnet as resnet_checkpoints
 from cflat_jax.models.pretrained import vit as vit_checkpoints
-from cflat_jax.models.pretrained.weights_file import WeightsFile, names_checkpoint
+from cflat_jax.models.pretrained.files import names_checkpoint
+from cflat_jax.models.pretrained.weights_file import WeightsFile
 from cflat_jax.models.resnet import RESNETS, ResNet, Stem
 from cflat_jax.models.vit import VITS, ViT
 from cflat_jax.options import Options, PathOrName, or_object
@@ -26,8 +27,8 @@ _KINDS = {"resnet": ResNet, "vit": ViT}
 class BackboneOptions(Options):
     backbone: Annotated[PathOrName, or_object(is_own)]
     """With random weights: resnet8, resnet20, resnet32, resnet18, resnet34, vit-micro, vit-tiny,
-    vit-small, vit-base or vit-large. Pretrained: a Hugging Face name, or a safetensors file or its
-    folder. Default: by method and data."""
+    vit-small, vit-base or vit-large. Pretrained: a Hugging Face NAME or NAME@REVISION, or a
+    safetensors file or its folder. Default: by method and data."""
     stem: Stem | None = None
     """A built-in ResNet's first layers: cifar keeps the resolution, imagenet divides it by 4.
     Default: imagenet for an image size above 64."""
@@ -43,6 +44,8 @@ class Pretrained:
     mean: Any
     std: Any
     """The input normalisation that the checkpoint states, if it does."""
+    doubt: str | None
+    """A warning, if it does not state its architecture."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,14 +94,21 @@ def open_backbone(name: Any) -> BackboneSource:
     mean, std = checkpoint.normalisation()
     if vit_names := vit_checkpoints.naming_of(checkpoint):
         module, variables = vit_checkpoints.load_vit(checkpoint, vit_names)
+        form = f"ViT with {module.depth} blocks and {module.heads} heads"
         if not module.layer_scale:  # Google's ViTs take [-1, 1]; DINOv2 takes ImageNet's scaling.
             mean, std = mean or (0.5,) * 3, std or (0.5,) * 3
     elif resnet_names := resnet_checkpoints.naming_of(checkpoint):
         module, variables = resnet_checkpoints.load_resnet(checkpoint, resnet_names)
+        form = f"ResNet with stages of {module.depths} blocks"
     else:
         raise checkpoint.error("it is no ViT, DINOv2 or ResNet in timm's or transformers' naming")
-    checkpoint.refuse_surplus()
-    return BackboneSource(module, Pretrained(variables, checkpoint.sha256, mean, std))
+    checkpoint.refuse_surplus(module.feature_size)
+    doubt = (
+        f"No config.json says what {name} is. From its tensors it is taken for a plain "
+        f"{form}; a variant with the same tensors would give other features."
+    )
+    doubted = None if checkpoint.names_its_architecture else doubt
+    return BackboneSource(module, Pretrained(variables, checkpoint.sha256, mean, std, doubted))
 
 
 def describe_backbone(module: Backbone) -> dict[str, Any] | None:
@@ -116,10 +126,10 @@ def rebuild_backbone(
     if description is None:
         return OwnBackbone.of(own).sized(image_size)
     fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in description.items()}
-    try:
-        return _KINDS[fields.pop("kind")](**fields, layers=backend.layers)
-    except (KeyError, TypeError) as error:
-        raise ExperimentError(f"The run's architecture is unknown ({error}). Upgrade.") from None
+    with trusting("the architecture in run.json"):
+        module = _KINDS[fields.pop("kind")](**fields, layers=backend.layers)
+        initial_variables.eval_shape(module, jax.random.key(0), image_size)
+    return module
 
 
 @functools.partial(jax.jit, static_argnames=("backbone", "image_size"))

@@ -6,7 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from cflat_jax.errors import ExperimentError
+from cflat_jax.errors import ExperimentError, trusting
+from cflat_jax.paths import user_path
 from cflat_jax.report import formats, plots
 from cflat_jax.report.tables import Table, comparison_tables, run_tables
 from cflat_jax.report.training_plots import training_figures
@@ -27,7 +28,16 @@ img { display: block; max-width: 100%; margin: 2rem auto }
 
 def report(run: str | os.PathLike[str]) -> Path:
     """Writes `report/` into the folder of a finished run or comparison; returns the page's path."""
-    root = Path(run).expanduser()
+    root = user_path(run)
+    with trusting(f"the results and curves in {root}"):
+        files = _files(root)
+    (target := root / "report").mkdir(exist_ok=True)
+    for name, text in files.items():
+        folder.write(target / name, text.encode())
+    return target / "index.html"
+
+
+def _files(root: Path) -> dict[str, str]:
     if (root / Comparison.file_name).exists():
         comparison = Comparison.load(root)
         tables = comparison_tables(comparison)
@@ -43,15 +53,11 @@ def report(run: str | os.PathLike[str]) -> Path:
     figures = [plots.comparison_figure(comparison), plots.matrix_figure(comparison)]
     figures += [plots.sweep_figure(comparison)] if comparison.trials else []
     figures += training_figures({name: curves.read(path) for name, path in folders.items()})
-    files = {
+    return {
         "index.html": _page([*tables, *figures, _settings(comparison)], len(folders) > 1),
         "tables.md": "\n".join(map(formats.markdown, tables)),
         "tables.tex": "\n".join(map(formats.latex, tables)),
     } | {f"{table.name}.csv": formats.comma_separated(table) for table in tables}
-    (target := root / "report").mkdir(exist_ok=True)
-    for name, text in files.items():
-        folder.write(target / name, text.encode())
-    return target / "index.html"
 
 
 def _settings(comparison: Comparison) -> Table:

@@ -3,17 +3,12 @@
 A checkpoint holds no Python objects. Its arrays go back into a tree that the caller provides.
 """
 
-import contextlib
 import dataclasses
-import errno
-import functools
 import json
-import logging
 import os
 import shutil
-import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -21,9 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cflat_jax.errors import ExperimentError
+from cflat_jax.errors import ExperimentError, reason_for
 from cflat_jax.progress import Progress
 from cflat_jax.results import NewerFormat, Record, Saved, Stage
+from cflat_jax.storage import arrays as stored
 from cflat_jax.storage import folder, migrations
 from cflat_jax.training.journal import Cost, Phase
 
@@ -88,68 +84,29 @@ def _to_host(leaf: Any) -> tuple[np.ndarray, _Entry]:
     return array, _Entry(kind=kind, dtype=array.dtype.name, shape=array.shape, crc32=_crc32(array))
 
 
-def _unless_orphaned(hook: Any, unraisable: Any) -> None:
-    """After one read or write has failed, the others end later and would each print a traceback."""
-    if str(unraisable.exc_value) != "Event loop is closed":
-        hook(unraisable)
-
-
-@contextlib.contextmanager
-def _orbax() -> Iterator[Any]:
-    import orbax.checkpoint as ocp  # Slow to import.
-
-    # All arrays are whole on this host, so it waits for no other.
-    this = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=this, active_processes={this})
-    handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
-    logger = logging.getLogger("absl")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)  # It would print tracebacks of errors that we explain.
-    try:
-        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
-            yield checkpointer
-    except Exception:
-        sys.unraisablehook = functools.partial(_unless_orphaned, sys.unraisablehook)
-        raise
-    finally:
-        logger.setLevel(level)
-
-
-def save(out: Path, history: History, trees: Mapping[str, Any]) -> Path:
+def save(out: Path, history: History, trees: Mapping[str, Any], takeover: folder.Takeover) -> Path:
     """Adds a checkpoint, which gets its name only once it is whole and on the disk."""
-    older = folder.checkpoints_in(out)
-    target = out / folder.CHECKPOINTS / f"{int(older[0].name) + 1 if older else 1:06}"
-    partial, entries, arrays = target.with_name(".partial"), dict[str, _Entry](), {}
+    partial, entries, arrays = out / folder.CHECKPOINTS / ".partial", dict[str, _Entry](), {}
     for prefix, tree in trees.items():
         for name, leaf in zip(leaf_names(tree, prefix), jax.tree.leaves(tree), strict=True):
             array, entries[name] = _to_host(leaf)
             if array.size:  # Orbax refuses empty ones.
                 arrays[str(len(entries) - 1)] = array
 
-    with folder.explaining_failure(target):
+    with folder.explaining_failure(partial.parent):
         try:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            _write_arrays(partial / "arrays", arrays)
+            stored.write(partial, arrays)
             _write_index(partial, _Index(history=history, entries=entries))
             for file in filter(Path.is_file, partial.rglob("*")):
                 with file.open("r+b") as stream:
                     os.fsync(stream.fileno())
-            partial.rename(target)
+            takeover.complete()
+            older = folder.checkpoints_in(out)
+            return partial.rename(partial.with_name(f"{int(older[0].name) + 1 if older else 1:06}"))
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-    return target
-
-
-def _write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
-    try:
-        with _orbax() as checkpointer:
-            checkpointer.save(path.absolute(), arrays)
-    except ValueError as error:  # How TensorStore reports the system's errors.
-        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            if os.strerror(code) in str(error):
-                raise OSError(code, os.strerror(code)) from None
-        raise OSError(" ".join(str(error).split())[:200]) from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,12 +143,7 @@ class Checkpoint:
                 raise ValueError(f"{_Index.file_name} has the wrong checksum")
             arrays = {n: np.empty(e.shape, jnp.dtype(e.dtype)) for n, e in index.entries.items()}
             like = {str(at): array for at, array in enumerate(arrays.values()) if array.size}
-            with _orbax() as checkpointer:
-                import orbax.checkpoint as ocp
-
-                found = checkpointer.restore(
-                    path.absolute() / "arrays", args=ocp.args.StandardRestore(like)
-                )
+            found = stored.read(path, like)
             for at, (name, entry) in enumerate(index.entries.items()):
                 arrays[name] = np.asarray(found.get(str(at), arrays[name]))
                 if _crc32(arrays[name]) != entry.crc32:
@@ -199,8 +151,7 @@ class Checkpoint:
         except NewerFormat:
             raise
         except Exception as error:  # Orbax raises bare exceptions.
-            reason = " ".join(str(error).split())[:200].rstrip(".")
-            raise ExperimentError(f"Checkpoint {path} is damaged ({reason}).") from None
+            raise ExperimentError(f"Checkpoint {path} is damaged ({reason_for(error)}).") from None
         if index.format_version == 1 and content["history"]["platform"] == "cpu":
             arrays = migrations.unpacked_caches(arrays)
         kinds = dict.fromkeys(arrays, "jax") | {n: e.kind for n, e in index.entries.items()}

@@ -8,7 +8,6 @@ from typing import Any
 from cflat_jax.errors import ExperimentError
 from cflat_jax.storage import folder
 
-FILE_NAME = "curves.jsonl"
 _FORMAT_VERSION = 1
 _NOT_PLOTTED = ("phase", "epoch", "steps")
 
@@ -26,7 +25,7 @@ def tensorboard_writer() -> Any:
 class Curves:
     def __init__(self, out: Path, rows: Iterable[dict[str, Any]], tensorboard: bool) -> None:
         """Starts over from `rows`, which drops what a killed run wrote after its checkpoint."""
-        self._file, self._board = out / FILE_NAME, None
+        self._file, self._board = out / folder.CURVES_NAME, None
         folder.write(self._file, "".join(map(_line, rows)).encode())
         if tensorboard:
             for stale in out.glob("tensorboard/events.out.tfevents.*"):
@@ -52,7 +51,7 @@ class Curves:
 
 def read(out: Path) -> list[dict[str, Any]]:
     """Nothing, if the results were copied without their curves."""
-    file = out / FILE_NAME
+    file = out / folder.CURVES_NAME
     try:
         lines = file.read_text("utf-8-sig").splitlines() if file.exists() else []
         rows = [json.loads(line) for line in lines if line.strip()]

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
@@ -15,6 +15,7 @@ from cflat_jax.results import Comparison, Results, Saved
 
 PLOT_NAME = "comparison.png"
 CHECKPOINTS = "checkpoints"
+MANIFEST_NAME, REQUEST_NAME, CURVES_NAME = "run.json", "compare.json", "curves.jsonl"
 _RESULTS = (Results.file_name, Comparison.file_name, PLOT_NAME)
 
 
@@ -22,7 +23,7 @@ class OutputOptions(Options):
     resume: bool = False
     """Continue what --out holds, or start afresh if it holds nothing yet."""
     overwrite: bool = False
-    """Replace the results and checkpoints in that folder."""
+    """Replace the results and checkpoints in that folder, once there are new ones."""
     checkpoints: bool = True
     """Save the model, which --resume and `cflat predict` need. Default: on."""
     checkpoint_seconds: NonNegative = 300
@@ -37,14 +38,23 @@ def checkpoints_in(out: Path) -> list[Path]:
     return sorted(found, key=lambda path: -int(path.name))
 
 
-def _work_in(out: Path) -> list[Path]:
-    return [out / name for name in _RESULTS if (out / name).exists()] + checkpoints_in(out)
+def runs_in(out: Path) -> list[Path]:
+    """A comparison's run folders. Runs below any other folder are none of its business."""
+    patterns = ("*/seed-*", "trials/*/seed-*", "controls/*/seed-*")
+    found = (file for p in patterns for file in sorted(out.glob(f"{p}/{MANIFEST_NAME}")))
+    return [file.parent for file in found] if (out / REQUEST_NAME).exists() else []
+
+
+def work_in(out: Path) -> list[Path]:
+    """What it would take training to make again."""
+    own = [out / name for name in _RESULTS if (out / name).exists()] + checkpoints_in(out)
+    return own + [path for run in runs_in(out) for path in work_in(run)]
 
 
 def refuse_if_taken(out: Path, options: OutputOptions) -> None:
     if out.exists() and not out.is_dir():
         raise ExperimentError(f"--out {out} is a file. Choose a folder.")
-    if (work := _work_in(out)) and not (options.overwrite or options.resume):
+    if (work := work_in(out)) and not (options.overwrite or options.resume):
         raise ExperimentError(
             f"{work[0]} already exists. Choose another --out, or pass --resume or --overwrite."
         )
@@ -58,8 +68,30 @@ def remove(checkpoint: Path) -> None:
 
 
 def clear(out: Path) -> None:
-    for path in _work_in(out):
+    """Removes the work, and last of all what describes it."""
+    for path in work_in(out):
         remove(path) if path.is_dir() else path.unlink()
+    for place in (*runs_in(out), out):
+        for name in (CURVES_NAME, MANIFEST_NAME, REQUEST_NAME):
+            (place / name).unlink(missing_ok=True)
+
+
+class Takeover:
+    """Holds back writes that would replace earlier work, until new work is about to be saved."""
+
+    def __init__(self) -> None:
+        self._waiting: list[Callable[[], None]] = []
+
+    def add(self, write: Callable[[], None], waits: bool = False) -> None:
+        """Once one write waits, all later ones do."""
+        if waits or self._waiting:
+            self._waiting.append(write)
+        else:
+            write()
+
+    def complete(self) -> None:
+        while self._waiting:
+            self._waiting.pop(0)()
 
 
 @contextlib.contextmanager

@@ -1,27 +1,56 @@
-"""run.json: what a run is, so that it can be resumed, and its model used without its data."""
+"""run.json and compare.json: what a folder's work is, so that it can be resumed and used."""
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+import pydantic
 
 from cflat_jax.data.feeds import FeedName
+from cflat_jax.data.pixels import FORMAT_1, Depth, Range
 from cflat_jax.errors import ExperimentError
 from cflat_jax.options import flag
 from cflat_jax.results import Saved
+from cflat_jax.storage import folder
 
 # Where things are does not matter: checksums say whether they are the same. The feed is settled
 # apart from its option.
 _FREE = {"data", "data_dir", "image_cache", "feed"}
+_FORMAT_1_READING = {"pixel_range": FORMAT_1, "layout": "classes"}
+_DEFAULTS_CHANGED_SINCE_FORMAT_1 = ("increment", "setting")
 
 
-class Manifest(Saved):
-    file_name = "run.json"
+def changed(out: Path | None, change: str) -> ExperimentError:
+    return ExperimentError(
+        f"The work in {out} was started {change}. Resume it as it was, or choose another --out."
+    )
+
+
+class Description(Saved):
+    format_version: int = 2
+
+    preset: str | None
+    options: dict[str, Any]
+    """Those that were given, with which `--resume` alone starts the work again."""
+    saving: dict[str, Any] = pydantic.Field(default_factory=dict)
+    """Those about checkpoints and TensorBoard."""
+
+    def defaults(self) -> dict[str, Any]:
+        """What the work goes on with, whatever the defaults have become."""
+        raise NotImplementedError
+
+
+class Manifest(Description):
+    """Of a run. With a checkpoint, it is all that the model needs."""
+
+    file_name = folder.MANIFEST_NAME
 
     config: dict[str, Any]
-    options: dict[str, Any]
-    """Those that were given, with which `--resume` alone starts the run again."""
-    preset: str | None
     data_checksum: int
     """Of the class names, and the labels and pixels of the images in use."""
+    pixel_ranges: dict[Depth, Range] = pydantic.Field(default_factory=dict)
+    """The values of black and white, for each depth of image that the data had."""
     weights_sha256: str | None
     architecture: dict[str, Any] | None
     """None for a user's own backbone."""
@@ -31,36 +60,62 @@ class Manifest(Saved):
     feed: FeedName = "host"
     """The one that `--feed` came to."""
 
-    @property
-    def eval_batch_size(self) -> int:
-        """Runs from before that option tested at their training batch size."""
-        return self.config.get("eval_batch_size", self.config["batch_size"])
+    @pydantic.model_validator(mode="after")
+    def _complete(self) -> Self:
+        for name in {"method", "backbone", "precision", "batch_size"} - self.config.keys():
+            raise ValueError(f"its config has no {name}")
+        edges = [0, *(stop for _, _, stop in self.tasks)]
+        in_a_row = [(n, *edges[n : n + 2]) for n in range(len(self.tasks))]
+        if (
+            self.tasks != in_a_row
+            or edges != sorted(set(edges))
+            or edges[-1] != len(self.label_names)
+        ):
+            raise ValueError("its tasks do not share out its label_names")
+        if self.format_version == 1:  # It tested at its training batch size.
+            self.config.update(
+                _FORMAT_1_READING | {"eval_batch_size": self.config["batch_size"]} | self.config
+            )
+        return self
+
+    def defaults(self) -> dict[str, Any]:
+        return self.config
+
+    def binding(self) -> dict[str, Any]:
+        """The options that a resumed run cannot change."""
+        free = _FREE | ({"backbone"} if self.weights_sha256 else set())
+        free |= set() if self.config.get("prompt_choice") == "batch" else {"eval_batch_size"}
+        return {name: value for name, value in self.config.items() if name not in free}
+
+    def refuse_options(self, new: Mapping[str, Any], out: Path | None) -> None:
+        for name, old in self.binding().items():
+            if new.get(name, old) != old:
+                raise changed(out, f"with {flag(name)} {old}, not {new[name]}")
 
     def refuse_changes(self, new: "Manifest", out: Path) -> None:
-        ignored = _FREE | ({"backbone"} if self.weights_sha256 and new.weights_sha256 else set())
-        ignored |= set() if self.config.get("prompt_choice") == "batch" else {"eval_batch_size"}
-        saved = self.config | {"eval_batch_size": self.eval_batch_size}
-        for name, old in saved.items():
-            if name not in ignored and new.config.get(name) != old:
-                change = f"with {flag(name)} {old}, not {new.config.get(name)}"
-                break
-        else:
-            if new.weights_sha256 != self.weights_sha256:
-                change = "from other pretrained weights"
-            elif new.data_checksum != self.data_checksum:
-                change = "on other data: an image, a label or a class has changed"
-            else:
-                return
-        raise ExperimentError(
-            f"The run in {out} was started {change}. Resume it as it was, or choose another --out."
-        )
+        self.refuse_options(new.config, out)
+        if new.weights_sha256 != self.weights_sha256:
+            raise changed(out, "from other pretrained weights")
+        if new.data_checksum != self.data_checksum:
+            raise changed(out, "on other data: an image, a label or a class has changed")
 
 
-class Request(Saved):
-    """What a comparison was asked for."""
+class Request(Description):
+    """Of a comparison. Its options include the comparison's own."""
 
-    file_name = "compare.json"
+    file_name = folder.REQUEST_NAME
 
-    preset: str | None
-    options: dict[str, Any]
-    """As given, with the comparison's own."""
+    settled: dict[str, Any] = pydantic.Field(default_factory=dict)
+    """The defaults with which it began, where they have changed since."""
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        if (request := super().load(path)).format_version > 1:
+            return request
+        runs = folder.runs_in(Path(path))
+        config = Manifest.load(runs[0]).config if runs else {}
+        kept = {name: config[name] for name in _DEFAULTS_CHANGED_SINCE_FORMAT_1 if name in config}
+        return request.model_copy(update={"settled": _FORMAT_1_READING | kept})
+
+    def defaults(self) -> dict[str, Any]:
+        return self.settled

@@ -28,6 +28,7 @@ class RunJournal(Journal):
         self,
         out: Path | None,
         options: folder.OutputOptions,
+        takeover: folder.Takeover,
         resumed: Checkpoint | None,
         state: Any,
         backend: Backend,
@@ -42,10 +43,16 @@ class RunJournal(Journal):
         self.interval = options.checkpoint_seconds if self._out else self.interval
         self._resumed, self._backend = resumed, backend
         self._rows = list(self._history.curves)
-        self._curves = out and Curves(out, self._rows, options.tensorboard)
+        self._curves: Curves | None = None
+        self._takeover = takeover
+        if out is not None:
+            takeover.add(lambda: self._start_curves(out, options.tensorboard))
         self._last_whole = resumed.path if resumed else None
         self._began = began - self._history.wall_seconds
         self._saved_at, self._is_interrupted = time.monotonic(), False
+
+    def _start_curves(self, out: Path, tensorboard: bool) -> None:
+        self._curves = Curves(out, self._rows, tensorboard)
 
     @property
     def history(self) -> History:
@@ -127,7 +134,8 @@ class RunJournal(Journal):
         history = self.history.model_copy(update={"phases": tuple(phase for phase, _ in phases)})
         trees = {STATE: self.state} | {f"phase{n}": carry for n, (_, carry) in enumerate(phases)}
         # One spare remains, in case the newest is damaged later.
-        spare, self._last_whole = self._last_whole, checkpoints.save(self._out, history, trees)
+        spare = self._last_whole
+        self._last_whole = checkpoints.save(self._out, history, trees, self._takeover)
         self._prune(spare)
         self._saved_at = time.monotonic()
         if self._is_interrupted:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import optax
 
-from cflat_jax.backends import Backend
+from cflat_jax.backends.base import Backend, reserved_bytes
 from cflat_jax.data.batches import Batch, Epochs
 from cflat_jax.data.stream import Task
 from cflat_jax.progress import Progress
@@ -146,12 +146,3 @@ class Trainer:
         carry = self._journal.saved_carry(loop.to_saved(fresh))
         state = self._backend.from_saved(carry.optimizer_state, fresh.optimizer_state)
         return carry._replace(optimizer_state=state)
-
-
-def reserved_bytes(program: jax.stages.Compiled) -> int:
-    """What XLA reserves on each device: arguments, results and intermediate values."""
-    sizes: Any = program.memory_analysis()
-    if sizes is None:
-        return 0
-    kept = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return kept + sizes.temp_size_in_bytes

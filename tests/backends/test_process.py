@@ -9,8 +9,8 @@ import sys, jax, numpy as np
 from jax._src import xla_bridge
 
 before = dict(jax.config.values)
-import cflat_jax.cli, cflat_jax.diagnostics, cflat_jax.extend, cflat_jax.linen, cflat_jax.nnx
-import tests.tiny
+import cflat_jax.cli.commands, cflat_jax.diagnostics, cflat_jax.extend, cflat_jax.linen
+import cflat_jax.nnx, tests.tiny
 
 assert not xla_bridge.backends_are_initialized()
 assert "cflat_jax.optim.convolution_layout" not in sys.modules  # It registers a primitive.

@@ -14,7 +14,7 @@ from cflat_jax.data.batches import Batch, Epochs
 from cflat_jax.data.dataset import Split
 from cflat_jax.data.feeds import DeviceFeed, HostFeed
 from cflat_jax.data.pipeline import Pipeline
-from cflat_jax.data.reading import read_through
+from tests.images import read
 
 NOISE = np.random.default_rng(0).integers(0, 256, (12, 8, 8, 3), np.uint8)
 ONE = Devices()
@@ -25,7 +25,7 @@ def feed_of(kind, images, augment="cifar", size=8, devices=ONE, **options):
     pipeline = Pipeline(
         image_size=size, augment=augment, mean=(0.2, 0.4, 0.6), std=(0.1, 0.2, 0.4), **options
     )
-    split, _ = read_through(Split.of(images, np.arange(len(images))), 0, lambda: None)
+    (split,) = read(Split.of(images, np.arange(len(images)))).splits
     return kind(split, pipeline, devices)
 
 

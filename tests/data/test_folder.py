@@ -1,19 +1,17 @@
+"""What a tree of image folders is taken to mean."""
+
 import shutil
-import struct
 import unicodedata
-import zlib
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
-from cflat_jax.data.folder import load_folder
-from cflat_jax.data.image_files import decode
-from cflat_jax.data.reading import read_through
-from cflat_jax.data.sources import SourceOptions, load_dataset
 from cflat_jax.errors import ExperimentError
-from cflat_jax.progress import Progress
-from tests.images import content, write_folder
+from cflat_jax.experiment import run
+from tests.images import content, load, read, write_folder
 
 
 @pytest.fixture
@@ -26,7 +24,7 @@ def test_labels_follow_sorted_names_and_litter_is_ignored(root):
     (root / "test/__MACOSX").mkdir()
     for name in ("train/.DS_Store", "train/class01/._000.png", "train/class01/Thumbs.db"):
         (root / name).write_bytes(b"litter")
-    dataset = load_folder(root)
+    dataset = load(root)
     assert dataset.class_names == ("class00", "class01", "class02")
     assert dataset.train.labels.tolist() == [0, 0, 1, 1, 2, 2]
     with Image.open(root / "train/class01/001.png") as expected:
@@ -36,65 +34,34 @@ def test_labels_follow_sorted_names_and_litter_is_ignored(root):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda root: shutil.rmtree(root / "test"), "no test folder"),
         (lambda root: shutil.rmtree(root / "test/class01"), "'class01' is in .*train but not in"),
         (lambda root: (root / "test/class02/000.png").unlink(), "class02 has no images"),
-        (lambda root: [shutil.rmtree(p) for p in (root / "train").iterdir()], "no class folders"),
+        (
+            lambda root: [shutil.rmtree(p) for p in (root / "train").iterdir()],
+            "train has no images",
+        ),
         (lambda root: (root / "train/class02/001.png").write_text("text"), "class02/001.png"),
     ],
 )
 def test_damage_is_named(root, damage, message):
     damage(root)
     with pytest.raises(ExperimentError, match=message):
-        read_through(load_folder(root).train, 0, lambda: None)
-
-
-@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "I;16"])
-def test_colour_modes_become_rgb(tmp_path, mode):
-    if mode == "I;16":
-        image = Image.fromarray(np.full((2, 3), 102 * 257, np.uint16))
-    else:
-        image = Image.new("RGB", (3, 2), (102, 102, 102)).convert(mode)
-    image.save(tmp_path / "grey.tiff")
-    np.testing.assert_array_equal(decode(tmp_path / "grey.tiff"), np.full((2, 3, 3), 102))
-
-
-def test_exif_rotation_is_applied(tmp_path):
-    pixels, exif = np.arange(18, dtype=np.uint8).reshape(2, 3, 3), Image.Exif()
-    exif[0x0112] = 6  # Orientation: turn clockwise to view.
-    Image.fromarray(pixels).save(tmp_path / "turned.png", exif=exif)
-    np.testing.assert_array_equal(decode(tmp_path / "turned.png"), np.rot90(pixels, -1))
-
-
-def test_transparency_shows_white(tmp_path):
-    Image.fromarray(np.array([[[0, 0, 0, 0], [0, 0, 0, 255]]], np.uint8)).save(tmp_path / "a.png")
-    assert decode(tmp_path / "a.png")[0, :, 0].tolist() == [255, 0]
-
-
-@pytest.mark.parametrize("side", [13_000, 60_000])
-def test_huge_image_is_refused_by_its_header(root, side):
-    file = root / "train/class00/000.png"
-    png = bytearray(file.read_bytes())
-    png[16:24] = struct.pack(">II", side, side)
-    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
-    file.write_bytes(png)
-    with pytest.raises(ExperimentError, match="over 160,000,000 pixels"):
-        decode(file)
+        read(load(root).train)
 
 
 def test_large_splits_stay_on_disk_and_the_checksum_sees_one_pixel(root):
-    split = load_folder(root).train
-    (cached, checksum), streamed = (read_through(split, n, lambda: None) for n in (1152, 1151))
-    assert cached.source is not split.source and streamed[0].source is split.source
-    assert streamed[1] == checksum
+    split = load(root).train
+    cached, streamed = (read(split, cache_bytes=n) for n in (1152, 1151))
+    assert cached.splits[0].source is not split.source is streamed.splits[0].source
+    assert streamed.checksums == cached.checksums
     pixels = split.image(5).copy()
     pixels[0, 0, 0] ^= 1
     Image.fromarray(pixels).save(root / "train/class02/001.png")
-    assert read_through(split, 0, lambda: None)[1] != checksum
+    assert read(split).checksums != cached.checksums
 
 
 def test_folder_as_people_keep_it_reads_like_the_clean_one(root):
-    expected = content(load_folder(root))
+    expected = content(load(root))
     (root / "train/class00/more").mkdir()
     (root / "train/class00/001.png").rename(root / "train/class00/more/copy of 001.PNG")
     (root / "train/class00/more/loop").symlink_to(root / "train/class00")
@@ -103,22 +70,152 @@ def test_folder_as_people_keep_it_reads_like_the_clean_one(root):
         (root / split / "class02").rename(root / split / unicodedata.normalize(form, "éclair"))
     (root / "train").rename(root / "Train")
     (root / "test").rename(root / "VAL")
-    dataset = load_folder(root)
+    dataset = load(root)
     assert content(dataset) == expected and dataset.class_names == ("class00", "class01", "éclair")
 
 
-def test_folder_without_a_split_gets_a_seeded_and_stated_one(tmp_path, capsys):
+def test_folder_without_a_split_gets_a_seeded_and_stated_one(tmp_path):
     root = write_folder(tmp_path, classes=2, train=10) / "train"
     (root / "class00").rename(root / "train")
-    first, again, other = (
-        load_dataset(SourceOptions(data=root, split_seed=seed), Progress()) for seed in (0, 0, 1)
-    )
+    first, again, other = (load(root, split_seed=seed) for seed in (0, 0, 1))
     assert content(first) == content(again) != content(other)
     assert first.test.labels.tolist() == [0, 0, 1, 1]
     assert sorted([*first.train.rows, *first.test.rows]) == list(range(20))
-    assert "20% of each class" in capsys.readouterr().err
+    assert "20% of each class" in first.notes[0]
 
     for file in sorted((root / "class01").iterdir())[1:]:
         file.unlink()
     with pytest.raises(ExperimentError, match="'class01' has one image"):
-        load_dataset(SourceOptions(data=root), Progress())
+        load(root)
+
+
+def plant(root, pattern, classes=("ant", "bee", "cat"), domains=("",), splits=("train", "test")):
+    """Two images in each folder. Their one pixel tells the class, domain, split and number."""
+    for c, d, s, n in np.ndindex(len(classes), len(domains), len(splits), 2):
+        folder = root / pattern.format(c=classes[c], d=domains[d], s=splits[s])
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (1, 1), (c, d, 2 * s + n)).save(folder / f"{c}{s}{n}.png")
+    return root
+
+
+def planted(classes=3, domains=1):
+    """What `content` should give."""
+    numbers = list(np.ndindex(domains, classes, 2))
+    return [[(c, [[[c, d, 2 * s + n]]]) for d, c, n in numbers] for s in (0, 1)]
+
+
+SPELLINGS = [
+    ("train", "test"),
+    ("training_set", "test_set"),
+    ("Training", "Validation"),
+    ("seg_train", "seg_test"),
+    ("trainset", "valset"),
+    ("train data", "test data"),
+    ("train2017", "val2017"),
+    ("train", "dev"),
+]
+
+
+@settings(max_examples=60)
+@given(
+    wrapper=st.sampled_from(["", "archive/", "archive/My data (1)/images/"]),
+    pattern=st.sampled_from(["{s}/{c}", "{s}/{s}/{c}", "{s}/{c}/images", "{c}/{s}"]),
+    splits=st.sampled_from(SPELLINGS),
+    domain_at=st.sampled_from([None, "{d}/", "{d}/images/"]),
+    classes=st.sampled_from([("ant", "bee", "cat"), ("ship", "train", "truck")]),
+)
+def test_any_accepted_layout_gives_the_same_data(
+    tmp_path_factory, wrapper, pattern, splits, domain_at, classes
+):
+    domains = ("art", "real") if domain_at else ("",)
+    root = tmp_path_factory.mktemp("tree")
+    plant(root, wrapper + (domain_at or "") + pattern, classes, domains, splits)
+    dataset = load(root, by_domain=bool(domain_at))
+    assert dataset.class_names == classes and content(dataset) == planted(3, len(domains))
+    assert (dataset.domains.names if dataset.domains else ("",)) == domains
+
+
+@pytest.mark.parametrize("pattern", ["{c}", "archive/{c}", "a/b/c/{c}", "train/{c}"])
+@pytest.mark.parametrize("classes", [("ant", "bee", "cat"), ("cat", "test", "train")])
+def test_wrapped_classes_without_a_split(tmp_path, pattern, classes):
+    dataset = load(plant(tmp_path, pattern, classes))
+    assert dataset.class_names == classes and dataset.was_split and not dataset.domains
+    assert all(label == pixel[0][0][0] for side in content(dataset) for label, pixel in side)
+
+
+@pytest.mark.parametrize("pattern", ["{d}/{c}", "{d}/images/{c}", "{s}/{d}/{c}"])
+def test_tree_with_two_readings(tmp_path, pattern):
+    plant(tmp_path, pattern, domains=("art", "real"))
+    with pytest.raises(ExperimentError, match=r"art, real .* ant, bee, cat.*dil.*--layout classes"):
+        load(tmp_path)
+    assert load(tmp_path, layout="classes").class_names == ("art", "real")
+    for dataset in (load(tmp_path, by_domain=True), load(tmp_path, layout="domains")):
+        assert (dataset.class_names, dataset.domains.names) == (
+            ("ant", "bee", "cat"),
+            ("art", "real"),
+        )
+        for side, domains in zip(content(dataset), dataset.domains[1:], strict=True):
+            assert [pixel[0][0][:2] for _, pixel in side] == [
+                [label, domain] for (label, _), domain in zip(side, domains, strict=True)
+            ]
+            assert len({tuple(pixel[0][0][:2]) for _, pixel in side}) == 6
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [("{s}", "no labels"), ("a/{s}", "no labels"), ("a/{s}/images", "single class, 'images'")],
+)
+def test_splits_without_labels_are_refused(tmp_path, pattern, message):
+    with pytest.raises(ExperimentError, match=message):
+        run(data=plant(tmp_path, pattern))
+
+
+@pytest.mark.parametrize("pattern", ["{s}", "{s}/unknown"])
+def test_unlabelled_test_images_are_left_out_and_said_to_be(tmp_path, pattern):
+    plant(plant(tmp_path, "{s}/{c}", splits=["train"]), pattern, splits=["test"])
+    (tmp_path / "train/ant/photo.HEIC").write_bytes(b"")
+    dataset = load(tmp_path)
+    assert dataset.was_split and dataset.class_names == ("ant", "bee", "cat")
+    assert "6 in test/" in dataset.notes[0] and dataset.notes[1].endswith(": 1 .heic")
+
+
+def test_test_is_preferred_to_validation_and_equals_are_refused(tmp_path):
+    plant(tmp_path, "{s}/{c}", splits=["a_train", "test", "val"])
+    assert content(load(tmp_path)) == planted() and "6 in val/" in load(tmp_path).notes[1]
+    plant(tmp_path, "{s}/{c}", splits=["b_train"])
+    with pytest.raises(ExperimentError, match="both a_train and b_train"):
+        load(tmp_path)
+
+
+def test_letter_case_does_not_matter_in_domains(tmp_path):
+    plant(tmp_path, "{d}/{s}/{c}", domains=("art", "real"))
+    (tmp_path / "real/test/cat").rename(tmp_path / "real/test/Cat")
+    assert content(load(tmp_path)) == planted(domains=2)
+
+
+def test_classes_that_differ_only_in_case_stay_apart(tmp_path):
+    assert load(plant(tmp_path, "{s}/{c}", ("A", "a"))).class_names == ("A", "a")
+
+
+def test_run_says_what_it_understood(tmp_path, capsys):
+    plant(tmp_path, "archive/{s}/{c}", splits=("training_set", "test_set"))
+    results = run(data=tmp_path, method="simplecil", backbone="vit2", image_size=8)
+    said = capsys.readouterr().err
+    assert results.config["setting"] == "cil"
+    assert "data: 3 classes (ant, bee, cat); 6 training and 6 test images" in said
+    assert "archive/test_set/ant/ test" in said
+
+
+def test_single_class_is_an_error(tmp_path):
+    with pytest.raises(ExperimentError, match="has a single class"):
+        run(data=plant(tmp_path, "archive/{c}", ["ant"]))
+
+
+def test_cub_as_distributed(tmp_path):
+    root = plant(tmp_path / "CUB_200_2011", "images/{c}")
+    files = [file.relative_to(root / "images") for file in sorted(root.glob("images/*/*"))]
+    (root / "images.txt").write_text("".join(f"{n} {f}\n" for n, f in enumerate(files, 1)))
+    sides = (f"{n} {1 - int(file.name[1])}\n" for n, file in enumerate(files, 1))
+    (root / "train_test_split.txt").write_text("".join(sides))
+    dataset = load(tmp_path)
+    assert content(dataset) == planted() and "the paper's" in dataset.notes[0]

@@ -15,18 +15,12 @@ import numpy as np
 import pytest
 
 from cflat_jax.data import cifar
-from cflat_jax.data.sources import SourceOptions, load_dataset
 from cflat_jax.errors import ExperimentError
-from cflat_jax.progress import Progress
-from tests.images import content
+from tests.images import content, load
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (7, 32, 32, 3), np.uint8)
 LABELS = np.array([1, 0, 1, 0, 1, 0, 1])
 TRAIN, TEST = slice(5), slice(5, None)
-
-
-def load(data, **options):
-    return load_dataset(SourceOptions(data=data, **options), Progress(enabled=False))
 
 
 def expected(images=IMAGES):
@@ -57,7 +51,11 @@ def test_pixels_in_any_form(images):
 
 @pytest.mark.parametrize(
     ("labels", "names"),
-    [(LABELS[:, None] * 8 + 2, ("2", "10")), (np.array(["ant", "bee"])[LABELS], ("ant", "bee"))],
+    [
+        (LABELS[:, None] * 8 + 2, ("2", "10")),
+        (np.array(["ant", "bee"])[LABELS], ("ant", "bee")),
+        (np.array([b"ant", "éclair".encode()])[LABELS], ("ant", "éclair")),
+    ],
 )
 def test_labels_in_any_form(labels, names):
     dataset = load(keras(labels=labels))
@@ -67,20 +65,27 @@ def test_labels_in_any_form(labels, names):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (keras(IMAGES / 127.5 - 1), "Do not normalise"),
-        (keras(IMAGES * np.nan), "from 0 to 255"),
+        (keras(IMAGES / 127.5 - 1), "from -1 to 1.*--pixel-range"),
+        (keras(IMAGES * np.nan), "not all finite"),
         (keras(IMAGES.reshape(7, -1)), r"shape \(5, 3072\)"),
         (keras(labels=np.eye(2)[LABELS]), "not one-hot"),
+        (([IMAGES[0], IMAGES[1, :9]], [0, 1]), "several shapes"),
+        ((["a.png", "b.png"], [0, 1]), r"shape \(2,\)"),
         (keras(labels=LABELS / 2), "whole numbers"),
         ({"x_train": IMAGES}, "lacks the array y_train"),
         ({"pictures": IMAGES}, "x_train"),
         ({"images": IMAGES, "labels": LABELS, "class_names": ["one"]}, "must index"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_unusable_arrays(data, message):
     with pytest.raises(ExperimentError, match=message):
-        load(data)
+        content(load(data))
+
+
+def test_lists_serve_as_tuples():
+    assert content(load([list(pair) for pair in keras()])) == expected()
+    assert content(load([list(IMAGES), LABELS.tolist()])) == content(load((IMAGES, LABELS)))
 
 
 def test_npz(tmp_path):
@@ -139,7 +144,9 @@ def write(folder, files):
 
 
 def test_idx(tmp_path):
-    assert content(load(write(tmp_path, idx_files()))) == expected(IMAGES[..., [0, 0, 0]])
+    (tmp_path / "MNIST").mkdir()
+    for data in (write(tmp_path / "MNIST/raw", idx_files()), tmp_path):
+        assert content(load(data)) == expected(IMAGES[..., [0, 0, 0]])
 
 
 @pytest.mark.parametrize(
@@ -148,9 +155,10 @@ def test_idx(tmp_path):
         (None, "lacks its t10k-images"),
         (idx(IMAGES[TEST, ..., 0])[:-1], "does not fit"),
         (b"<html>", "no idx file"),
+        (b"\0\0\x08\xff" + b"\xff" * 1020, "255 axes"),
         (struct.pack(">HBB3I", 0, 8, 3, 10**6, 1000, 1000), "beyond its limit"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_damaged_idx(tmp_path, data, message):
     with pytest.raises(ExperimentError, match=message):
@@ -225,6 +233,16 @@ def test_array_as_python_2_pickled_it():
 
 
 @pytest.mark.parametrize(
+    ("pickled", "message"),
+    [(b"\x80\x04}r\xff\xff\xff\x7f.", "more objects"), (b"\x80\x05\x96" + b"\1" * 8, "remain")],
+    ids=["memo", "length"],
+)
+def test_pickle_cannot_claim_memory_that_it_does_not_fill(pickled, message):
+    with pytest.raises(ValueError, match=message):
+        cifar.load_dictionary(pickled)
+
+
+@pytest.mark.parametrize(
     ("data", "message"), [(None, "'test.bin' is missing"), (b"1", "truncated")]
 )
 def test_damaged_cifar(tmp_path, data, message):
@@ -247,9 +265,9 @@ def test_download_is_checked_and_happens_once(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/cifar-100-binary.tar.gz"
-        release = cifar.Release(url, len(archive), hashlib.sha256(archive).hexdigest(), ())
+        release = cifar.Release(url, hashlib.sha256(archive).hexdigest(), ())
         monkeypatch.setitem(cifar.RELEASES, "cifar100", release)
-        for message in ("wrong checksum", "503"):
+        for message in ("does not match", "503"):
             with pytest.raises(ExperimentError, match=message):
                 load("cifar100", data_dir=tmp_path)
             assert not any(tmp_path.iterdir())

@@ -33,7 +33,7 @@ def test_stream_relabels_sorts_and_takes_the_first_images():
     stream = build_stream(dataset, options)
     assert stream.class_order == (68, 56, 78)
     assert stream.class_names == ("name68", "name56", "name78")
-    assert [stream.train.image(i) for i in range(6)] == [68, 168, 56, 156, 78, 178]
+    assert [stream.train.values(i) for i in range(6)] == [68, 168, 56, 156, 78, 178]
     assert stream.train.labels.tolist() == [0, 0, 1, 1, 2, 2]
     assert stream.test.labels.tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2]
 

@@ -1,11 +1,13 @@
 import re
 
+import numpy as np
 import pytest
 
 from cflat_jax.cli import main
+from cflat_jax.data.dataset import Dataset, Split
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment import run
-from cflat_jax.experiment.presets import Preset, built_in_presets, load_preset, override
+from cflat_jax.experiment.presets import PaperData, Preset, built_in_presets, load_preset, override
 from tests.images import write_folder
 
 
@@ -52,15 +54,22 @@ def test_tables_1_and_4(name, settings, figures):
 def test_papers_figures_are_only_for_the_papers_experiment():
     preset = load_preset("cifar100-l2p")
     assert preset.options["prompt_choice"] == "batch"
-    assert preset.figures_for({"data": "mine", "seed": 3, "optimizer": "sam", "epochs": 5}, 100)
-    assert not preset.figures_for({"epochs": 4}, 100)
-    assert not preset.figures_for({"max_classes": 100}, 100)
-    assert not preset.figures_for({}, 10)
+
+    def data(sizes=(50_000, 10_000), name="aquarium_fish", **more):
+        splits = (Split.of([], np.arange(size) % 100) for size in sizes)
+        return Dataset((name, *map(str, range(99))), *splits, **more)
+
+    assert preset.figures_for({"data": "mine", "seed": 3, "optimizer": "sam", "epochs": 5}, data())
+    assert not preset.figures_for({"epochs": 4}, data())
+    assert not preset.figures_for({"max_classes": 100}, data())
+    for other in (data(sizes=(5000, 1000)), data(name="n01532829"), data(was_split=True)):
+        assert not preset.figures_for({}, other)
 
 
 def test_summary_prints_the_papers_figure(domains, tmp_path, monkeypatch, capsys):
     options = {"method": "simplecil", "backbone": "vit-micro", "image_size": 8}
-    toy = Preset("toy", options, classes=2, figures={"turbo": [12.34, 5.6]})
+    data = PaperData(2, [len([*domains.glob(f"*/{s}/*/*")]) for s in ("train", "test")])
+    toy = Preset("toy", options, data=data, figures={"turbo": [12.34, 5.6]})
     monkeypatch.setattr("cflat_jax.experiment.plan.load_preset", lambda _: toy)
     assert main(["run", "--preset", "toy", "--data", str(domains), "--out", str(tmp_path)]) == 0
     assert "paper's figures for turbo: Avg 12.34, Last 5.60" in capsys.readouterr().out

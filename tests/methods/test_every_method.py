@@ -93,7 +93,8 @@ def test_learns_late_tasks_too(watch, case):
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case != "memo-resnet"])
-def test_one_class_tasks_stay_finite(watch, case):
+def test_one_class_tasks_stay_finite(watch, case, monkeypatch):
+    monkeypatch.setattr(METHODS[case], "needs_rivals", False)  # Saved runs may have such tasks.
     tasks = (Task(0, 0, 1), Task(1, 1, 3), Task(2, 3, 4), Task(3, 4, 12), Task(4, 12, 16))
     state = watch(case, tasks, epochs=1).states[-1]
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
@@ -213,8 +214,8 @@ def test_run_stopped_within_a_task_resumes_to_the_same_bits(watch, case, tmp_pat
         steps.append(len(journal.history.stages))
         return steps.count(stop_task) == (25 if case == "duct" else 4)
 
-    def save_then_stop(out, history, trees):
-        path = save(out, history, trees)
+    def save_then_stop(out, history, *rest):
+        path = save(out, history, *rest)
         if (len(history.stages), len(history.phases)) == (stop_task, stop_phases):
             raise KeyboardInterrupt
         return path

@@ -1,11 +1,10 @@
 """Records what a release stores and offers, for the tests beside this file.
 
-    cd CHECKOUT_OF_THE_RELEASE && PYTHONPATH=. python PATH/TO/record.py NAME
+    python -m tests.release.record NAME   # in a checkout of that release
 
 It writes NAME.tar.xz and NAME.json here. The networks are tiny, and start from random weights.
 """
 
-import argparse
 import contextlib
 import importlib
 import inspect
@@ -19,7 +18,8 @@ from unittest import mock
 
 import numpy as np
 
-from cflat_jax import cli, experiment
+from cflat_jax import experiment
+from cflat_jax.cli.parser import FIELDS, build_parser, subparsers
 from cflat_jax.models.backbones import BUILT_IN
 from cflat_jax.models.resnet import ResNet
 from cflat_jax.models.vit import ViT
@@ -71,10 +71,9 @@ def surface():
                 home = getattr(code, "__module__", None) or ""
                 if member[0] != "_" and inspect.isroutine(code) and home.startswith("cflat_jax"):
                     offered[f"{name}.{member}"] = {"parameters": signature(code)}
-    (commands,) = (a for a in cli._parser()._actions if isinstance(a, argparse._SubParsersAction))
-    for command, parser in commands.choices.items():
+    for command, parser in subparsers(build_parser()).items():
         for action in parser._actions:
-            field = cli._FIELDS.get(action.dest)
+            field = FIELDS.get(action.dest)
             default = None if field is None or field.is_required() else repr(field.default)
             choices = action.metavar[1:-1].split(",") if "{" in (action.metavar or "") else []
             for word in action.option_strings or [action.dest]:
@@ -96,8 +95,8 @@ def write_data():
 def interrupt(out, options, steps):
     save = checkpoints.save
 
-    def save_then_stop(out, history, trees):
-        path = save(out, history, trees)
+    def save_then_stop(out, history, *rest):
+        path = save(out, history, *rest)
         if len(history.stages) == 1 and [phase.cost.steps for phase in history.phases] == steps:
             raise KeyboardInterrupt
         return path

@@ -1,11 +1,13 @@
 """What commit 248cf8f stored still predicts, resumes and reports. record.py made the archive."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from cflat_jax.experiment import Comparison, Results, compare, predict, report, run
 from cflat_jax.models.backbones import BUILT_IN
@@ -58,7 +60,34 @@ def test_comparison_opens_whole_and_gains_a_seed():
     saved = json.loads(Path("comparison/comparison.json").read_text())
     assert_holds(old.model_dump(mode="json"), saved)
     new = compare(out="comparison", resume=True, optimizers="vanilla", seeds=2, progress=False)
-    assert new.runs["vanilla"][0] == old.runs["vanilla"][0] and len(new.runs["vanilla"]) == 2
+    for name, (first, _) in new.runs.items():
+        assert [first] == old.runs.pop(name)
+    assert not old.runs
+
+
+def test_old_run_scales_pixels_as_it_was_trained():
+    """It kept the high byte of a deep file, whatever the values."""
+    images, files = np.load("data.npz")["x_test"][..., 0], []
+    for index, image in enumerate(images):
+        Image.fromarray(image.astype(np.uint16) << 4).save(file := f"{index}.png")
+        files.append(file)
+    dimmed, clean = (predict("finished/icarl", pixels) for pixels in (images >> 4, images))
+    assert predict("finished/icarl", files) == dimmed != clean
+    assert predict("finished/icarl", files, pixel_range=(0, 255 << 4)) == clean
+
+
+@pytest.mark.parametrize("name", ["lr[0.1]", "a\\b"])
+def test_run_that_was_saved_under_an_odd_name_opens(name):
+    """The files are put where that release left them."""
+    out = Path("finished/icarl").rename(name)
+    (arrays,) = out.glob("checkpoints/*/arrays")
+    (arrays / "manifest.ocdbt").unlink()
+    shutil.rmtree(arrays / "d")
+    if "\\" in name:
+        astray = "a/b/checkpoints/.partial/arrays.orbax-checkpoint-tmp/ocdbt.process_0"
+        shutil.move(arrays / "ocdbt.process_0", astray)
+    expected = json.loads(Path("predictions.json").read_text())["icarl"]
+    assert predict(out, np.load("data.npz")["x_test"]) == expected
 
 
 @pytest.mark.parametrize(

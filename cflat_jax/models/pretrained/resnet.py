@@ -6,6 +6,7 @@ import flax.traverse_util
 import jax
 import jax.numpy as jnp
 
+from cflat_jax.models.pretrained.settings import ResNetSettings
 from cflat_jax.models.pretrained.weights_file import WeightsFile
 from cflat_jax.models.resnet import ResNet
 
@@ -53,20 +54,9 @@ def naming_of(checkpoint: WeightsFile) -> Naming | None:
 
 
 def _architecture(checkpoint: WeightsFile, names: Naming) -> ResNet:
-    config = checkpoint.config
-    # These change the computation without changing any tensor's name or shape.
-    expected = {
-        "downsample_in_first_stage": False,
-        "downsample_in_bottleneck": False,
-        "hidden_act": "relu",
-    }
-    for setting, value in expected.items():
-        if config.get(setting, value) != value:
-            raise checkpoint.error(f"a ResNet with {setting} = {config[setting]} is not supported")
+    settings = checkpoint.settings(ResNetSettings)
     stages = checkpoint.count(names.stage.split("{")[0]) - names.counts_from
-    depths = config.get("depths") or [
-        checkpoint.count(names.stage_prefix(s)) for s in range(stages)
-    ]
+    depths = tuple(checkpoint.count(names.stage_prefix(stage)) for stage in range(stages))
     bottleneck = names.name_of(("block0_0", "conv3")) + ".weight" in checkpoint.tensors
 
     def kernel_shape(*path: str) -> tuple[int, ...]:
@@ -75,9 +65,9 @@ def _architecture(checkpoint: WeightsFile, names: Naming) -> ResNet:
     last = "conv3" if bottleneck else "conv2"
     widths = tuple(kernel_shape(f"block{stage}_0", last)[0] for stage in range(len(depths)))
     has_large_stem = kernel_shape("stem_conv")[-1] == 7
-    return ResNet(
-        tuple(depths), widths, True, "imagenet" if has_large_stem else "cifar", bottleneck
-    )
+    kind = "bottleneck" if bottleneck else "basic"
+    checkpoint.refuse_other(settings, depths=depths, hidden_sizes=widths, layer_type=kind)
+    return ResNet(depths, widths, True, "imagenet" if has_large_stem else "cifar", bottleneck)
 
 
 def load_resnet(checkpoint: WeightsFile, names: Naming) -> tuple[ResNet, dict[str, Any]]:

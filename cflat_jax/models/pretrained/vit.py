@@ -1,10 +1,11 @@
 """ViT and DINOv2 checkpoints."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from cflat_jax.models.pretrained.settings import ViTSettings
 from cflat_jax.models.pretrained.weights_file import WeightsFile
 from cflat_jax.models.vit import VITS, ViT
 
@@ -61,10 +62,6 @@ TRANSFORMERS = Naming(
 DINOV2 = TRANSFORMERS._replace(
     norm1="norm1", norm2="norm2", fc1="mlp.fc1", fc2="mlp.fc2", epsilon=1e-6
 )
-_GELUS: dict[str, Literal["erf", "tanh"]] = {
-    "gelu": "erf",
-    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_tanh"), "tanh"),
-}
 
 
 def naming_of(checkpoint: WeightsFile) -> Naming | None:
@@ -76,27 +73,31 @@ def naming_of(checkpoint: WeightsFile) -> Naming | None:
 
 
 def _architecture(checkpoint: WeightsFile, names: Naming) -> ViT:
-    config = checkpoint.config | checkpoint.config.get("model_args", {})
+    settings = checkpoint.settings(ViTSettings)
     width, _, patch_size, _ = checkpoint.shape(f"{names.projection}.weight", 4)
+    depth = checkpoint.count(names.blocks)
+    mlp_size = checkpoint.shape(f"{names.blocks}0.{names.fc1}.weight", 2)[0]
+    checkpoint.refuse_other(
+        settings, hidden_size=width, patch_size=patch_size, num_hidden_layers=depth
+    )
+    if settings.model_type != "dinov2":  # Whose configs may hold one that is not read.
+        checkpoint.refuse_other(settings, intermediate_size=mlp_size)
     # No tensor's shape reveals the number of heads.
-    standard = {vit.width: vit.heads for vit in VITS.values()}.get(width)
-    heads = config.get("num_attention_heads", config.get("num_heads", standard))
-    if not isinstance(heads, int) or heads < 1 or width % heads:
+    heads = settings.num_attention_heads or {v.width: v.heads for v in VITS.values()}.get(width)
+    if not heads or width % heads:
         raise checkpoint.error(
             f"state num_attention_heads, a divisor of the width {width}, in a config.json beside it"
         )
-    activation = config.get("hidden_act", config.get("act_layer", "gelu"))
-    if activation not in _GELUS:
-        raise checkpoint.error(f"its activation {activation} is not a GELU")
+    has_scales = any(key.endswith(names.scale.format(1)) for key in checkpoint.tensors)
     return ViT(
         width=width,
-        depth=config.get("num_hidden_layers", checkpoint.count(names.blocks)),
+        depth=depth,
         heads=heads,
-        mlp_size=checkpoint.shape(f"{names.blocks}0.{names.fc1}.weight", 2)[0],
+        mlp_size=mlp_size,
         patch_size=patch_size,
-        epsilon=config.get("layer_norm_eps", names.epsilon),
-        gelu=_GELUS[activation],
-        layer_scale=any(key.endswith(names.scale.format(1)) for key in checkpoint.tensors),
+        epsilon=settings.layer_norm_eps or names.epsilon,
+        gelu="erf" if settings.hidden_act == "gelu" else "tanh",
+        layer_scale=has_scales or settings.model_type == "dinov2",
     )
 
 

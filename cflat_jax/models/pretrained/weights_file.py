@@ -1,50 +1,72 @@
-"""Finds a safetensors checkpoint, and hands out its tensors strictly."""
+"""Reads a safetensors checkpoint, and hands out its settings and tensors strictly."""
 
-import contextlib
 import dataclasses
 import hashlib
 import json
 import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+import jax.numpy as jnp
 import numpy as np
+import pydantic
 import safetensors
 
 from cflat_jax.errors import ExperimentError
+from cflat_jax.models.pretrained.files import locate
+from cflat_jax.models.pretrained.settings import in_transformers_words
 
-_WEIGHTS = "model.safetensors"
-_SETTINGS = ("config.json", "preprocessor_config.json")
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+Settings = TypeVar("Settings", bound=pydantic.BaseModel)
+# From DataParallel, torch.compile, wrapping modules, and transformers' classifiers.
+_PREFIXES = re.compile(r"^((module|_orig_mod|model|timm_model|backbone|vit|dinov2|resnet)\.)+")
+_RESNET_HEAD = re.compile(r"(fc|classifier\.1)\.weight")
 # Classifiers, and what only pretraining used. Every other tensor has to be taken.
 _UNUSED = re.compile(r"^(head|fc|classifier|pooler)\.|(num_batches_tracked|mask_token)$")
-
-
-def names_checkpoint(name: str) -> bool:
-    return "/" in name or name.endswith(".safetensors") or Path(name).exists()
 
 
 @dataclasses.dataclass
 class WeightsFile:
     name: str
     tensors: dict[str, np.ndarray]
-    """Those not yet taken, without the prefix that transformers gives a classifier's backbone."""
+    """Those not yet taken, without the prefixes that wrappers give them."""
     config: dict[str, Any]
     preprocessing: dict[str, Any]
     sha256: str
+    """Of the file; or, for shards, of their digests in a row."""
 
     @classmethod
     def open(cls, name: str) -> Self:
-        """Reads a file, a folder or a Hugging Face repository, with the settings beside it."""
-        file = _locate(name)
-        tensors = {
-            re.sub(r"^(vit|dinov2|resnet)\.", "", key): value for key, value in _read(file).items()
-        }
-        config, preprocessing = (_read_json(file.with_name(part)) for part in _SETTINGS)
-        with file.open("rb") as stream:
-            digest = hashlib.file_digest(stream, "sha256").hexdigest()
-        return cls(name, tensors, config, preprocessing, digest)
+        shards, config, preprocessing = locate(name)
+        tensors, digests = dict[str, np.ndarray](), []
+        for shard in shards:
+            for key, tensor in _read(shard).items():
+                if tensors.setdefault(short := _PREFIXES.sub("", key), tensor) is not tensor:
+                    raise ExperimentError(f"--backbone {name} has two tensors {short}. Keep one.")
+            with shard.open("rb") as stream:
+                digests.append(hashlib.file_digest(stream, "sha256").digest())
+        digest = digests[0] if len(shards) == 1 else hashlib.sha256(b"".join(digests)).digest()
+        return cls(name, tensors, config, preprocessing, digest.hex())
+
+    @property
+    def names_its_architecture(self) -> bool:
+        return bool(self.config.keys() & {"architecture", "model_type"})
+
+    def settings(self, kind: type[Settings]) -> Settings:
+        try:
+            stated = in_transformers_words(self.config)
+            return kind.model_validate(stated)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            name, remedy = problem["loc"][0], problem["msg"].replace("Input should", "it has to")
+            raise self.error(f"its config has {name} = {stated[str(name)]}, but {remedy}") from None
+        except ValueError as error:
+            raise self.error(str(error)) from None
+
+    def refuse_other(self, settings: pydantic.BaseModel, **found: Any) -> None:
+        """`found` is what the tensors show."""
+        for name, value in found.items():
+            if (stated := getattr(settings, name)) not in (None, value):
+                raise self.error(f"its config has {name} = {stated}, but its tensors show {value}")
 
     def error(self, problem: str) -> ExperimentError:
         return ExperimentError(f"Cannot load --backbone {self.name}: {problem}.")
@@ -64,6 +86,8 @@ class WeightsFile:
     def take(self, key: str, *shape: int) -> np.ndarray:
         if (found := self.shape(key, len(shape))) != shape:
             raise self.error(f"tensor {key} has shape {found} instead of {shape}")
+        if not jnp.issubdtype(kind := self.tensors[key].dtype, jnp.floating) or kind.itemsize < 2:
+            raise self.error(f"tensor {key} is quantised to {kind}")
         tensor = self.tensors.pop(key).astype(np.float32, copy=False)
         if not np.isfinite(tensor).all():
             raise self.error(f"tensor {key} is not finite")
@@ -72,7 +96,12 @@ class WeightsFile:
     def take_norm(self, key: str, size: int) -> dict[str, np.ndarray]:
         return {"scale": self.take(f"{key}.weight", size), "bias": self.take(f"{key}.bias", size)}
 
-    def refuse_surplus(self) -> None:
+    def refuse_surplus(self, feature_size: int) -> None:
+        for key in filter(_RESNET_HEAD.fullmatch, self.tensors):
+            if self.tensors[key].shape[1:] != (feature_size,):
+                raise self.error(
+                    f"its {key} is not for {feature_size} features: a stage is lacking"
+                )
         if surplus := sorted(key for key in self.tensors if not _UNUSED.search(key)):
             more = f" (and {len(surplus) - 1} more)" if len(surplus) > 1 else ""
             raise self.error(f"tensor {surplus[0]}{more} has no place in this architecture")
@@ -84,41 +113,6 @@ class WeightsFile:
         timm = self.config.get("pretrained_cfg", {})
         mean, std = (self.preprocessing.get(f"image_{k}", timm.get(k)) for k in ("mean", "std"))
         return mean, std
-
-
-def _locate(name: str) -> Path:
-    path = Path(name).expanduser()
-    if path.suffix in _PICKLE_SUFFIXES:
-        raise ExperimentError(f"{name} is a pickle, which can run code. Convert it to safetensors.")
-    if path.is_dir():
-        files = [path / _WEIGHTS] if (path / _WEIGHTS).exists() else [*path.glob("*.safetensors")]
-        if len(files) != 1:
-            raise ExperimentError(f"{path} has no {_WEIGHTS}. Give --backbone the file itself.")
-        return files[0]
-    if path.is_file():
-        return path
-    if not _HUB_NAME.fullmatch(name) or path.suffix == ".safetensors":
-        raise ExperimentError(f"--backbone {name} does not exist. Check the path.")
-    return _download(name)
-
-
-def _download(repository: str) -> Path:
-    """Falls back on the local cache when the hub is out of reach or HF_HUB_OFFLINE is set."""
-    import huggingface_hub  # Slow to import.
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        file = huggingface_hub.hf_hub_download(repository, _WEIGHTS)
-        for part in _SETTINGS:
-            with contextlib.suppress(EntryNotFoundError):  # timm has no preprocessor file.
-                huggingface_hub.hf_hub_download(repository, part)
-    except Exception as error:  # The hub's errors and its HTTP client's share no narrower base.
-        raise ExperimentError(
-            f"--backbone {repository} is no local path, and its {_WEIGHTS} could not be fetched "
-            f"from Hugging Face ({type(error).__name__}). Check the name and the connection, or "
-            "give a local file."
-        ) from None
-    return Path(file)
 
 
 def _read(file: Path) -> dict[str, np.ndarray]:
@@ -143,13 +137,3 @@ def _truncation(file: Path) -> str | None:
             return f"it is truncated within tensor {min(e for e in ends if e[0] > available)[1]}"
         except (ValueError, LookupError, TypeError, AttributeError):
             return None
-
-
-def _read_json(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes()) if file.exists() else {}
-    except ValueError as error:
-        raise ExperimentError(f"Cannot read {file}: {error}.") from None
-    if not isinstance(content, dict):
-        raise ExperimentError(f"Cannot read {file}: it does not hold a JSON object.")
-    return content

@@ -1,0 +1,95 @@
+"""What each command does and prints."""
+
+import shlex
+import time
+from pathlib import Path
+from typing import Any
+
+import rich.console
+
+from cflat_jax.backends.cpu import keep_scratch_memory
+from cflat_jax.backends.devices import ClusterOptions, connect, is_first_host
+from cflat_jax.cli.parser import parse
+from cflat_jax.data.tree import Tree, readable
+from cflat_jax.errors import ExperimentError
+from cflat_jax.experiment import compare, predict, report, run
+from cflat_jax.experiment.config import check_group
+from cflat_jax.experiment.presets import built_in_presets, load_preset
+from cflat_jax.options import flag
+from cflat_jax.paths import user_path
+from cflat_jax.progress import Progress
+from cflat_jax.report.formats import terminal
+from cflat_jax.report.tables import comparison_tables, run_tables
+from cflat_jax.storage.manifest import Manifest, Request
+
+
+def _presets(name: str | None) -> str:
+    if name is None:
+        lines = [f"{preset.name:<39}{preset.description}" for preset in built_in_presets()]
+        return "\n".join([*lines, "", "`cflat presets NAME` shows where each value comes from."])
+    preset = load_preset(name)
+    lines = [preset.description or preset.name, ""]
+    for option, value in sorted(preset.options.items()):
+        text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        lines.append(f"{preset.origins[option]:<10} {flag(option)} {text}")
+    for optimizer, (avg, last) in preset.figures.items():
+        lines.append(f"The paper's figures for {optimizer}: Avg {avg:.2f}, Last {last:.2f}")
+    return "\n".join(lines)
+
+
+def _predictions(run: str, images: list[str], **options: Any) -> str:
+    files = []
+    for place in images:
+        if not user_path(place).is_dir():
+            files.append(place)
+            continue
+        if not (tree := Tree.of(user_path(place))).images:
+            raise ExperimentError("; ".join([f"{place} has no images", *tree.notes()]) + ".")
+        for note in tree.notes():
+            Progress().note(f"note: {note}")
+        files += [path for _, path in tree.images]
+    names = predict(run, files, progress=True, **options)
+    return "\n".join(f"{readable(file)}\t{name}" for file, name in zip(files, names, strict=True))
+
+
+def _written_at(file: Path) -> tuple[int, int] | None:
+    return (file.stat().st_ino, file.stat().st_mtime_ns) if file.is_file() else None
+
+
+def _train(command: str, options: dict[str, Any], argv: list[str]) -> None:
+    if options.get("resume") and not options.get("out"):
+        raise ExperimentError("--resume needs --out, the folder to continue.")
+    if not (out := options.pop("out", None)):
+        argv = [*argv, "--out", out := time.strftime(f"runs/{command}-%Y%m%d-%H%M%S")]
+    description = user_path(out) / (Manifest if command == "run" else Request).file_name
+    before, progress = _written_at(description), not options.pop("quiet", False)
+    try:
+        connect(check_group(ClusterOptions, options))
+        keep_scratch_memory()
+        options = {k: v for k, v in options.items() if k not in ClusterOptions.model_fields}
+        if command == "run":
+            summary = run_tables(run(out=out, progress=progress, **options))
+        else:
+            summary = comparison_tables(compare(out=out, progress=progress, **options))
+    except KeyboardInterrupt:
+        # Until then the folder holds nothing of this experiment, and perhaps another.
+        if _written_at(description) != before:
+            argv = [*(word for word in argv if word not in ("--overwrite", "--resume")), "--resume"]
+        raise KeyboardInterrupt(f". To go on: cflat {shlex.join(argv)}") from None
+    if is_first_host():
+        rich.console.Console(markup=False, emoji=False, highlight=False).print(
+            *map(terminal, summary)
+        )
+        print(f"Saved in {readable(out)}")
+
+
+def execute(argv: list[str]) -> None:
+    command, options = parse(argv)
+    if command == "presets":
+        print(_presets(**options))
+    elif command == "predict":
+        print(_predictions(**options))
+    elif command == "report":
+        print(readable(str(report(**options))))
+    else:
+        _train(command, options, argv)

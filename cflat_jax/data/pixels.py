@@ -1,0 +1,158 @@
+"""The one rule that turns stored values into 8-bit RGB. It is settled once for a data set."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import numpy as np
+import pydantic
+from PIL import Image
+
+from cflat_jax.errors import ExperimentError
+
+Depth = Literal["8-bit", "integer", "floating-point"]
+Range = tuple[float, float]
+FORMAT_1 = "format-1"
+_BYTE: Range = (0, 255)
+# The usual values of white. Where a typical image peaks below the second number, the data is more
+# likely on a scale of its own: 12-bit data would be nearly black as 16-bit.
+_WHITES = {1: 1 / 32, 255: 8, 65535: 2**14}
+_OVERSHOOT = 0.01
+"""Resizing and rounding leave values this far outside a range."""
+_STRAY_SHARE = 0.05
+
+
+def _parse_range(value: Any, handler: pydantic.ValidatorFunctionWrapHandler) -> Any:
+    try:
+        parsed = handler(value.split(",") if isinstance(value, str) and "," in value else value)
+        if parsed == FORMAT_1 or parsed[0] < parsed[1]:
+            return parsed
+    except pydantic.ValidationError:
+        pass
+    raise ValueError("it should be two rising numbers, LOW,HIGH")
+
+
+PixelRange = Annotated[Range | Literal["format-1"], pydantic.WrapValidator(_parse_range)]
+
+
+class Decoded(np.ndarray):
+    """Marks values that Pillow decoded, which runs of format 1 scaled unlike arrays."""
+
+
+def depth_of(values: np.ndarray) -> Depth:
+    if values.dtype == np.uint8:
+        return "8-bit"
+    return "floating-point" if values.dtype.kind == "f" else "integer"
+
+
+class Extent(NamedTuple):
+    """Of one image's values, without its alpha channel."""
+
+    depth: Depth
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Self:
+        colours = values[..., :3]
+        return cls(depth_of(values), float(colours.min()), float(colours.max()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    ranges: dict[Depth, Range] = dataclasses.field(default_factory=dict)
+    """The values of black and white for each depth. Without an entry, they are 0 and 255."""
+
+    def rgb(self, values: np.ndarray) -> np.ndarray:
+        """(H, W, 1, 3 or 4) to uint8 (H, W, 3)."""
+        image = np.asarray(self._levels(values))
+        if image.shape[2] == 4:  # Or a black drawing on nothing would turn all black.
+            white = Image.new("RGBA", image.shape[1::-1], "white")
+            return np.asarray(Image.alpha_composite(white, Image.fromarray(image)).convert("RGB"))
+        return image if image.shape[2] == 3 else image.repeat(3, 2)
+
+    def keeps_values(self, extents: Iterable[Extent]) -> bool:
+        is_plain = all(span == _BYTE for span in self.ranges.values())
+        return is_plain and all(extent.depth == "8-bit" for extent in extents)
+
+    def _levels(self, values: np.ndarray) -> np.ndarray:
+        low, high = span = self.ranges.get(depth_of(values), _BYTE)
+        if values.dtype == np.uint8 and span == _BYTE:
+            return values
+        return _as_bytes(np.round((values.astype(np.float64) - low) * (255 / (high - low))))
+
+
+class _Format1Scale(Scale):
+    """How runs of format 1 were trained: each image by itself, and files by Pillow's rules."""
+
+    def _levels(self, values: np.ndarray) -> np.ndarray:
+        if values.dtype == np.uint8:
+            return values
+        is_float = values.dtype.kind == "f"
+        if isinstance(values, Decoded):
+            return _as_bytes(values if is_float else values >> 8)
+        white = 65535 if values.dtype == np.uint16 else 1 if is_float and values.max() <= 1 else 255
+        return _as_bytes(np.round(values.astype(np.float32) * (255 / white)))
+
+
+def _as_bytes(levels: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(levels).clip(0, 255).astype(np.uint8)
+
+
+def settle(
+    extents: Iterable[Extent], given: Any = None, known: dict[Depth, Range] | None = None
+) -> Scale:
+    """The scale of these images. `given` is --pixel-range, and `known` what training settled."""
+    if given == FORMAT_1:
+        return _Format1Scale()
+    spans, ranges = dict[Depth, list[Range]](), dict(known or {})
+    for depth, low, high in extents:
+        spans.setdefault(depth, []).append((low, high))
+    # An 8-bit image beside deeper ones has been scaled by whoever saved it.
+    stated = (spans.keys() | ranges.keys()) - {"8-bit"} or {"8-bit"}
+    for depth, found in spans.items():
+        lows, highs = np.transpose(found)
+        if given and depth in stated:
+            ranges[depth] = given
+        elif depth == "8-bit":
+            ranges.setdefault(depth, _BYTE)
+        elif depth not in ranges:
+            ranges[depth] = 0, _white(depth, lows, highs)
+        elif not _holds(ranges[depth][1], lows, highs).all():
+            black, white = ranges[depth]
+            raise _unclear(depth, lows, highs, f"the run took {black:g} to {white:g}")
+    return Scale(ranges)
+
+
+def is_nearly_black(extents: Iterable[Extent], scale: Scale) -> bool:
+    """As masks of zeros and ones are, when they are saved in 8 bits."""
+    peaks = [high for depth, _, high in extents if scale.ranges.get(depth) == _BYTE]
+    return 0 < max(peaks, default=0) < _WHITES[255]
+
+
+def _holds(white: float, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
+    return (lows >= -_OVERSHOOT * white) & (highs <= (1 + _OVERSHOOT) * white)
+
+
+def _white(depth: Depth, lows: np.ndarray, highs: np.ndarray) -> float:
+    """The smallest usual white that holds every value, if the images bear it out."""
+    lit, strays = highs > 0, np.zeros(len(highs), bool)
+    for white, dimmest in _WHITES.items():
+        if (fits := _holds(white, lows, highs)).all():
+            if lit.any() and np.median(highs[lit]) < dimmest:
+                raise _unclear(depth, lows, highs, f"most would be very dark with white at {white}")
+            if (strays & lit).sum() > _STRAY_SHARE * lit.sum():
+                raise _unclear(depth, lows, highs, "some images seem to be on a smaller scale")
+            return white
+        strays = fits
+    raise _unclear(depth, lows, highs, "no usual scale holds that")
+
+
+def _unclear(depth: Depth, lows: np.ndarray, highs: np.ndarray, reason: str) -> ExperimentError:
+    found = f"run from {lows.min():g} to {highs.max():g}, and {reason}"
+    if not np.isfinite([lows, highs]).all():
+        found = "are not all finite"
+    return ExperimentError(
+        f"The {depth} pixels {found}. Give the values of black and white as --pixel-range "
+        "LOW,HIGH, such as 0,4095 for 12 bits."
+    )
