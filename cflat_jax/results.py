@@ -1,14 +1,18 @@
 """What a run and a comparison measured, and their JSON files."""
 
 import json
+import math
 import os
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
 
 from cflat_jax.diagnostics.reuse import ReuseSummary
 from cflat_jax.errors import ExperimentError
+
+Percent = Annotated[float, pydantic.BeforeValidator(lambda v: math.nan if v is None else v)]
+"""NaN, and null in a file, for what could not be measured."""
 
 
 class NewerFormat(ExperimentError):
@@ -27,16 +31,23 @@ class Saved(Record):
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads the file, or the folder that holds it."""
         file = Path(path) / cls.file_name if Path(path).is_dir() else Path(path)
+        try:
+            return cls.parse(file.read_bytes(), file)
+        except OSError as error:
+            raise ExperimentError(f"Cannot read {file} as a {cls.file_name}: {error}.") from None
+
+    @classmethod
+    def parse(cls, text: bytes, file: Path) -> Self:
         newest = cls.model_fields["format_version"].default
         try:
-            content = json.loads(file.read_bytes())
+            content = json.loads(text)
             version = content["format_version"]
             if version <= newest:
                 return cls.model_validate(content)
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             reason = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
-        except (OSError, ValueError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             reason = str(error)
         except (KeyError, TypeError):
             reason = "it has no format_version"
@@ -50,22 +61,29 @@ class Saved(Record):
 class Stage(Record):
     """Accuracy after one task, on the test images of all seen classes."""
 
-    pooled: float
-    by_task: list[float]
+    pooled: Percent
+    by_task: list[Percent]
+    old: Percent = math.nan
+    """On what there is of an earlier run's classes."""
+    new: Percent = math.nan
 
 
 class Accuracy(Record):
     """One way of predicting, followed through the tasks. All in percent."""
 
-    avg: float
+    avg: Percent
     """The mean of `stage_accuracy`."""
-    last: float
-    forgetting: float
+    last: Percent
+    forgetting: Percent
     """How far earlier tasks end below their best accuracy, on average."""
-    stage_accuracy: list[float]
+    stage_accuracy: list[Percent]
     """After each task, on the test images of all classes seen by then."""
-    accuracy_matrix: list[list[float]]
+    accuracy_matrix: list[list[Percent]]
     """[t][i]: after task t, on the test images of task i ≤ t."""
+    old_accuracy: float | None = None
+    """In the end, on the test images that there are of the tasks before `learn`."""
+    new_accuracy: float | None = None
+    """And on those of the tasks that it added."""
 
 
 class PaperFigures(Record):
@@ -79,6 +97,7 @@ class Results(Accuracy, Saved):
     """One run. The accuracies at the top level are the classifier's."""
 
     file_name = "results.json"
+    format_version: int = 2
 
     nearest_mean: Accuracy | None
     """By the nearest mean of the exemplars' features, for methods that keep exemplars."""
@@ -87,6 +106,12 @@ class Results(Accuracy, Saved):
     class_names: list[str]
     """Their names, in the same order."""
     task_sizes: list[int]
+    earlier_tasks: int = 0
+    """Those of the run that `learn` continued. Costs and losses are of the later ones alone."""
+    untested_classes: list[str] = []
+    """Earlier ones whose test images were not found."""
+    class_means_last: float | None = None
+    """What the untouched pretrained backbone's class means score, if that was cheap to know."""
     final_loss: list[float] = []
     """For each task that took steps, the mean training loss of its last epoch."""
     grad_evals_per_step: float
@@ -125,6 +150,20 @@ class Results(Accuracy, Saved):
     device: str
     num_devices: int = 1
     feed: str = "host"
+
+
+class Evaluation(Saved):
+    """A saved model on labelled images, in percent."""
+
+    file_name = "evaluation.json"
+
+    by: str
+    accuracy: Percent
+    class_names: list[str]
+    class_accuracy: list[Percent]
+    confusion: list[list[int]]
+    """[i][j]: the images of class i that were taken for class j."""
+    notes: list[str]
 
 
 class Trial(Record):

@@ -44,19 +44,21 @@ class Backend:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Encloses all computation of a run, and leaves JAX's settings as it found them.
-
-        By default JAX multiplies float32 in TF32 on a GPU and in bfloat16 on a TPU. Asking here
-        rather than in each layer reaches users' own backbones and methods too.
-        """
-        products = "tensorfloat32" if self.precision == "tf32" else "highest"
+        """Encloses all computation of a run, and leaves JAX's settings as it found them."""
         try:
-            with jax.default_matmul_precision(products), reusing_compiled_programs():
+            with self.precise(), reusing_compiled_programs():
                 yield
         except (MemoryError, jax.errors.JaxRuntimeError) as error:
             if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
                 raise _lack_of_memory(reason_for(error)) from None
             raise
+
+    def precise(self) -> contextlib.AbstractContextManager[None]:
+        """By default JAX multiplies float32 in TF32 on a GPU and in bfloat16 on a TPU. Asking here
+        rather than in each layer reaches users' own backbones and methods too."""
+        return jax.default_matmul_precision(
+            "tensorfloat32" if self.precision == "tf32" else "highest"
+        )
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         """A host that overcommits would end the process without a word, so room is checked here."""

@@ -10,16 +10,17 @@ import rich.console
 from cflat_jax.backends.cpu import keep_scratch_memory
 from cflat_jax.backends.devices import ClusterOptions, connect, is_first_host
 from cflat_jax.cli.parser import parse
-from cflat_jax.data.tree import Tree, readable
+from cflat_jax.cli.predictions import print_predictions
+from cflat_jax.data.tree import readable
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment import compare, predict, report, run
+from cflat_jax.experiment import compare, evaluate, export, learn, load, report, run
+from cflat_jax.experiment.assessment import CONFUSION_NAME
 from cflat_jax.experiment.config import check_group
 from cflat_jax.experiment.presets import built_in_presets, load_preset
 from cflat_jax.options import flag
 from cflat_jax.paths import user_path
-from cflat_jax.progress import Progress
 from cflat_jax.report.formats import terminal
-from cflat_jax.report.tables import comparison_tables, run_tables
+from cflat_jax.report.tables import Table, comparison_tables, evaluation_table, run_tables
 from cflat_jax.storage.manifest import Manifest, Request
 
 
@@ -37,19 +38,18 @@ def _presets(name: str | None) -> str:
     return "\n".join(lines)
 
 
-def _predictions(run: str, images: list[str], **options: Any) -> str:
-    files = []
-    for place in images:
-        if not user_path(place).is_dir():
-            files.append(place)
-            continue
-        if not (tree := Tree.of(user_path(place))).images:
-            raise ExperimentError("; ".join([f"{place} has no images", *tree.notes()]) + ".")
-        for note in tree.notes():
-            Progress().note(f"note: {note}")
-        files += [path for _, path in tree.images]
-    names = predict(run, files, progress=True, **options)
-    return "\n".join(f"{readable(file)}\t{name}" for file, name in zip(files, names, strict=True))
+def _show(*tables: Table) -> None:
+    rich.console.Console(markup=False, emoji=False, highlight=False).print(*map(terminal, tables))
+
+
+def _evaluate(run: str, out: str | None = None, **options: Any) -> None:
+    target = user_path(out or Path(run, "evaluation"))
+    _show(evaluation_table(evaluate(load(run, progress=True), out=target, **options)))
+    print(f"Confusion matrix: {readable(str(target / CONFUSION_NAME))}")
+
+
+def _export(run: str, out: str | None = None, **options: Any) -> None:
+    print(readable(str(export(load(run), out or Path(run, "export"), **options))))
 
 
 def _written_at(file: Path) -> tuple[int, int] | None:
@@ -61,25 +61,24 @@ def _train(command: str, options: dict[str, Any], argv: list[str]) -> None:
         raise ExperimentError("--resume needs --out, the folder to continue.")
     if not (out := options.pop("out", None)):
         argv = [*argv, "--out", out := time.strftime(f"runs/{command}-%Y%m%d-%H%M%S")]
-    description = user_path(out) / (Manifest if command == "run" else Request).file_name
+    description = user_path(out) / (Request if command == "compare" else Manifest).file_name
     before, progress = _written_at(description), not options.pop("quiet", False)
     try:
         connect(check_group(ClusterOptions, options))
         keep_scratch_memory()
         options = {k: v for k, v in options.items() if k not in ClusterOptions.model_fields}
-        if command == "run":
-            summary = run_tables(run(out=out, progress=progress, **options))
-        else:
+        if command == "compare":
             summary = comparison_tables(compare(out=out, progress=progress, **options))
+        else:
+            train: Any = run if command == "run" else learn
+            summary = run_tables(train(out=out, progress=progress, **options))
     except KeyboardInterrupt:
         # Until then the folder holds nothing of this experiment, and perhaps another.
         if _written_at(description) != before:
             argv = [*(word for word in argv if word not in ("--overwrite", "--resume")), "--resume"]
         raise KeyboardInterrupt(f". To go on: cflat {shlex.join(argv)}") from None
     if is_first_host():
-        rich.console.Console(markup=False, emoji=False, highlight=False).print(
-            *map(terminal, summary)
-        )
+        _show(*summary)
         print(f"Saved in {readable(out)}")
 
 
@@ -88,7 +87,11 @@ def execute(argv: list[str]) -> None:
     if command == "presets":
         print(_presets(**options))
     elif command == "predict":
-        print(_predictions(**options))
+        print_predictions(**options)
+    elif command == "evaluate":
+        _evaluate(**options)
+    elif command == "export":
+        _export(**options)
     elif command == "report":
         print(readable(str(report(**options))))
     else:

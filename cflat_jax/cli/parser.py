@@ -51,23 +51,24 @@ def _add_option(section: argparse._ActionsContainer, name: str, field: FieldInfo
         )
 
 
-def _add_common(command: argparse.ArgumentParser, without: str = "") -> None:
-    command.add_argument("--preset", help="Start from a name in `cflat presets`, or a TOML file.")
+def _add_common(command: argparse.ArgumentParser, *without: str) -> None:
+    if "preset" not in without:
+        command.add_argument(
+            "--preset", help="Start from a name in `cflat presets`, or a TOML file."
+        )
     command.add_argument("--out", help="Folder for the results. Default: a new one under runs/.")
     command.add_argument("--quiet", action="store_true", help="Show no progress.")
     for title, groups in _SECTIONS.items():
         section = command.add_argument_group(title)
         for name in dict.fromkeys(name for group in groups for name in group.model_fields):
-            if name != without:
+            if name not in without:
                 _add_option(section, name, FIELDS[name])
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="cflat", description="Continual learning with C-Flat Turbo.")
     parser.add_argument("--version", action="version", version=cflat_jax.__version__)
-    commands = parser.add_subparsers(
-        dest="command", required=True, metavar="{run,compare,predict,report,presets}"
-    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add_command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(
@@ -82,14 +83,57 @@ def build_parser() -> argparse.ArgumentParser:
     comparing = add_command("compare", "Run several optimizers on the same weights and batches.")
     for name, field in ComparisonOptions.model_fields.items():
         _add_option(comparing, name, field)
-    _add_common(comparing, without="optimizer")
-    predicting = add_command("predict", "Print each image's path and, after a tab, its class.")
-    predicting.usage = "%(prog)s RUN IMAGE [IMAGE ...] [options]"
-    predicting.add_argument("run", metavar="RUN", help="The --out folder of a run.")
-    predicting.add_argument("images", metavar="IMAGE", nargs="+", help="Files, or folders of them.")
-    predicting.add_argument(
-        "--pixel-range", metavar="LOW,HIGH", help="Their black and white. Default: as in training."
+    _add_common(comparing, "optimizer")
+
+    def on_a_run(name: str, summary: str, usage: str) -> argparse.ArgumentParser:
+        command = add_command(name, summary)
+        command.usage = f"%(prog)s RUN {usage}[options]"
+        command.add_argument("run", metavar="RUN", help="The --out folder of a run.")
+        if name != "learn":
+            command.add_argument(
+                "--by", metavar="{classifier,nearest-mean}", help="Default: classifier."
+            )
+        return command
+
+    learning = on_a_run(
+        "learn", "Take a finished run through new data, as a new run.", "--data NEW "
     )
+    learning.epilog = "An option that is not given is as in RUN, rather than at its default."
+    learning.add_argument(
+        "--old-data",
+        metavar="DATA",
+        help="RUN's data, if it has moved; or test images of its classes.",
+    )
+    _add_common(learning, "preset")
+    predicting = on_a_run(
+        "predict", "Print each image's path and, after a tab, its class.", "IMAGE [IMAGE ...] "
+    )
+    predicting.add_argument("images", metavar="IMAGE", nargs="+", help="Files, or folders of them.")
+    predicting.add_argument("--top", metavar="N", help="The N best classes, each with its score.")
+    forms = predicting.add_mutually_exclusive_group()
+    for form in ("json", "csv"):
+        forms.add_argument(
+            f"--{form}",
+            dest="form",
+            action="store_const",
+            const=form,
+            help=f"Print {form.upper()}.",
+        )
+    evaluating = on_a_run(
+        "evaluate", "Test a model: accuracy by class, and a confusion matrix.", "--data DIR "
+    )
+    evaluating.add_argument("--data", required=True, help="Labelled images, as for `cflat run`.")
+    evaluating.add_argument("--out", help="Folder for the files. Default: RUN/evaluation.")
+    for name in ("data_dir", "layout"):
+        _add_option(evaluating, name, FIELDS[name])
+    for command in (predicting, evaluating):
+        command.add_argument(
+            "--pixel-range",
+            metavar="LOW,HIGH",
+            help="The images' black and white. Default: as in training.",
+        )
+    exporting = on_a_run("export", "Write a model as a program that needs only JAX.", "")
+    exporting.add_argument("--out", help="Folder for the files. Default: RUN/export.")
     reporting = add_command("report", "Write an HTML page, and Markdown, CSV and LaTeX tables.")
     reporting.usage = "%(prog)s DIR"
     reporting.add_argument("run", metavar="DIR", help="The --out folder of a run or a comparison.")

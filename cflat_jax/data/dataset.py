@@ -1,13 +1,15 @@
 """Labelled images, whatever their source."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from cflat_jax.data.image_files import ImageFiles
 from cflat_jax.data.pixels import Scale
+
+_READ_FACTS = ("sizes", "fingerprints")
 
 
 class ImageSource(Protocol):
@@ -23,8 +25,10 @@ class Split:
     """Each example's index in `source`, so that a subset copies no image."""
     labels: np.ndarray
     sizes: np.ndarray | None = None
-    """(N, 2): heights and widths. They and the scale are known once all images have been read."""
+    """(N, 2): heights and widths. Reading all images settles them, and the next two."""
     scale: Scale = dataclasses.field(default_factory=Scale)
+    fingerprints: np.ndarray | None = None
+    """The CRC-32 of each image's scaled pixels."""
 
     @classmethod
     def of(cls, source: ImageSource, labels: np.ndarray) -> Self:
@@ -32,7 +36,14 @@ class Split:
 
     @classmethod
     def join(cls, *splits: "Split") -> Self:
-        return cls.of(_Joined(splits), np.concatenate([split.labels for split in splits]))
+        """If they have been read, each keeps its own scale."""
+        labels = np.concatenate([split.labels for split in splits])
+        if splits[0].sizes is None:
+            return cls.of(_Joined(splits, cls.values), labels)
+        facts: Any = {
+            n: np.concatenate([getattr(split, n) for split in splits]) for n in _READ_FACTS
+        }
+        return dataclasses.replace(cls.of(_Joined(splits, cls.image), labels), **facts)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -45,7 +56,9 @@ class Split:
         return self.scale.rgb(self.values(index))
 
     def subset(self, indices: np.ndarray, labels: np.ndarray) -> Self:
-        return type(self)(self.source, self.rows[indices], np.asarray(labels, np.int32))
+        facts = {} if self.sizes is None else {n: getattr(self, n)[indices] for n in _READ_FACTS}
+        labels = np.asarray(labels, np.int32)
+        return dataclasses.replace(self, rows=self.rows[indices], labels=labels, **facts)
 
     def between(self, start: int, stop: int) -> np.ndarray:
         """Indices of the examples whose label is in [start, stop)."""
@@ -55,13 +68,14 @@ class Split:
 @dataclasses.dataclass(frozen=True)
 class _Joined:
     splits: tuple[Split, ...]
+    take: Callable[[Any, int], np.ndarray]
 
     def __getitem__(self, index: int) -> np.ndarray:
         for split in self.splits[:-1]:
             if index < len(split):
-                return split.values(index)
+                return self.take(split, index)
             index -= len(split)
-        return self.splits[-1].values(index)
+        return self.take(self.splits[-1], index)
 
 
 def hold_out(groups: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -123,6 +137,10 @@ class Dataset:
         train, test = (train.subset(side, train.labels[side]) for side in sides)
         domains = domains and Domains(domains.names, *(domains.train[side] for side in sides))
         return dataclasses.replace(self, train=train, test=test, domains=domains, was_split=True)
+
+    def as_one_domain(self, name: str) -> Self:
+        members = (np.zeros(len(split or ()), int) for split in (self.train, self.test))
+        return dataclasses.replace(self, domains=Domains((name,), *members))
 
     def typical_size(self) -> int:
         """The median shorter side, over a few training images spread across the classes."""

@@ -127,14 +127,11 @@ class DeviceFeed(Feed):
 
     @functools.cached_property
     def stored(self) -> jax.Array:
-        pipeline, stored = self.pipeline, np.zeros(self.shape, np.uint8)
-        windows = pipeline.centre(self._sizes)
+        stored = np.zeros(self.shape, np.uint8)
 
         def read(index: int) -> np.ndarray:
-            image, window = self.split.image(index), Window(*(field[index] for field in windows))
-            if not self._keeps_views:
-                return image
-            return views.cut_on_host(image, window, pipeline.image_size, pipeline.interpolation)
+            image = self.split.image(index)
+            return views.centre_on_host(image, self.pipeline) if self._keeps_views else image
 
         for index, image in enumerate(each_image(read, len(stored))):
             stored[index, : image.shape[0], : image.shape[1]] = image
@@ -153,7 +150,7 @@ class DeviceFeed(Feed):
 
     @functools.cached_property
     def _canvas(self) -> list[int]:
-        return self._sizes.max(0).tolist()
+        return self._sizes.max(0, initial=1).tolist()
 
     @functools.cached_property
     def _keeps_views(self) -> bool:

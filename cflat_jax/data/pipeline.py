@@ -67,16 +67,20 @@ class Pipeline(Options):
         """(2, 3): the mean and the deviation, for pixels in [0, 255]."""
         return np.array([self.mean, self.std], np.float32) * 255
 
+    @property
+    def shorter_side(self) -> int:
+        """Of an image that is resized for its test view."""
+        return self.image_size * 256 // 224 if self.crops_at_random else self.image_size
+
     def kernel(self, training: bool) -> Kernel:
         return "bilinear" if training and self.crops_at_random else self.interpolation
 
     def centre(self, sizes: np.ndarray) -> Window:
         """The test view of images whose heights and widths are `sizes` (…, 2)."""
-        side = self.image_size * 256 // 224 if self.crops_at_random else self.image_size
         # Only the middle of a long strip is resized, so that memory follows the square's size.
         shorter = sizes.min(-1, keepdims=True)
         start = np.maximum(sizes - _LONGEST_ASPECT * shorter, 0) // 2
-        resized = (length := sizes - 2 * start) * side // shorter
+        resized = (length := sizes - 2 * start) * self.shorter_side // shorter
         return _window(start, length, resized, np.round((resized - self.image_size) / 2))
 
     def draw(self, sizes: np.ndarray, draws: np.ndarray | None) -> tuple[Window, Jitter]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 import pydantic
@@ -62,6 +62,8 @@ class Extent(NamedTuple):
 class Scale:
     ranges: dict[Depth, Range] = dataclasses.field(default_factory=dict)
     """The values of black and white for each depth. Without an entry, they are 0 and 255."""
+    is_stated: bool = False
+    """Whether the user gave it, so that values beyond it are meant to be clipped."""
 
     def rgb(self, values: np.ndarray) -> np.ndarray:
         """(H, W, 1, 3 or 4) to uint8 (H, W, 3)."""
@@ -99,13 +101,12 @@ def _as_bytes(levels: np.ndarray) -> np.ndarray:
     return np.nan_to_num(levels).clip(0, 255).astype(np.uint8)
 
 
-def settle(
-    extents: Iterable[Extent], given: Any = None, known: dict[Depth, Range] | None = None
-) -> Scale:
-    """The scale of these images. `given` is --pixel-range, and `known` what training settled."""
-    if given == FORMAT_1:
-        return _Format1Scale()
-    spans, ranges = dict[Depth, list[Range]](), dict(known or {})
+def settle(extents: Iterable[Extent], given: Any = None, earlier: Scale | None = None) -> Scale:
+    """The scale of these images. `given` is --pixel-range, and `earlier` what training settled."""
+    earlier = earlier or Scale()
+    if given == FORMAT_1 or (not given and isinstance(earlier, _Format1Scale)):
+        return _Format1Scale(dict.fromkeys(get_args(Depth), _BYTE))
+    spans, ranges = dict[Depth, list[Range]](), dict(earlier.ranges)
     for depth, low, high in extents:
         spans.setdefault(depth, []).append((low, high))
     # An 8-bit image beside deeper ones has been scaled by whoever saved it.
@@ -118,15 +119,16 @@ def settle(
             ranges.setdefault(depth, _BYTE)
         elif depth not in ranges:
             ranges[depth] = 0, _white(depth, lows, highs)
-        elif not _holds(ranges[depth][1], lows, highs).all():
+        elif not (earlier.is_stated or _holds(ranges[depth][1], lows, highs).all()):
             black, white = ranges[depth]
             raise _unclear(depth, lows, highs, f"the run took {black:g} to {white:g}")
-    return Scale(ranges)
+    return Scale(ranges, bool(given) or earlier.is_stated)
 
 
 def is_nearly_black(extents: Iterable[Extent], scale: Scale) -> bool:
     """As masks of zeros and ones are, when they are saved in 8 bits."""
     peaks = [high for depth, _, high in extents if scale.ranges.get(depth) == _BYTE]
+    peaks *= not isinstance(scale, _Format1Scale)
     return 0 < max(peaks, default=0) < _WHITES[255]
 
 

@@ -90,11 +90,14 @@ def _read(
         return image if image.nbytes <= share else None, *facts
 
     # An image far above its share means that the split will not fit, so it is dropped at once.
-    share, kept, sizes, extents = 4 * cache_bytes / len(split), list[Any](), [], []
+    share, kept = 4 * cache_bytes / max(len(split), 1), list[Any]()
+    sizes, extents = list[Any](), list[Extent]()
+    fingerprints = np.zeros(len(split), np.uint32)
     checksum, total = zlib.crc32(split.labels.astype("<i4").tobytes()), 0.0
     for image, size, own_checksum, extent in each_image(read, len(split)):
         total += math.inf if image is None else image.nbytes
         checksum = zlib.crc32(own_checksum.to_bytes(4), checksum)
+        fingerprints[len(sizes)] = own_checksum
         sizes.append(size)
         extents.append(extent)
         if total <= cache_bytes:
@@ -103,4 +106,5 @@ def _read(
             kept.clear()
         on_image()
     split = Split.of(kept, split.labels) if kept else split
-    return dataclasses.replace(split, sizes=np.array(sizes)), checksum, extents
+    facts: Any = {"sizes": np.array(sizes, int).reshape(-1, 2), "fingerprints": fingerprints}
+    return dataclasses.replace(split, **facts), checksum, extents

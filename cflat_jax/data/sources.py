@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import pydantic
@@ -17,7 +17,7 @@ from cflat_jax.data.layout import Layout, load_layout
 from cflat_jax.data.lists import load_cub, load_domain_lists
 from cflat_jax.data.pixels import PixelRange
 from cflat_jax.data.tfds import load_tfds
-from cflat_jax.data.tree import Tree, unwrapped
+from cflat_jax.data.tree import Tree, readable, unwrapped
 from cflat_jax.errors import ExperimentError, did_you_mean
 from cflat_jax.options import Index, NonNegative, Options, PathOrName, or_object
 from cflat_jax.paths import cache_folder, user_path
@@ -47,6 +47,14 @@ class SourceOptions(Options):
     image_cache: NonNegative = 64
     """A split whose decoded images fit in this many MiB stays in memory; a larger one is read
     anew in every epoch."""
+
+    def place(self) -> dict[str, Any]:
+        """Enough to open the data again from another working directory."""
+        where = self.model_dump(mode="json", include={"data", "data_dir", "layout"})
+        for name in ("data", "data_dir"):
+            if where[name] not in (None, DIGITS) and user_path(where[name]).exists():
+                where[name] = readable(str(user_path(where[name]).absolute()))
+        return where
 
 
 def load_dataset(options: SourceOptions, progress: Progress, by_domain: bool = False) -> Dataset:

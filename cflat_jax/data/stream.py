@@ -58,6 +58,26 @@ class TaskStream:
     """Each label's index in `class_order`. With domains, a class has one label in each."""
     borrowed: int = 0
     """Test images moved to training, because their domain had no other of their class."""
+    domains: tuple[str, ...] = ()
+    """Each task's, if tasks are domains."""
+    earlier_tasks: int = 0
+    """Those that an earlier run has learned. Training then begins with its exemplars, unsorted."""
+    revisited: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
+    """Further training images of earlier classes, which the first later task takes in."""
+
+    @property
+    def label_domains(self) -> list[str]:
+        names = self.domains or [""] * len(self.tasks)
+        return [names[task.number] for task in self.tasks for _ in range(task.start, task.stop)]
+
+    @property
+    def untested(self) -> np.ndarray:
+        """Earlier labels whose test images were not found. A domain may lack those of a class."""
+        labels: list[int] = []
+        for task in self.tasks[: self.earlier_tasks]:
+            lacking = np.setdiff1d(np.arange(task.start, task.stop), self.test.labels).tolist()
+            labels += lacking if not self.domains or len(lacking) == task.stop - task.start else []
+        return np.array(labels, int)
 
 
 def class_order(num_classes: int, seed: int) -> np.ndarray:
@@ -77,8 +97,8 @@ def split_into_tasks(num_classes: int, base_classes: int, increment: int) -> tup
     return tuple(Task(number, *span) for number, span in enumerate(itertools.pairwise(edges)))
 
 
-def default_increment(num_classes: int, base_classes: int) -> int:
-    rest, least = num_classes - base_classes, max(2, num_classes // 10)
+def default_increment(num_classes: int, base_classes: int, least: int | None = None) -> int:
+    rest, least = num_classes - base_classes, least or max(2, num_classes // 10)
     return min(num_classes, next(i for i in itertools.count(least) if rest % i != 1 or i > rest))
 
 
@@ -102,10 +122,6 @@ def _whole_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
             f"--max-classes {options.max_classes} is more than the data's {available} classes. "
             f"Choose {available} or fewer."
         )
-    if (options.max_classes or available) < 2:
-        only = f"The data has a single class, {dataset.class_names[0]!r}"
-        cause = only if available == 1 else "--max-classes 1 leaves a single class"
-        raise ExperimentError(f"{cause}, so there is nothing to tell apart. Use two or more.")
     if options.setting == "dil":
         return _domain_stream(dataset, options)
     order = class_order(available, options.order_seed)[: options.max_classes]
@@ -167,6 +183,7 @@ def _domain_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
         test=_relabel(both, test, options.test_per_class),
         classes=np.array(classes),
         borrowed=borrowed,
+        domains=names,
     )
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
-from cflat_jax.data.pipeline import Jitter, Kernel, Window
+from cflat_jax.data.pipeline import Jitter, Kernel, Pipeline, Window
 
 
 def cut_on_host(image: np.ndarray, window: Window, size: int, kernel: Kernel) -> np.ndarray:
@@ -18,6 +18,12 @@ def cut_on_host(image: np.ndarray, window: Window, size: int, kernel: Kernel) ->
         resampling = Image.Resampling[kernel.upper()]
         region = np.asarray(Image.fromarray(region).resize((width, height), resampling))
     return region[down : down + size, right : right + size]
+
+
+def centre_on_host(image: np.ndarray, pipeline: Pipeline) -> np.ndarray:
+    """The test view."""
+    window = pipeline.centre(np.array(image.shape[:2]))
+    return cut_on_host(image, window, pipeline.image_size, pipeline.interpolation)
 
 
 def cut_on_device(image: jax.Array, window: Window, size: int, kernel: Kernel) -> jax.Array:

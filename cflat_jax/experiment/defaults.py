@@ -10,7 +10,7 @@ from cflat_jax.data.sources import DIGITS, SourceOptions
 from cflat_jax.data.stream import StreamOptions, TaskStream, build_stream, default_increment
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.config import Config, MethodChoice, check_group, pick
-from cflat_jax.methods import method_type
+from cflat_jax.methods import Method, method_type
 from cflat_jax.methods.memory import MemoryOptions
 from cflat_jax.models.backbones import BackboneOptions, BackboneSource, open_backbone
 from cflat_jax.models.resnet import ResNet
@@ -24,23 +24,31 @@ from cflat_jax.training.recipe import Recipe
 _SMALL_IMAGE = 64
 _EXEMPLARS_PER_CLASS = 20
 _FINE_TUNING = {"epochs": 20, "lr": 1e-3, "batch_size": 32, "schedule": "constant"}  # Table 4.
+_RATES = ("base_optimizer", "lr", "backbone_lr_scale")
+
+
+def first_stream(values: dict[str, Any], dataset: Dataset) -> TaskStream:
+    """The tasks of a run that continues no other. It fills in their options."""
+    classes = values.get("max_classes") or len(dataset.class_names)
+    if classes < 2:
+        only = f"The data has a single class, {dataset.class_names[0]!r}"
+        cause = "--max-classes 1 leaves a single class" if dataset.class_names[1:] else only
+        raise ExperimentError(f"{cause}, so there is nothing to tell apart. Use two or more.")
+    values.setdefault("increment", default_increment(classes, values.get("base_classes", 0)))
+    values.setdefault("setting", "dil" if dataset.domains else "cil")
+    return build_stream(dataset, pick(StreamOptions, values))
 
 
 def resolve(
     given: Mapping[str, Any],
     dataset: Dataset,
+    stream: TaskStream,
     opener: Callable[[Any], BackboneSource] = open_backbone,
-) -> tuple[Config, TaskStream, BackboneSource]:
+) -> tuple[Config, BackboneSource]:
     """Completes checked options. Each default sees the values settled before it."""
     values = dict(given)
     source, method_name = pick(SourceOptions, values), pick(MethodChoice, values).method
     method, is_digits = method_type(method_name), source.data == DIGITS
-
-    classes = values.get("max_classes") or len(dataset.class_names)
-    values.setdefault("increment", default_increment(classes, values.get("base_classes", 0)))
-    values.setdefault("setting", "dil" if dataset.domains else "cil")
-    stream_options = pick(StreamOptions, values)
-    stream = build_stream(dataset, stream_options)
 
     native_size = dataset.typical_size()
     if method.wants_pretrained:
@@ -55,6 +63,8 @@ def resolve(
     _schedule_defaults(values)
     if not isinstance(values.get("base_optimizer", "sgd"), str):
         values.setdefault("weight_decay", 0)  # A user's own optimizer brings its own.
+    if backbone.pretrained and values.get("defaults", "gentle") == "gentle":
+        values = _gentle(method, backbone, values) | values
     if method.recipe or backbone.pretrained:
         values = (method.recipe or _FINE_TUNING) | values
     elif isinstance(backbone.module, ViT):
@@ -66,7 +76,7 @@ def resolve(
     method_options = check_group(method.options_type, values)
     config = Config(
         source=source,
-        stream=stream_options,
+        stream=pick(StreamOptions, values),
         pipeline=pick(Pipeline, values),
         feeding=_feed_options(values, stream, method_options),
         method=method_name,
@@ -77,7 +87,15 @@ def resolve(
         diagnostics=pick(DiagnosticOptions, values),
         was_split=dataset.was_split,
     )
-    return config, stream, backbone
+    return config, backbone
+
+
+def _gentle(method: type[Method], backbone: BackboneSource, given: Mapping[str, Any]) -> Any:
+    """A rate means something only with its optimizer, so whoever gives either gets neither."""
+    recipe = method.gentle_recipe(backbone.module)
+    if "base_optimizer" in recipe and given.keys() & {"lr", "base_optimizer"}:
+        return {name: value for name, value in recipe.items() if name not in _RATES}
+    return recipe
 
 
 def _feed_options(values: Mapping[str, Any], stream: TaskStream, own: Options) -> FeedOptions:

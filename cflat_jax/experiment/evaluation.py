@@ -12,7 +12,7 @@ import numpy as np
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task, TaskStream
-from cflat_jax.experiment.metrics import best_labels, score_stage
+from cflat_jax.experiment.metrics import best_labels, score_later_stage
 from cflat_jax.methods.base import Method, Scores
 from cflat_jax.results import Stage
 from cflat_jax.training.inference import Reader
@@ -38,7 +38,8 @@ class Evaluator:
             batches.append(
                 [best_labels(s[: len(known)], seen, given) for s in scores if s is not None]
             )
-        stages = [score_stage(best, labels, seen, stream.classes) for best in np.hstack(batches)]
+        bests = np.hstack(batches) if batches else [labels]
+        stages = [score_later_stage(best, labels, seen, stream) for best in bests]
         return stages[0], stages[1] if len(stages) > 1 else None
 
     def _scoring(

@@ -1,51 +1,179 @@
-"""Classifies new images with the model that a run has saved."""
+"""The model that a run has saved, ready for new images."""
 
 import dataclasses
 import functools
+import itertools
 import os
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from PIL import Image
 
 from cflat_jax.backends import Backend, choose_backend
 from cflat_jax.backends.devices import Devices
-from cflat_jax.data.arrays import image_array
-from cflat_jax.data.dataset import Split
-from cflat_jax.data.feeds import FeedOptions, HostFeed
-from cflat_jax.data.image_files import decode, values_of
-from cflat_jax.data.pipeline import Pipeline
-from cflat_jax.data.pixels import settle
-from cflat_jax.data.reading import read_through
+from cflat_jax.data import views
+from cflat_jax.data.batches import Batch
+from cflat_jax.data.feeds import FeedOptions
+from cflat_jax.data.loose import OnError, as_list, test_views
 from cflat_jax.data.sources import SourceOptions
-from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment.config import MethodChoice, check_group
-from cflat_jax.experiment.metrics import best_labels
-from cflat_jax.methods import Method, method_type
-from cflat_jax.models.backbones import initial_variables, rebuild_backbone
-from cflat_jax.options import OWN_PREFIX
-from cflat_jax.paths import user_path
+from cflat_jax.experiment.config import check_group
+from cflat_jax.experiment.saved_run import SavedRun
+from cflat_jax.methods import Method
+from cflat_jax.models.own import OwnBackbone
 from cflat_jax.progress import Progress
-from cflat_jax.storage.checkpoints import Checkpoint
-from cflat_jax.storage.manifest import Manifest, Request
-from cflat_jax.storage.run_journal import STATE
-from cflat_jax.training.inference import Reader
+
+By = Literal["classifier", "nearest-mean"]
 
 
-@dataclasses.dataclass(frozen=True)
-class _AnyImages:
-    images: Sequence[Any]
+class Model:
+    """From `load`. Every image competes among all classes learned, and chooses its own prompts.
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        image = self.images[index]
-        if isinstance(image, str | os.PathLike):
-            return decode(user_path(image))
-        if isinstance(image, Image.Image):
-            return values_of(image)
-        return image_array([image], f"Image {index}")[0]
+    `images` are paths, Pillow images or arrays of pixels, of any size. They are scaled as in
+    training, unless `pixel_range` gives their black and white.
+
+    Attributes:
+        class_names: In the order of the scores' columns.
+        image_size: The side of the squares that `apply` takes.
+        params: The arrays that `apply` takes.
+    """
+
+    def __init__(self, run: SavedRun, progress: Progress) -> None:
+        manifest, names = run.manifest, run.manifest.label_names[: run.seen[-1].stop]
+        self.class_names = list(dict.fromkeys(names))
+        self.image_size = manifest.pipeline.image_size
+        self.params = run.method.for_prediction(run.state)
+        self._folder, self._manifest, self._progress = run.folder, manifest, progress
+        self._method, self._task, self._pipeline = run.method, run.seen[-1], manifest.pipeline
+        self._classes = np.array([self.class_names.index(name) for name in names])
+        self._backend = choose_backend(Devices(), manifest.config["precision"])
+        self._batch_size = check_group(FeedOptions, manifest.config).eval_batch_size
+        self._programs: dict[tuple[str, int], Callable[..., Any]] = {}
+
+    def predict(
+        self, images: Iterable[Any], *, by: By = "classifier", pixel_range: Any = None
+    ) -> list[str]:
+        """Each image's class."""
+        best = self.scores(images, by=by, pixel_range=pixel_range).argmax(1)
+        return [self.class_names[index] for index in best]
+
+    def scores(
+        self,
+        images: Iterable[Any],
+        *,
+        by: By = "classifier",
+        pixel_range: Any = None,
+        on_error: OnError | None = None,
+    ) -> np.ndarray:
+        """(images, classes); the highest wins. They are logits or similarities, not probabilities.
+
+        With `on_error(index, error)`, an unreadable image gets a row of NaN instead of raising.
+        """
+        return self._rows(checked_by(by), self._views(images, pixel_range, on_error))
+
+    def features(self, images: Iterable[Any], *, pixel_range: Any = None) -> np.ndarray:
+        """(images, features): what the classifier reads."""
+        return self._rows("features", self._views(images, pixel_range, None))
+
+    def preprocess(self, images: Iterable[Any], *, pixel_range: Any = None) -> np.ndarray:
+        """uint8 (images, `image_size`, `image_size`, 3): resized, and cut from the centre."""
+        squares = list(self._views(images, pixel_range, None))
+        return np.array(squares, np.uint8).reshape(-1, self.image_size, self.image_size, 3)
+
+    def apply(self, params: Any, squares: Any, by: By = "classifier") -> jax.Array:
+        """`scores` as a pure function of what `preprocess` gives, for any platform."""
+        with self._backend.precise():
+            return self._forward(self._method, checked_by(by), params, squares)
+
+    def _forward(self, method: Method, output: str, params: Any, squares: Any) -> jax.Array:
+        images = views.normalised(jnp.asarray(squares), self._pipeline.scaling)
+        rows = images.shape[:1]
+        batch = Batch(images, jnp.zeros(rows, jnp.int32), jnp.ones(rows, bool))
+        if output == "features":
+            return method.represent(params, batch)
+        scores = method.predict(params, batch, task=self._task)
+        if (chosen := scores.classifier if output == "classifier" else scores.nearest_mean) is None:
+            name = self._manifest.config["method"]
+            raise ExperimentError(f"{name} keeps no exemplars, so it has no nearest mean.")
+        chosen = jnp.asarray(chosen)[:, : len(self._classes)]
+        if len(self.class_names) == len(self._classes):
+            return chosen
+        # With domains, a class has a label in each, and scores as its best.
+        return jax.ops.segment_max(chosen.T, self._classes, len(self.class_names)).T
+
+    def _views(self, images: Any, pixel_range: Any, on_error: OnError | None) -> Iterator[Any]:
+        stated = (
+            pixel_range and check_group(SourceOptions, {"pixel_range": pixel_range}).pixel_range
+        )
+        items, scale = as_list(images), self._manifest.scale
+        with self._progress.bar("classifying", len(items)) as advance:
+            for square in test_views(items, self._pipeline, scale, stated, on_error):
+                yield square
+                advance()
+
+    def _rows(self, output: str, squares: Iterator[np.ndarray | None]) -> np.ndarray:
+        parts, side = [], self.image_size
+        while group := list(itertools.islice(squares, self._batch_size)):
+            # Few sizes, so that few programs are compiled.
+            size = min(1 << (len(group) - 1).bit_length(), self._batch_size)
+            batch = np.zeros((size, side, side, 3), np.uint8)
+            for row, square in enumerate(group):
+                batch[row] = 0 if square is None else square
+            if (output, size) not in self._programs:
+                self._programs[output, size] = self._compiled(output, batch)
+            rows = np.array(self._programs[output, size](self.params, batch))[: len(group)]
+            rows[[square is None for square in group]] = np.nan
+            parts.append(rows)
+        columns = 0 if output == "features" else len(self.class_names)
+        return np.concatenate(parts) if parts else np.zeros((0, columns), np.float32)
+
+    def _compiled(self, output: str, batch: np.ndarray) -> Callable[..., Any]:
+        method, backend = self._method, self._backend
+        if not isinstance(method.backbone, OwnBackbone):
+            method = dataclasses.replace(
+                method, backbone=method.backbone.clone(layers=backend.layers)
+            )
+        forward = functools.partial(self._forward, method, output)
+        try:
+            with backend.active():
+                return backend.compile(jax.jit(forward).lower(self.params, batch))
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            return _on_the_host(forward, backend)  # A user's own method may predict in NumPy.
+
+
+def _on_the_host(forward: Callable[..., Any], backend: Backend) -> Callable[..., Any]:
+    return lambda *arguments: backend.active()(forward)(*arguments)
+
+
+def checked_by(by: str) -> str:
+    if by not in ("classifier", "nearest-mean"):
+        raise ExperimentError(f"--by cannot be {by!r}: it should be classifier or nearest-mean.")
+    return by
+
+
+def load(
+    run: str | os.PathLike[str],
+    *,
+    method: type[Method] | None = None,
+    backbone: Any = None,
+    progress: bool = False,
+) -> Model:
+    """A run's model. It needs neither the training data nor the pretrained weights.
+
+    Args:
+        run: The run's folder. An unfinished run is as after its last finished task.
+        method: The method's class, if it was your own.
+        backbone: The backbone's module, if it was your own.
+        progress: Whether to show progress on standard error.
+    """
+    saved = SavedRun.open(run, method, backbone, display := Progress(progress))
+    if (done := len(saved.seen)) < len(saved.method.tasks):
+        display.warn(
+            f"{saved.folder} has learned only {done} of its {len(saved.method.tasks)} tasks."
+        )
+    return Model(saved, display)
 
 
 def predict(
@@ -57,68 +185,6 @@ def predict(
     pixel_range: Any = None,
     progress: bool = False,
 ) -> list[str]:
-    """The class of each image, by its name in the training data.
-
-    It needs neither that data nor the pretrained weights. Every image competes among all classes
-    learned, and chooses its own prompts.
-
-    Args:
-        run: The run's folder. An unfinished run predicts as after its last finished task.
-        images: Paths of image files, Pillow images, or arrays of pixels.
-        method: The method's class, if it was your own.
-        backbone: The backbone's module, if it was your own.
-        pixel_range: The images' black and white, where they differ from the training data's.
-        progress: Whether to show progress on standard error.
-    """
-    out, display = user_path(run), Progress(progress)
-    if (out / Request.file_name).exists():
-        raise ExperimentError(f"{out} is a comparison. Choose one of its runs, OPTIMIZER/seed-N.")
-    if not (out / Manifest.file_name).exists():
-        raise ExperimentError(f"{out} has no {Manifest.file_name}. Give the --out folder of a run.")
-    manifest = Manifest.load(out)
-    backend = choose_backend(Devices(), manifest.config["precision"])
-    model = _method(manifest, method, backbone, backend)
-    pipeline = check_group(Pipeline, manifest.config)
-
-    checkpoint = Checkpoint.newest(out, display)
-    if checkpoint is None or not (done := len(checkpoint.history.stages)):
-        raise ExperimentError(f"{out} has no checkpoint of a finished task. Let the run go on.")
-    if done < len(model.tasks):
-        display.warn(f"{out} has learned only {done} of its {len(model.tasks)} tasks.")
-    key = jax.random.key(0)
-    shapes = initial_variables.eval_shape(model.backbone, key, pipeline.image_size)
-    first_state = model.init(jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), shapes), key)
-    state = checkpoint.restore(STATE, model.layout(first_state, done))
-
-    items = [images] if isinstance(images, str | os.PathLike | Image.Image) else list(images)
-    if not items:
-        return []
-    stated = {"pixel_range": pixel_range or manifest.config.get("pixel_range")}
-    source = check_group(SourceOptions, stated)
-    scale_for = functools.partial(settle, given=source.pixel_range, known=manifest.pixel_ranges)
-    split = Split.of(_AnyImages(items), np.zeros(len(items)))
-    (split,) = read_through([split], scale_for, source.image_cache * 2**20, display).splits
-    batch_size = min(check_group(FeedOptions, manifest.config).eval_batch_size, len(items))
-    reader = Reader(HostFeed(split, pipeline, backend.devices), batch_size, display)
-    seen = model.tasks[:done]
-    with backend.active():
-        score = functools.partial(model.predict, state, task=seen[-1])
-        batches = reader.each(score, np.arange(len(items)))
-        labels = (label for _, scores in batches for label in best_labels(scores.classifier, seen))
-        return [manifest.label_names[label] for label in labels]
-
-
-def _method(
-    manifest: Manifest, own_method: type[Method] | None, own_backbone: Any, backend: Backend
-) -> Method:
-    config: dict[str, Any] = manifest.config | {"prompt_choice": "image"}
-    for name, own in (("method", own_method), ("backbone", own_backbone)):
-        if config[name].startswith(OWN_PREFIX) and own is None:
-            raise ExperimentError(
-                f"This run has a {name} of your own, {config[name].removeprefix(OWN_PREFIX)}. "
-                f"From Python, pass it as `predict(run, images, {name}=...)`."
-            )
-    kind = own_method or method_type(check_group(MethodChoice, config).method)
-    module = rebuild_backbone(manifest.architecture, own_backbone, config["image_size"], backend)
-    tasks = tuple(Task(*task) for task in manifest.tasks)
-    return kind(module, tasks, check_group(kind.options_type, config))
+    """The class of each image: `load(run).predict(images)`."""
+    model = load(run, method=method, backbone=backbone, progress=progress)
+    return model.predict(images, pixel_range=pixel_range)

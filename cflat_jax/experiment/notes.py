@@ -27,7 +27,7 @@ def _summary(plan: Plan) -> str:
     if dataset.domains:
         found += f" in {len(dataset.domains.names)} domain(s) ({some_of(dataset.domains.names)})"
     sizes = f"{len(dataset.train):,} training and {len(dataset.test or ()):,} test images"
-    return f"data: {found}; {sizes}; {len(plan.stream.tasks)} task(s)"
+    return f"data: {found}; {sizes}; {len(plan.stream.tasks) - plan.stream.earlier_tasks} task(s)"
 
 
 def _notes(plan: Plan) -> Iterator[str]:
@@ -42,6 +42,10 @@ def _notes(plan: Plan) -> Iterator[str]:
         )
     if method_type(plan.config.method).wants_pretrained and plan.backbone.is_random:
         yield f"{describe(plan.config.method)} builds on pretrained weights; these are random"
+    if revisited := len(plan.stream.revisited):
+        yield f"{revisited:,} training images join classes that the run knows"
+    if plan.earlier and (untested := len(plan.stream.untested)):
+        yield f"no test images were found for {untested} known class(es); --old-data can give some"
     if plan.stream.borrowed:
         yield (
             f"{plan.stream.borrowed} test image(s) go to training, for classes that have no "

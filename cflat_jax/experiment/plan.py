@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -16,13 +15,14 @@ from cflat_jax.data.sources import SourceOptions, load_dataset
 from cflat_jax.data.stream import TaskStream
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.config import Config, as_json, check_options, pick
-from cflat_jax.experiment.defaults import resolve
+from cflat_jax.experiment.defaults import first_stream, resolve
+from cflat_jax.experiment.earlier import Earlier
 from cflat_jax.experiment.presets import Preset, load_preset, override
-from cflat_jax.methods import method_type
+from cflat_jax.methods import Method, method_type
 from cflat_jax.models.backbones import BackboneSource, describe_backbone, open_backbone
 from cflat_jax.options import describe
 from cflat_jax.progress import Progress
-from cflat_jax.storage.manifest import Manifest
+from cflat_jax.storage.manifest import Manifest, data_checksum
 
 T = TypeVar("T")
 
@@ -38,10 +38,13 @@ class Plan:
     reading: Reading
     backbone: BackboneSource
     backend: Backend
+    earlier: Earlier | None = None
+    """The run that this one continues."""
 
     @property
     def data_checksum(self) -> int:
-        return zlib.crc32(ascii((self.stream.class_names, *self.reading.checksums)).encode())
+        before = [self.earlier.checksum] if self.earlier else []
+        return data_checksum(self.stream.class_names, self.reading.checksums + before)
 
     @property
     def paper_figures(self) -> dict[str, list[float]]:
@@ -60,6 +63,9 @@ class Plan:
             architecture=describe_backbone(self.backbone.module),
             tasks=list(stream.tasks),
             label_names=[stream.class_names[index] for index in stream.classes],
+            domains=list(stream.domains),
+            places=[*(self.earlier.places if self.earlier else []), self.config.source.place()],
+            continues=self.earlier.continuation if self.earlier else None,
         )
 
 
@@ -83,18 +89,19 @@ class Planner:
         source, by_domain = pick(SourceOptions, values), values.get("setting") == "dil"
         source_key = _identity(source.data), source.model_dump_json(), by_domain
         dataset = self._once(source_key, lambda: load_dataset(source, self._progress, by_domain))
-        config, stream, backbone = resolve(
-            values, dataset, lambda name: self._once(_identity(name), lambda: open_backbone(name))
+        stream = first_stream(values, dataset)
+        config, backbone = resolve(
+            values,
+            dataset,
+            stream,
+            lambda name: self._once(_identity(name), lambda: open_backbone(name)),
         )
-        second_order, size = "curvature" in config.diagnostics.diagnose, config.pipeline.image_size
-        backend = choose_backend(Devices.all(), config.backbone.precision, second_order)
-        backbone_key = _identity(config.backbone.backbone), config.backbone.model_dump_json()
-        sized = functools.partial(backbone.sized, config.backbone, size, backend)
-        backbone = self._once((backbone_key, size, backend), sized)
-        method = method_type(config.method)(backbone.module, stream.tasks, config.method_options)
-        method.check()
-        if method.needs_rivals and config.stream.setting != "til" and not self._settled:
-            _refuse_lone_classes(config, stream)
+        backbone, backend, method = on_backend(config, stream, backbone)
+        # One object for all plans, since a user's own backbone compiles by its identity.
+        sized = _identity(config.backbone.backbone), config.backbone.model_dump_json(), backend
+        backbone = self._once((sized, config.pipeline.image_size), lambda: backbone)
+        if not self._settled:
+            refuse_lone_classes(method, config, stream)
 
         read = functools.partial(self._read, stream, source)
         reading = self._once((source_key, config.stream), read)
@@ -116,10 +123,24 @@ def _identity(value: Any) -> Any:
     return value if isinstance(value, str) else id(value)
 
 
-def _refuse_lone_classes(config: Config, stream: TaskStream) -> None:
-    for task in (task for task in stream.tasks if task.stop - task.start == 1):
-        raise ExperimentError(
-            f"Task {task.number + 1} has a single class, from which {describe(config.method)} "
-            "learns nothing: its loss sets a task's classes against each other. Choose another "
-            "--increment or --base-classes, or a method such as icarl or simplecil."
-        )
+def on_backend(
+    config: Config, stream: TaskStream, backbone: BackboneSource
+) -> tuple[BackboneSource, Backend, Method]:
+    """The backbone in its final form, on which the method has been checked."""
+    second_order = "curvature" in config.diagnostics.diagnose
+    backend = choose_backend(Devices.all(), config.backbone.precision, second_order)
+    backbone = backbone.sized(config.backbone, config.pipeline.image_size, backend)
+    method = method_type(config.method)(backbone.module, stream.tasks, config.method_options)
+    method.check()
+    return backbone, backend, method
+
+
+def refuse_lone_classes(method: Method, config: Config, stream: TaskStream) -> None:
+    is_at_risk = method.needs_rivals and config.stream.setting != "til"
+    for task in stream.tasks[stream.earlier_tasks :] if is_at_risk else ():
+        if task.stop - task.start == 1:
+            raise ExperimentError(
+                f"Task {task.number + 1} has a single class, from which {describe(config.method)} "
+                "learns nothing: its loss sets a task's classes against each other. Choose another "
+                "--increment or --base-classes, or a method such as icarl or simplecil."
+            )

@@ -3,32 +3,35 @@
 import contextlib
 import dataclasses
 import importlib.metadata
-import os
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 import cflat_jax
 from cflat_jax.backends.devices import host_memory, is_first_host, on_all_hosts
 from cflat_jax.data.feeds import FEEDS, FeedName
+from cflat_jax.data.stream import Task
 from cflat_jax.diagnostics.reuse import from_tallies
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.evaluation import Evaluator
 from cflat_jax.experiment.feeding import choose_feed
 from cflat_jax.experiment.metrics import summarise
-from cflat_jax.experiment.notes import announce
 from cflat_jax.experiment.output import Output
-from cflat_jax.experiment.plan import Plan, Planner
-from cflat_jax.experiment.resuming import merge
+from cflat_jax.experiment.plan import Plan
 from cflat_jax.methods import Method, method_type
+from cflat_jax.methods.simplecil import SimpleCIL
+from cflat_jax.options import Options
 from cflat_jax.progress import Progress
+from cflat_jax.report.tables import shown
 from cflat_jax.results import PaperFigures, Results
 from cflat_jax.storage import folder
 from cflat_jax.storage.checkpoints import Checkpoint, History, leaf_names
+from cflat_jax.storage.learned import Learned
 from cflat_jax.storage.manifest import Manifest
 from cflat_jax.storage.run_journal import STATE, RunJournal
 from cflat_jax.training.inference import Reader
@@ -36,34 +39,6 @@ from cflat_jax.training.journal import Cost
 from cflat_jax.training.trainer import Trainer
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "pillow")
-
-
-def run(
-    *,
-    preset: str | os.PathLike[str] | None = None,
-    out: str | os.PathLike[str] | None = None,
-    progress: bool = True,
-    **options: Any,
-) -> Results:
-    """Trains and evaluates one method with one optimizer, task by task.
-
-    Args:
-        preset: The name of one of the paper's experiments, or a TOML file. `options` override it.
-        out: The run's folder. With None, nothing is written.
-        progress: Whether to show progress on standard error.
-        **options: The flags of `cflat run`, with underscores: `method="icarl", resume=True`.
-            `data`, `method`, `backbone` and `base_optimizer` also take objects of your own.
-
-    Raises:
-        ExperimentError: For a wrong option or unusable data, before any training; or when
-            training diverges or cannot be saved.
-    """
-    display = Progress(progress and is_first_host())
-    output, preset, options, settled = merge(Manifest, out, preset, options)
-    plan = Planner(preset, display, settled).plan(options)
-    with output.claimed():
-        announce([plan], display)
-        return execute(plan, output, display)
 
 
 def execute(plan: Plan, output: Output, progress: Progress) -> Results:
@@ -85,9 +60,14 @@ def execute(plan: Plan, output: Output, progress: Progress) -> Results:
         )
         first_state = method.init(variables, method_key)
         with _journal(plan, feed, output, method, first_state, began, progress) as journal:
-            _learn(plan, feed, method, first_state, key, journal, progress)
+            trainer_for, evaluate = _stage(plan, feed, method, journal, progress)
+            _learn(plan, method, first_state, key, trainer_for, evaluate, journal, progress)
             size = optax.tree.size(method.model_parameters(journal.state))
             results = _results(plan, feed, journal.history, size)
+            if _is_cheap_to_compare(plan, results):
+                floor = _class_means_last(method, variables, trainer_for, evaluate)
+                results = results.model_copy(update={"class_means_last": floor})
+            _keep_images(plan, output, method.kept_images(journal.state))
             output.save(results)
             journal.drop_spare()
         return results
@@ -124,7 +104,7 @@ def _journal(
     began: float,
     progress: Progress,
 ) -> Iterator[RunJournal]:
-    out, state, resumed = output.folder, first_state, None
+    out, state, history, resumed = output.folder, first_state, History(), None
     if out is not None and output.options.resume:
         resumed = Checkpoint.newest(out, progress)
     position = int(resumed.path.name) if resumed else 0
@@ -134,9 +114,19 @@ def _journal(
         done, steps = len(resumed.history.stages), sum(p.cost.steps for p in resumed.history.phases)
         state = resumed.restore(STATE, method.layout(first_state, done))
         progress.note(f"  resuming after {done} task(s) and {steps} step(s)")
+        history = resumed.history
+    elif plan.earlier:
+        run = plan.earlier.run
+        state = method.grown(run.state, method.layout(first_state, len(run.seen)))
+        stages: Any = {
+            name: getattr(run.history, name) for name in ("stages", "nearest_mean_stages")
+        }
+        history = History(**stages)
     output.begin(plan.manifest.model_copy(update={"feed": feed}))
     own = out if is_first_host() else None
-    journal = RunJournal(own, output.options, output.takeover, resumed, state, plan.backend, began)
+    journal = RunJournal(
+        own, output.options, output.takeover, resumed, state, history, plan.backend, began
+    )
     del resumed, state  # The journal lets go of them after the next task.
     with contextlib.closing(journal):
         yield journal
@@ -151,16 +141,10 @@ def _check_layout(method: Method, first_state: Any, state: Any, tasks_done: int)
         )
 
 
-def _learn(
-    plan: Plan,
-    feed: FeedName,
-    method: Method,
-    first_state: Any,
-    key: jax.Array,
-    journal: RunJournal,
-    progress: Progress,
-) -> None:
-    """Trains and tests on each task that the journal lacks."""
+def _stage(
+    plan: Plan, feed: FeedName, method: Method, journal: RunJournal, progress: Progress
+) -> tuple[Callable[[Task], Trainer], Evaluator]:
+    """Places the images. Returns what gives each task its trainer, and what tests after it."""
     config, stream, backend = plan.config, plan.stream, plan.backend
     # A batch larger than the data would be all padding beyond it.
     most = max(len(stream.train), len(stream.test))
@@ -172,6 +156,29 @@ def _learn(
     with progress.bar("  placing images", None):
         jax.block_until_ready((train.feed.stored, test.feed.stored))
 
+    def trainer_for(task: Task) -> Trainer:
+        trainer = Trainer(task, len(stream.tasks), *shared)
+        if plan.earlier and task.number == stream.earlier_tasks:
+            trainer.revisited = stream.revisited
+            trainer.earlier_counts = dict(enumerate(map(len, plan.earlier.learned.trained)))
+        return trainer
+
+    return trainer_for, evaluate
+
+
+def _learn(
+    plan: Plan,
+    method: Method,
+    first_state: Any,
+    key: jax.Array,
+    trainer_for: Callable[[Task], Trainer],
+    evaluate: Evaluator,
+    journal: RunJournal,
+    progress: Progress,
+) -> None:
+    """Trains and tests on each task that the journal lacks."""
+    stream, backend = plan.stream, plan.backend
+
     def placed(state: Any) -> Any:
         """NumPy arrays stay on the host."""
         return jax.tree.map(
@@ -179,16 +186,39 @@ def _learn(
         )
 
     for task in stream.tasks[len(journal.history.stages) :]:
-        trainer = Trainer(task, len(stream.tasks), *shared)
+        trainer = trainer_for(task)
         state = method.learn(placed(journal.state), trainer, jax.random.fold_in(key, task.number))
         state, began = jax.block_until_ready(placed(state)), time.perf_counter()
         stage, nearest_mean = evaluate(state, task)
         journal.end_task(state, Cost(eval_seconds=time.perf_counter() - began), stage, nearest_mean)
-        progress.note(
-            f"  task {task.number + 1}/{len(stream.tasks)}: "
-            f"{stage.pooled:.2f}% on {len(set(stream.classes[: task.stop]))} classes"
-        )
+        found = f"{stage.pooled:.2f}% on {len(set(stream.classes[: task.stop]))} classes"
+        if plan.earlier:
+            found = f"new {shown(stage.new, '%')}, old {shown(stage.old, '%')}"
+        progress.note(f"  task {task.number + 1}/{len(stream.tasks)}: {found}")
         _check_layout(method, first_state, state, task.number + 1)
+
+
+def _is_cheap_to_compare(plan: Plan, results: Results) -> bool:
+    """A pass without gradients costs a third of one with, so this is a ninth of the training."""
+    images = len(plan.stream.train) + len(plan.stream.test)
+    return bool(plan.backbone.pretrained) and not plan.earlier and 3 * images <= results.images
+
+
+def _class_means_last(
+    method: Method, variables: Any, trainer_for: Callable[[Task], Trainer], evaluate: Evaluator
+) -> float:
+    simple, key = SimpleCIL(method.backbone, method.tasks, Options()), jax.random.key(0)
+    state = evaluate.reader.feed.devices.replicate(simple.init(variables, key))
+    for task in simple.tasks:
+        state = simple.learn(state, trainer_for(task), key)
+    return dataclasses.replace(evaluate, method=simple)(state, simple.tasks[-1])[0].pooled
+
+
+def _keep_images(plan: Plan, output: Output, exemplars: np.ndarray) -> None:
+    if output.folder and output.options.checkpoints and is_first_host():
+        stream, earlier = plan.stream, plan.earlier.learned if plan.earlier else None
+        learned = Learned.of(stream.train, stream.test, len(stream.classes), exemplars, earlier)
+        learned.save(output.folder, plan.config.pipeline.image_size)
 
 
 def _results(plan: Plan, feed: FeedName, history: History, total_parameters: int) -> Results:
@@ -202,6 +232,8 @@ def _results(plan: Plan, feed: FeedName, history: History, total_parameters: int
         class_order=list(stream.class_order),
         class_names=list(stream.class_names),
         task_sizes=[task.stop - task.start for task in stream.tasks],
+        earlier_tasks=stream.earlier_tasks,
+        untested_classes=[*dict.fromkeys(plan.manifest.label_names[n] for n in stream.untested)],
         final_loss=list({row["task"]: row["loss"] for row in rows if "loss" in row}.values()),
         grad_evals_per_step=cost.grad_evals / cost.steps if cost.steps else 0.0,
         images_per_second=cost.images / cost.train_seconds if cost.steps else 0.0,

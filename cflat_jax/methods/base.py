@@ -2,10 +2,12 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Hashable
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
@@ -20,6 +22,10 @@ Once: TypeAlias = Callable[[Hashable, Callable[[], Any]], Any]
 
 A name has to stand for the same network after every task.
 """
+
+
+UNTOUCHED = "the untouched backbone"
+"""The name of its features."""
 
 
 def afresh(name: Hashable, compute: Callable[[], Any]) -> Any:
@@ -50,6 +56,15 @@ class Method(abc.ABC):
     """Whether its loss sees only the task's own classes, so that a single one teaches nothing."""
     recipe: ClassVar[dict[str, Any]] = {}
     """Default training options, where the method has its own."""
+    learns_later: ClassVar[Literal["new classes", "any classes"] | None] = None
+    """What a finished run may be given. With any classes, `trainer.new_indices` has known ones."""
+    fixed_options: ClassVar[tuple[str, ...]] = ()
+    """Those of its own that later tasks cannot change."""
+
+    @classmethod
+    def gentle_recipe(cls, backbone: Backbone) -> dict[str, Any]:
+        """Defaults that take the place of published ones on a pretrained backbone."""
+        return {}
 
     def check(self) -> None:  # noqa: B027
         """Refuses a backbone or options that the method cannot work with."""
@@ -83,6 +98,41 @@ class Method(abc.ABC):
     def model_parameters(self, state: Any) -> Any:
         """The part of `state` that the results count as the model's parameters."""
         return [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
+
+    def represent(self, state: Any, batch: Batch) -> jax.Array:
+        """(B, features): what the classifier reads."""
+        raise ExperimentError(
+            f"{type(self).__name__} has no features, unless it defines `represent`."
+        )
+
+    def for_prediction(self, state: Any) -> Any:
+        """`state` without what only learning needs."""
+        return state
+
+    def kept_images(self, state: Any) -> np.ndarray:
+        """The indices of training images that `state` holds. A finished run saves their pixels."""
+        return np.zeros(0, int)
+
+    def room_for(self, tasks: int, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that have to rise for that many tasks in all. This is the earlier method."""
+        return {}
+
+    def grown(self, state: Any, fresh: Any) -> Any:
+        """An earlier run's last state, for this method's further tasks.
+
+        `fresh` is a first state of this method, which fills the rows that `state` lacks. The
+        `kept_images` are now the first training images, in their order.
+        """
+        return jax.tree.map(_laid_over, state, fresh)
+
+
+def _laid_over(old: Any, fresh: Any) -> Any:
+    if np.ndim(old) != np.ndim(fresh) or np.all(np.less_equal(np.shape(fresh), np.shape(old))):
+        return old
+    grown = np.zeros(np.maximum(old.shape, fresh.shape), old.dtype)
+    for part in (fresh, old):
+        grown[tuple(map(slice, part.shape))] = part
+    return jnp.asarray(grown) if isinstance(old, jax.Array) else grown
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -10,9 +10,33 @@ import numpy as np
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.base import Method
+from cflat_jax.methods.prototypes import HeadOptions, imprinted
 from cflat_jax.models.backbones import Backbone, Variables, train_features
 from cflat_jax.models.heads import LinearHead
+from cflat_jax.models.vit import ViT
+from cflat_jax.options import NonNegative, Options
 from cflat_jax.training.trainer import Trainer
+
+
+class TuningOptions(HeadOptions):
+    backbone_lr_scale: NonNegative = 1.0
+
+
+def gentle_tuning(backbone: Backbone) -> dict[str, Any]:
+    """Adam, since the size of pretrained networks' gradients differs a hundredfold."""
+    scale = 0.01 if isinstance(backbone, ViT) else 0.1
+    rates = {"base_optimizer": "adam", "lr": 1e-3, "backbone_lr_scale": scale}
+    return rates | {"head_init": "means", "schedule": "cosine", "weight_decay": 0, "epochs": 5}
+
+
+class Tuning(Method):
+    """A method that trains the backbone itself."""
+
+    options_type: ClassVar[type[Options]] = TuningOptions
+
+    @classmethod
+    def gentle_recipe(cls, backbone: Backbone) -> dict[str, Any]:
+        return gentle_tuning(backbone)
 
 
 class Weights(NamedTuple):
@@ -61,10 +85,25 @@ class ClassifierObjective:
         return self.logit_loss(params.head.logits(features), prepared, batch, task), stats
 
     def fit(
-        self, network: Network, trainer: Trainer, indices: np.ndarray, key: jax.Array
+        self,
+        network: Network,
+        trainer: Trainer,
+        indices: np.ndarray,
+        key: jax.Array,
+        options: TuningOptions,
     ) -> Network:
         """Adds the task's classes to the head, and trains."""
         head_key, fit_key = jax.random.split(key)
         head = network.params.head.grow(head_key, trainer.task.start, trainer.task.stop)
-        params = network.params._replace(head=head)
-        return Network(*trainer.fit(self, params, network.stats, network, indices, fit_key))
+        if options.head_init == "means":
+            new = indices[trainer.labels[indices] >= trainer.task.start]
+            head = imprinted(
+                head, trainer, lambda b: infer(self.backbone, network, b.images)[0], new
+            )
+        params, scales = (
+            network.params._replace(head=head),
+            Weights._make((options.backbone_lr_scale, 1.0)),
+        )
+        return Network(
+            *trainer.fit(self, params, network.stats, network, indices, fit_key, rate_scales=scales)
+        )

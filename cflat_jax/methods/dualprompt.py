@@ -3,6 +3,7 @@
 PILOT mixes up the experts' keys and values across a batch. Here every image gets both.
 """
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -33,6 +34,10 @@ class DualPrompt(Prompting):
         if self.backbone.depth <= _EXPERT_BLOCKS[-1]:
             raise ExperimentError("dualprompt needs a --backbone with five blocks or more.")
 
+    def room_for(self, tasks: int, options: Mapping[str, Any]) -> dict[str, Any]:
+        """An expert for each task."""
+        return super().room_for(tasks, options) | {"pool_size": max(tasks, options["pool_size"])}
+
     def draw_prompts(self, key: jax.Array) -> Prompts:
         general_key, expert_key = jax.random.split(key)
         vit = self.backbone
@@ -54,7 +59,7 @@ class DualPrompt(Prompting):
     def features(
         self, variables: Variables, tokens: jax.Array, prompts: Prompts, picked: jax.Array
     ) -> Any:
-        general = jnp.broadcast_to(prompts.general, (len(tokens), *prompts.general.shape))
+        general = jnp.broadcast_to(prompts.general, (tokens.shape[0], *prompts.general.shape))
         layers = jnp.unstack(jnp.concatenate([general, prompts.experts[picked[:, 0]]], 1), axis=1)
         prefixes = dict(zip(_GENERAL_BLOCKS + _EXPERT_BLOCKS, layers, strict=True))
         encoded: Any = self.backbone.apply(

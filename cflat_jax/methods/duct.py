@@ -17,17 +17,20 @@ from scipy.special import logsumexp
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.base import Method, Scores
+from cflat_jax.methods.classifier import gentle_tuning
 from cflat_jax.methods.losses import cross_entropy
-from cflat_jax.methods.prototypes import new_class_means
+from cflat_jax.methods.prototypes import HeadOptions
+from cflat_jax.methods.prototypes import class_means as measured_means
 from cflat_jax.models.backbones import Backbone, Variables, features_of
-from cflat_jax.models.heads import CosineHead, cosines
-from cflat_jax.options import Fraction, Index, NonNegative, Options
+from cflat_jax.models.heads import CosineHead, cosines, normalise
+from cflat_jax.options import Fraction, Index, NonNegative
 from cflat_jax.training.trainer import Trainer
 
 
-class DuctOptions(Options):
+class DuctOptions(HeadOptions):
     backbone_lr_scale: NonNegative = 0.01
-    """duct: the backbone's learning rate, relative to the head's."""
+    """The backbone's learning rate, relative to the head's. Default: 0.01 for duct; for other
+    methods that train a backbone, 1 unless --defaults gentle lowers it."""
     merge_weight: NonNegative = 0.25
     """duct: how much of each task's change to the backbone is kept."""
     merge_by_similarity: bool = False
@@ -91,6 +94,11 @@ class Duct(Method):
     options_type = DuctOptions
     recipe: ClassVar = {"epochs": 15, "lr": 0.1, "weight_decay": 0.0005, "schedule": "constant"}
     wants_pretrained = needs_rivals = True
+    learns_later = "new classes"
+
+    @classmethod
+    def gentle_recipe(cls, backbone: Backbone) -> dict[str, Any]:
+        return gentle_tuning(backbone)
 
     def init(self, variables: Variables, key: jax.Array) -> State:
         head = CosineHead.zeros(self.num_classes, self.backbone.feature_size)
@@ -103,13 +111,18 @@ class Duct(Method):
 
         def means_under(variables: Variables) -> jax.Array:
             return jnp.asarray(
-                new_class_means(trainer, lambda b: features_of(self.backbone, variables, b.images))
+                measured_means(trainer, lambda b: features_of(self.backbone, variables, b.images))
             )
 
         means = means_under(pretrained)
+        head = state.head.grow(head_key, task.start, task.stop)
+        if options.head_init == "means":
+            head = head._replace(
+                weight=head.weight.at[task.start : task.stop].set(normalise(means))
+            )
         (tuned, head), _ = trainer.fit(
             DuctObjective(self.backbone, head_only=False),
-            (pretrained["params"], state.head.grow(head_key, task.start, task.stop)),
+            (pretrained["params"], head),
             None,
             {name: tree for name, tree in pretrained.items() if name != "params"},
             indices,
@@ -148,9 +161,13 @@ class Duct(Method):
         return head._replace(weight=jnp.asarray(weight))
 
     def predict(self, state: State, batch: Batch, task: Task) -> Scores:
-        return Scores(
-            cosines(features_of(self.backbone, state.merged, batch.images), state.head.weight)
-        )
+        return Scores(cosines(self.represent(state, batch), state.head.weight))
+
+    def represent(self, state: State, batch: Batch) -> jax.Array:
+        return features_of(self.backbone, state.merged, batch.images)
+
+    def for_prediction(self, state: State) -> State:
+        return state._replace(pretrained={})
 
     def model_parameters(self, state: State) -> Any:
         return state.merged["params"], state.head

@@ -13,7 +13,7 @@ from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.adapter_tuning import AdapterOptions, adapted_features, tune_adapters
 from cflat_jax.methods.base import Once, Scores, ViTMethod, afresh
-from cflat_jax.methods.prototypes import new_class_means
+from cflat_jax.methods.prototypes import class_means
 from cflat_jax.models.adapters import Adapters
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import cosines
@@ -50,6 +50,7 @@ def synthesise(prototypes: np.ndarray, seen: Sequence[Task]) -> None:
 class Ease(ViTMethod):
     options_type = EaseOptions
     recipe: ClassVar = {"epochs": 20, "lr": 0.025, "batch_size": 48, "weight_decay": 0.0005}
+    learns_later = "new classes"
 
     def init(self, variables: Variables, key: jax.Array) -> State:
         shape = len(self.tasks), self.num_classes, self.backbone.width
@@ -72,7 +73,7 @@ class Ease(ViTMethod):
             self.backbone, state.backbone, size, self.num_classes, trainer, key
         )
         state = state._replace(adapters=(*state.adapters, adapters))
-        means = new_class_means(trainer, lambda batch: self._features(state, batch))
+        means = class_means(trainer, lambda batch: self._features(state, batch))
         prototypes = np.array(state.prototypes)
         prototypes[: task.number + 1, task.start : task.stop] = means
         synthesise(prototypes, self.tasks[: task.number + 1])
@@ -87,10 +88,13 @@ class Ease(ViTMethod):
         for own in self.tasks:
             weights[own.number, own.start : own.stop] = 1
         subspaces = self._features(state, batch, once)
-        scores = np.zeros((len(subspaces[0]), self.num_classes), np.float32)
+        scores = jnp.zeros((batch.valid.shape[0], self.num_classes), jnp.float32)
         for number, features in enumerate(subspaces):
             scores = _with_subspace(scores, features, state.prototypes, weights, number)
-        return Scores(jnp.asarray(scores))
+        return Scores(scores)
+
+    def represent(self, state: State, batch: Batch) -> jax.Array:
+        return jnp.concatenate(self._features(state, batch), 1)
 
 
 @jax.jit

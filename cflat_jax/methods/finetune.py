@@ -6,8 +6,8 @@ import jax
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.base import Method, Scores
-from cflat_jax.methods.classifier import ClassifierObjective, Network, infer
+from cflat_jax.methods.base import Scores
+from cflat_jax.methods.classifier import ClassifierObjective, Network, Tuning, infer
 from cflat_jax.methods.losses import cross_entropy
 from cflat_jax.models.backbones import Variables
 from cflat_jax.training.trainer import Trainer
@@ -19,17 +19,23 @@ class NewClassesObjective(ClassifierObjective):
         return cross_entropy(logits, batch, task.start, task.stop)
 
 
-class Finetune(Method):
+class Finetune(Tuning):
     needs_rivals = True
+    learns_later = "new classes"
 
     def init(self, variables: Variables, key: jax.Array) -> Network:
         return Network.of(self, variables)
 
     def learn(self, state: Network, trainer: Trainer, key: jax.Array) -> Network:
-        return NewClassesObjective(self.backbone).fit(state, trainer, trainer.new_indices, key)
+        return NewClassesObjective(self.backbone).fit(
+            state, trainer, trainer.new_indices, key, self.options
+        )
 
     def predict(self, state: Network, batch: Batch, task: Task) -> Scores:
         return Scores(infer(self.backbone, state, batch.images)[1])
+
+    def represent(self, state: Network, batch: Batch) -> jax.Array:
+        return infer(self.backbone, state, batch.images)[0]
 
     def model_parameters(self, state: Network) -> Any:
         return state.params

@@ -11,9 +11,10 @@ import optax
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.base import Method, Once, Scores, afresh
+from cflat_jax.methods.base import Once, Scores, afresh
 from cflat_jax.methods.losses import cross_entropy
-from cflat_jax.methods.memory import Memory, MemoryOptions
+from cflat_jax.methods.memory import Memory, MemoryOptions, WithMemory
+from cflat_jax.methods.prototypes import imprinted
 from cflat_jax.models.backbones import Backbone, Variables, train_features
 from cflat_jax.models.heads import LinearHead
 from cflat_jax.models.own import OwnBackbone
@@ -132,7 +133,7 @@ def _redrawn(block: dict[str, Any], key: jax.Array) -> dict[str, Any]:
     return jax.tree.map_with_path(draw, block, optax.tree.split_key_like(key, block))
 
 
-class Memo(Method):
+class Memo(WithMemory):
     options_type = MemoOptions
 
     def check(self) -> None:
@@ -168,21 +169,30 @@ class Memo(Method):
         train_trunk = is_first or self._keeps_training_trunk
 
         old_branches = () if is_first else branches
+        indices, head = (
+            state.memory.with_new_images(trainer),
+            head.grow(head_key, task.start, task.stop, features=size),
+        )
+        if self.options.head_init == "means":  # Old classes too, since they gain features.
+            start = State(Network(trunk, (*old_branches, branches[-1]), head), state.memory)
+            head = imprinted(head, trainer, functools.partial(self.represent, start), indices)
         params = Trained(
             trunk=trunk.params if train_trunk else None,
             branch=branches[-1].params,  # The new branch starts as a copy of the previous one.
-            head=head.grow(head_key, task.start, task.stop, features=size),
+            head=head,
             auxiliary=None
             if is_first
             else LinearHead.zeros(groups, size).grow(auxiliary_key, 0, groups),
         )
+        scale = self.options.backbone_lr_scale
         params, (trunk_stats, branch_stats) = trainer.fit(
             MemoObjective(self.backbone),
             params,
             (trunk.stats, branches[-1].stats),
             (None if train_trunk else trunk, old_branches),
-            state.memory.with_new_images(trainer),
+            indices,
             fit_key,
+            rate_scales=Trained._make((scale, scale, 1.0, 1.0)),
         )
         aligns = self.options.weight_alignment and not is_first
         network = Network(
@@ -190,12 +200,11 @@ class Memo(Method):
             (*old_branches, Part(params.branch, branch_stats)),
             params.head.aligned(task.start, task.stop) if aligns else params.head,
         )
-        memory = state.memory.rebuild(
-            trainer,
-            self.options,
-            lambda batch: jnp.hstack(_features(self.backbone, network, batch.images, afresh)),
-        )
-        return State(network, memory)
+        features = functools.partial(self.represent, State(network, state.memory))
+        return State(network, state.memory.rebuild(trainer, self.options, features))
+
+    def represent(self, state: State, batch: Batch) -> jax.Array:
+        return jnp.hstack(_features(self.backbone, state.network, batch.images, afresh))
 
     def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
         # A trunk that goes on training changes what even the old branches give.

@@ -1,20 +1,21 @@
 """Exemplar memory: a few training images of each old class, chosen by herding."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from cflat_jax.data.batches import Batch
-from cflat_jax.options import Count, Options
+from cflat_jax.methods.classifier import Tuning, TuningOptions
+from cflat_jax.options import Count
 from cflat_jax.training.trainer import Trainer
 
 _EPSILON = 1e-8
 
 
-class MemoryOptions(Options):
+class MemoryOptions(TuningOptions):
     memory: Count | None = None
     """Exemplars in all, shared equally by the classes seen so far. Default for images of up to
     64 px: 20 times the number of classes."""
@@ -60,15 +61,15 @@ class Memory(NamedTuple):
     def rebuild(
         self, trainer: Trainer, options: MemoryOptions, features_of: Callable[[Batch], jax.Array]
     ) -> Self:
-        """Trims the old classes to their quota, herds the new ones and measures all means anew."""
+        """Herds the classes with new images, trims the others, and measures all means anew."""
         task, quota = trainer.task, options.quota(trainer.task.stop)
         indices = self.with_new_images(trainer)
         features, labels = trainer.map(features_of, indices), trainer.labels[indices]
         means = np.zeros((len(self.class_means), features.shape[1]), np.float32)
-        kept = []
+        kept, brought = [], set(trainer.labels[trainer.new_indices])
         for label in range(task.stop):
             rows = np.flatnonzero(labels == label)
-            rows = rows[:quota] if label < task.start else rows[herd(features[rows], quota)]
+            rows = rows[herd(features[rows], quota)] if label in brought else rows[:quota]
             means[label] = _normalise(_normalise(features[rows]).mean(0))
             kept.append(indices[rows])
         return type(self)(np.concatenate(kept), means)
@@ -76,6 +77,21 @@ class Memory(NamedTuple):
     def nearness(self, features: jax.Array) -> jax.Array:
         """Ranks classes like the Euclidean distance from the normalised features to their means."""
         return _nearness(features, self.class_means)
+
+
+class WithMemory(Tuning):
+    """A method whose state has a `Memory` called `memory`."""
+
+    options_type: ClassVar[type[MemoryOptions]] = MemoryOptions
+    learns_later = "any classes"
+
+    def kept_images(self, state: Any) -> np.ndarray:
+        return state.memory.exemplars
+
+    def grown(self, state: Any, fresh: Any) -> Any:
+        state = super().grown(state, fresh)
+        places = np.arange(len(state.memory.exemplars))
+        return state._replace(memory=state.memory._replace(exemplars=places))
 
 
 @jax.jit

@@ -3,18 +3,22 @@
 import abc
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.base import Once, Scores, ViTMethod, afresh
+from cflat_jax.errors import ExperimentError
+from cflat_jax.methods.base import UNTOUCHED, Once, Scores, ViTMethod, afresh
 from cflat_jax.methods.losses import batch_mean, cross_entropy
-from cflat_jax.models.backbones import Variables, features_of
+from cflat_jax.methods.prototypes import HeadOptions, imprinted
+from cflat_jax.models.backbones import Backbone, Variables, features_of
 from cflat_jax.models.heads import LinearHead, cosines
-from cflat_jax.options import Count, NonNegative, Options
+from cflat_jax.options import Count, NonNegative
 from cflat_jax.training.trainer import Trainer
 
 RECIPE = {
@@ -26,11 +30,13 @@ RECIPE = {
 }
 
 
-class PromptOptions(Options):
+class PromptOptions(HeadOptions):
     pool_size: Count = 10
     """l2p, dualprompt: prompts in the pool."""
     prompt_length: Count = 5
     """l2p, dualprompt: tokens in a prompt."""
+    prompt_scale: NonNegative = 1.0
+    """l2p, dualprompt: multiplies the prompts' first values, from ±1, and their learning rate."""
     key_weight: NonNegative = 0.1
     """l2p, dualprompt: weight of the term that pulls chosen keys to their queries."""
     prompt_choice: Literal["image", "batch"] = "image"
@@ -70,6 +76,19 @@ class Prompting(ViTMethod):
     """It is its own objective."""
 
     needs_rivals = True
+    learns_later = "new classes"
+    fixed_options = ("prompt_length",)
+
+    @classmethod
+    def gentle_recipe(cls, backbone: Backbone) -> dict[str, Any]:
+        return {"head_init": "means", "prompt_scale": 0.01}
+
+    def room_for(self, tasks: int, options: Mapping[str, Any]) -> dict[str, Any]:
+        if options["pool_size"] < self.options.pool_size:
+            raise ExperimentError(
+                f"The run has --pool-size {self.options.pool_size}, which can only grow."
+            )
+        return {}
 
     @abc.abstractmethod
     def draw_prompts(self, key: jax.Array) -> Any:
@@ -92,7 +111,8 @@ class Prompting(ViTMethod):
             weight=0.02 * jax.random.normal(head_key, head.weight.shape, jnp.float32)
         )
         keys = uniform(keys_key, self.options.pool_size, self.backbone.width)
-        return State(variables, Weights(self.draw_prompts(prompt_key), keys, head))
+        prompts = optax.tree.scale(self.options.prompt_scale, self.draw_prompts(prompt_key))
+        return State(variables, Weights(prompts, keys, head))
 
     def prepare(self, frozen: Variables, batch: Batch, task: Task) -> Any:
         tokens = self.backbone.apply(frozen, batch.images, method="embed")
@@ -102,33 +122,42 @@ class Prompting(ViTMethod):
     def _forward(
         self, weights: Weights, prepared: Any, voters: jax.Array | None, task: Task | None
     ) -> tuple[jax.Array, jax.Array]:
-        """Logits, and each image's summed similarity to the picked keys."""
+        """Features, and each image's summed similarity to the picked keys."""
         variables, tokens, query = prepared
         similarity = cosines(query, weights.keys)
         picked = self.pick(similarity, voters, task)
-        logits = weights.head.logits(self.features(variables, tokens, weights.prompts, picked))
-        return logits, jnp.take_along_axis(similarity, picked, 1).sum(1)
+        features = self.features(variables, tokens, weights.prompts, picked)
+        return features, jnp.take_along_axis(similarity, picked, 1).sum(1)
 
     def loss(
         self, params: Weights, stats: None, prepared: Any, batch: Batch, task: Task, key: jax.Array
     ) -> tuple[jax.Array, None]:
-        logits, match = self._forward(params, prepared, batch.valid, task)
+        features, match = self._forward(params, prepared, batch.valid, task)
+        logits = params.head.logits(features)
         pull = self.options.key_weight * batch_mean(match, batch)
         return cross_entropy(logits, batch, task.start, task.stop) - pull, None
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
         objective = dataclasses.replace(self, tasks=())  # Any split shares its compiled step.
+        weights, indices = state.weights, trainer.new_indices
+        if self.options.head_init == "means":
+            features = functools.partial(self.represent, state)
+            weights = weights._replace(head=imprinted(weights.head, trainer, features, indices))
+        scales = Weights._make((self.options.prompt_scale, 1.0, 1.0))
         weights, _ = trainer.fit(
-            objective, state.weights, None, state.backbone, trainer.new_indices, key
+            objective, weights, None, state.backbone, indices, key, rate_scales=scales
         )
         return state._replace(weights=weights)
 
     def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
-        query = once("query", lambda: features_of(self.backbone, state.backbone, batch.images))
-        return Scores(self._logits(state, batch, query))
+        return Scores(state.weights.head.logits(self.represent(state, batch, once)))
+
+    def represent(self, state: State, batch: Batch, once: Once = afresh) -> jax.Array:
+        query = once(UNTOUCHED, lambda: features_of(self.backbone, state.backbone, batch.images))
+        return dataclasses.replace(self, tasks=())._prompted(state, batch, query)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def _logits(self, state: State, batch: Batch, query: jax.Array) -> jax.Array:
+    def _prompted(self, state: State, batch: Batch, query: jax.Array) -> jax.Array:
         voters = batch.valid if self.options.prompt_choice == "batch" else None
         tokens = self.backbone.apply(state.backbone, batch.images, method="embed")
         return self._forward(state.weights, (state.backbone, tokens, query), voters, None)[0]

@@ -1,25 +1,48 @@
-"""Class means of features."""
+"""Class means of features, and heads that start from them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
+import jax.numpy as jnp
 import numpy as np
 
 from cflat_jax.data.batches import Batch
+from cflat_jax.models.heads import LinearHead, normalise
+from cflat_jax.options import Options
 from cflat_jax.training.trainer import Trainer
 
+_LOGIT_PER_COSINE = 16.0
 
-def new_class_means(trainer: Trainer, features_of: Callable[[Batch], Any]) -> np.ndarray:
-    """The mean raw feature of each of the task's classes, over its training images' test views.
 
-    Features (B, F) give (classes, F). A list of them gives a leading axis.
+class HeadOptions(Options):
+    head_init: Literal["random", "means"] = "random"
+    """How a new class's weights start. A random head sends large, meaningless gradients into what
+    is below it. Default: means under --defaults gentle, for pretrained weights; else random."""
+
+
+def class_means(
+    trainer: Trainer, features_of: Callable[[Batch], Any], indices: np.ndarray | None = None
+) -> np.ndarray:
+    """The mean raw feature of each class among `indices`, by default the task's, over test views.
+
+    Features (B, F) give (classes, F), by label. A list of them gives a leading axis.
     """
-    task, sums = trainer.task, np.zeros(())
-    members = np.eye(task.stop - task.start)
+    indices = trainer.new_indices if indices is None else indices
+    classes, counts = np.unique(trainer.labels[indices], return_counts=True)
+    sums = np.zeros(())
     # Batch by batch, since a domain can have over a hundred thousand images.
-    for indices, features in trainer.each(features_of, trainer.new_indices):
-        sums = sums + members[:, trainer.labels[indices] - task.start] @ np.asarray(
-            features, np.float64
-        )
-    counts = np.bincount(trainer.labels[trainer.new_indices] - task.start)
+    for own, features in trainer.each(features_of, indices):
+        sums = sums + (classes[:, None] == trainer.labels[own]) @ np.asarray(features, np.float64)
     return (sums / counts[:, None]).astype(np.float32)
+
+
+def imprinted(
+    head: LinearHead, trainer: Trainer, features_of: Callable[[Batch], Any], indices: np.ndarray
+) -> LinearHead:
+    """The classes among `indices` start as SimpleCIL's do: ranked by cosine to their means."""
+    if not len(indices):
+        return head
+    means, rows = class_means(trainer, features_of, indices), np.unique(trainer.labels[indices])
+    scale = _LOGIT_PER_COSINE / max(np.linalg.norm(means, axis=1).mean(), 1e-12)
+    weight = head.weight.at[rows].set(scale * normalise(jnp.asarray(means)))
+    return LinearHead(weight, head.bias.at[rows].set(0))

@@ -73,6 +73,8 @@ def solve_ridge(gram: np.ndarray, class_sums: np.ndarray, ridge: float) -> np.nd
 class RanPac(ViTMethod):
     options_type = RanPacOptions
     recipe: ClassVar = {"epochs": 20, "lr": 0.01, "batch_size": 48, "weight_decay": 0.0005}
+    learns_later = "any classes"
+    fixed_options = ("adapter_size", "projection_size")
 
     def init(self, variables: Variables, key: jax.Array) -> State:
         size, classes = self.options.projection_size, self.num_classes
@@ -84,9 +86,14 @@ class RanPac(ViTMethod):
         return first_state._replace(adapters=Adapters.placeholder() if tasks_done else None)
 
     def _hidden(self, state: State, batch: Batch, once: Once = afresh) -> jax.Array:
-        network = self.backbone, state.backbone, state.adapters
-        features = once("adapted", lambda: adapted_features(*network, batch.images))
+        features = once("adapted", lambda: self.represent(state, batch))
         return jax.nn.relu(features @ state.projection)
+
+    def represent(self, state: State, batch: Batch) -> jax.Array:
+        return adapted_features(self.backbone, state.backbone, state.adapters, batch.images)
+
+    def for_prediction(self, state: State) -> State:
+        return state._replace(gram=np.zeros(0, np.float32), class_sums=np.zeros(0, np.float32))
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
         tuning_key, order_key = jax.random.split(key)

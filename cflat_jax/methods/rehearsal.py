@@ -6,9 +6,9 @@ import jax
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.base import Method, Scores
+from cflat_jax.methods.base import Scores
 from cflat_jax.methods.classifier import ClassifierObjective, Network, infer
-from cflat_jax.methods.memory import Memory, MemoryOptions
+from cflat_jax.methods.memory import Memory, WithMemory
 from cflat_jax.models.backbones import Variables
 from cflat_jax.training.trainer import Trainer
 
@@ -18,8 +18,7 @@ class RehearsalState(NamedTuple):
     memory: Memory
 
 
-class Rehearsal(Method):
-    options_type = MemoryOptions
+class Rehearsal(WithMemory):
     objective_type: ClassVar[type[ClassifierObjective]]
 
     def init(self, variables: Variables, key: jax.Array) -> RehearsalState:
@@ -28,7 +27,9 @@ class Rehearsal(Method):
 
     def learn(self, state: RehearsalState, trainer: Trainer, key: jax.Array) -> RehearsalState:
         indices = state.memory.with_new_images(trainer)
-        network = self.objective_type(self.backbone).fit(state.network, trainer, indices, key)
+        network = self.objective_type(self.backbone).fit(
+            state.network, trainer, indices, key, self.options
+        )
         memory = state.memory.rebuild(
             trainer, self.options, lambda batch: infer(self.backbone, network, batch.images)[0]
         )
@@ -37,6 +38,9 @@ class Rehearsal(Method):
     def predict(self, state: RehearsalState, batch: Batch, task: Task) -> Scores:
         features, logits = infer(self.backbone, state.network, batch.images)
         return Scores(logits, state.memory.nearness(features))
+
+    def represent(self, state: RehearsalState, batch: Batch) -> jax.Array:
+        return infer(self.backbone, state.network, batch.images)[0]
 
     def model_parameters(self, state: RehearsalState) -> Any:
         return state.network.params

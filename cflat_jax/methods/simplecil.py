@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.base import Method, Once, Scores, afresh
-from cflat_jax.methods.prototypes import new_class_means
+from cflat_jax.methods.base import UNTOUCHED, Method, Once, Scores, afresh
+from cflat_jax.methods.prototypes import class_means
 from cflat_jax.models.backbones import Variables, features_of
 from cflat_jax.models.heads import cosines
 from cflat_jax.training.trainer import Trainer
@@ -21,21 +22,23 @@ class State(NamedTuple):
 
 class SimpleCIL(Method):
     wants_pretrained = True
+    learns_later = "any classes"
 
     def init(self, variables: Variables, key: jax.Array) -> State:
         return State(variables, jnp.zeros((self.num_classes, self.backbone.feature_size)))
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
-        means = new_class_means(
-            trainer, lambda b: features_of(self.backbone, state.backbone, b.images)
-        )
-        rows = slice(trainer.task.start, trainer.task.stop)
-        return state._replace(prototypes=state.prototypes.at[rows].set(means))
+        means = class_means(trainer, lambda batch: self.represent(state, batch))
+        rows, counts = np.unique(trainer.labels[trainer.new_indices], return_counts=True)
+        share = (counts / (counts + [trainer.earlier_counts.get(row, 0) for row in rows]))[:, None]
+        means = share * means + (1 - share) * np.asarray(state.prototypes)[rows]
+        return state._replace(prototypes=state.prototypes.at[rows].set(means.astype(np.float32)))
+
+    def represent(self, state: State, batch: Batch) -> jax.Array:
+        return features_of(self.backbone, state.backbone, batch.images)
 
     def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
-        features = once(
-            "backbone", lambda: features_of(self.backbone, state.backbone, batch.images)
-        )
+        features = once(UNTOUCHED, lambda: self.represent(state, batch))
         return Scores(cosines(features, state.prototypes))
 
     def model_parameters(self, state: State) -> Any:

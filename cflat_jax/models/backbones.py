@@ -41,10 +41,10 @@ class BackboneOptions(Options):
 class Pretrained:
     variables: Variables
     sha256: str
-    mean: Any
-    std: Any
+    mean: Any = None
+    std: Any = None
     """The input normalisation that the checkpoint states, if it does."""
-    doubt: str | None
+    doubt: str | None = None
     """A warning, if it does not state its architecture."""
 
 

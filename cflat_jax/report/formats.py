@@ -47,12 +47,14 @@ def markdown(table: Table) -> str:
     return "\n\n".join([f"### {plain(table.title)}", grid, *map(plain, table.notes)]) + "\n"
 
 
+def inert(text: str) -> str:
+    """So that a spreadsheet does not run it as a formula."""
+    is_formula = text.lstrip()[:1] in tuple("=+-@") and not re.fullmatch(r"[+-][\d.]+", text)
+    return f"'{text}" if is_formula else text
+
+
 def comma_separated(table: Table) -> str:
     """A value and its margin get a column each."""
-
-    def inert(text: str) -> str:
-        is_formula = text.lstrip()[:1] in tuple("=+-@") and not re.fullmatch(r"[+-][\d.]+", text)
-        return f"'{text}" if is_formula else text
 
     columns = []
     for header, *cells in zip(table.head, *table.rows, strict=True):

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from cflat_jax.report.tables import describe
-from cflat_jax.results import Comparison
+from cflat_jax.report.tables import describe, evaluation_table
+from cflat_jax.results import Comparison, Evaluation
 
 
 def new_figure(title: str, columns: int, rows: int = 1, **sharing: Any) -> tuple[Any, list[Any]]:
@@ -84,6 +84,26 @@ def matrix_figure(comparison: Comparison) -> Any:
         whole_ticks(axes.xaxis)
         whole_ticks(axes.yaxis)
     figure.colorbar(image, ax=panels, shrink=0.8)
+    return figure
+
+
+def confusion_figure(evaluation: Evaluation) -> Any:
+    figure, (axes,) = new_figure(evaluation_table(evaluation).title, 1)
+    counts, size = np.array(evaluation.confusion), len(evaluation.class_names)
+    figure.set_size_inches(np.clip(2.5 + 0.14 * size, 6, 17) * np.array([1.1, 1]))
+    shares = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    image = axes.imshow(shares, vmin=0, vmax=100, cmap="Blues")
+    if size <= 100:
+        names = [name if len(name) < 25 else f"{name[:23]}…" for name in evaluation.class_names]
+        look = {"parse_math": False, "fontsize": 9 if size <= 30 else 7}
+        axes.set_xticks(range(size), names, rotation=90, **look)
+        axes.set_yticks(range(size), names, **look)
+    for row, column in np.argwhere(counts) if size <= 20 else ():
+        colour = "white" if shares[row, column] > 55 else "black"
+        axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, size=8)
+    axes.set(xlabel="Predicted", ylabel="True")
+    axes.grid(False)
+    figure.colorbar(image, ax=axes, shrink=0.7, label="% of the true class")
     return figure
 
 

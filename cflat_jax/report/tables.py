@@ -1,11 +1,13 @@
 """What the tables say, whatever they are written in."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cflat_jax.errors import some_of
 from cflat_jax.report.differences import Difference
-from cflat_jax.results import Accuracy, Comparison, Results
+from cflat_jax.results import Accuracy, Comparison, Evaluation, Results
 
 _METRICS = ("avg", "last", "forgetting")
 
@@ -16,6 +18,10 @@ class Table(NamedTuple):
     head: list[str]
     rows: list[list[str]]
     notes: Sequence[str] = ()
+
+
+def shown(accuracy: float | None, unit: str = "") -> str:
+    return "not measured" if accuracy is None or math.isnan(accuracy) else f"{accuracy:.2f}{unit}"
 
 
 def describe(results: Results) -> str:
@@ -39,6 +45,13 @@ def _remarks(run: Results) -> list[str]:
         remarks.append(f"The paper's figures for {run.config['optimizer']}: {figures}")
     if run.reuse and (warning := run.reuse.warning(run.config["beta"])):
         remarks.append(warning)
+    if run.untested_classes:
+        remarks.append(f"No test images were found for {some_of(run.untested_classes)}.")
+    if run.class_means_last is not None and run.last < run.class_means_last:
+        remarks.append(
+            f"With {run.config['optimizer']}, Last is below the {run.class_means_last:.2f} that "
+            "the untouched backbone's class means score. --method simplecil gives that, untrained."
+        )
     return remarks
 
 
@@ -60,13 +73,16 @@ def run_tables(run: Results) -> list[Table]:
         [
             str(stage + 1),
             str(min(sum(run.task_sizes[: stage + 1]), len(run.class_order))),
-            *(f"{column.stage_accuracy[stage]:.2f}" for column in columns.values()),
+            *(shown(column.stage_accuracy[stage]) for column in columns.values()),
         ]
         for stage in range(len(run.task_sizes))
     ]
     rows += [
-        [m.capitalize(), "", *(f"{getattr(c, m):.2f}" for c in columns.values())] for m in _METRICS
+        [m.capitalize(), "", *(shown(getattr(c, m)) for c in columns.values())] for m in _METRICS
     ]
+    for age in ("old", "new") if run.earlier_tasks else ():
+        ends = (shown(getattr(column, f"{age}_accuracy")) for column in columns.values())
+        rows.append([f"{age.capitalize()} tasks", "", *ends])
     cost = (
         f"{run.grad_evals_per_step:.2f} gradients a step, {_speed([run])} images a second, "
         f"{run.compile_seconds:.1f} s of compilation."
@@ -75,6 +91,20 @@ def run_tables(run: Results) -> list[Table]:
     notes = [cost if run.steps else "No gradient steps.", *_remarks(run)]
     accuracy = Table("accuracy", title, ["After task", "Classes", *columns], rows, notes)
     return [accuracy, *_diagnostic_tables({run.config["optimizer"]: [run]})]
+
+
+def evaluation_table(evaluation: Evaluation) -> Table:
+    names, rows = evaluation.class_names, []
+    for at, counts in enumerate(evaluation.confusion):
+        mistakes = [0 if other == at else count for other, count in enumerate(counts)]
+        mistaken = names[mistakes.index(max(mistakes))] if any(mistakes) else ""
+        rows.append([names[at], str(sum(counts)), shown(evaluation.class_accuracy[at]), mistaken])
+    images = sum(map(sum, evaluation.confusion))
+    title = (
+        f"{evaluation.accuracy:.2f}% of {images:,} images, by the {evaluation.by.replace('-', ' ')}"
+    )
+    head = ["Class", "Images", "Accuracy %", "Most mistaken for"]
+    return Table("classes", title, head, rows, evaluation.notes)
 
 
 def comparison_tables(comparison: Comparison) -> list[Table]:

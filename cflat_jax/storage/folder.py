@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import filelock
 
@@ -16,6 +17,7 @@ from cflat_jax.results import Comparison, Results, Saved
 PLOT_NAME = "comparison.png"
 CHECKPOINTS = "checkpoints"
 MANIFEST_NAME, REQUEST_NAME, CURVES_NAME = "run.json", "compare.json", "curves.jsonl"
+LEARNED_NAME = "learned.zip"
 _RESULTS = (Results.file_name, Comparison.file_name, PLOT_NAME)
 
 
@@ -72,7 +74,7 @@ def clear(out: Path) -> None:
     for path in work_in(out):
         remove(path) if path.is_dir() else path.unlink()
     for place in (*runs_in(out), out):
-        for name in (CURVES_NAME, MANIFEST_NAME, REQUEST_NAME):
+        for name in (LEARNED_NAME, CURVES_NAME, MANIFEST_NAME, REQUEST_NAME):
             (place / name).unlink(missing_ok=True)
 
 
@@ -127,18 +129,24 @@ def explaining_failure(path: Path) -> Iterator[None]:
         ) from None
 
 
-def write(path: Path, content: bytes) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Replaces the file in one step: a reader, or a crash, never meets half of it."""
     partial = path.with_name(f".{path.name}.partial")
     with explaining_failure(path):
         try:
             with partial.open("wb") as file:
-                file.write(content)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def write(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
 
 
 def save(out: Path, record: Saved) -> None:

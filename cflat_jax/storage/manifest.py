@@ -1,23 +1,25 @@
 """run.json and compare.json: what a folder's work is, so that it can be resumed and used."""
 
 import os
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import pydantic
 
 from cflat_jax.data.feeds import FeedName
-from cflat_jax.data.pixels import FORMAT_1, Depth, Range
-from cflat_jax.errors import ExperimentError
+from cflat_jax.data.pipeline import Pipeline
+from cflat_jax.data.pixels import FORMAT_1, Depth, Range, Scale, settle
+from cflat_jax.errors import ExperimentError, trusting
 from cflat_jax.options import flag
-from cflat_jax.results import Saved
+from cflat_jax.results import Record, Saved
 from cflat_jax.storage import folder
 
 # Where things are does not matter: checksums say whether they are the same. The feed is settled
 # apart from its option.
 _FREE = {"data", "data_dir", "image_cache", "feed"}
-_FORMAT_1_READING = {"pixel_range": FORMAT_1, "layout": "classes"}
+_AS_IN_FORMAT_1 = {"pixel_range": FORMAT_1, "layout": "classes", "defaults": "published"}
 _DEFAULTS_CHANGED_SINCE_FORMAT_1 = ("increment", "setting")
 
 
@@ -25,6 +27,19 @@ def changed(out: Path | None, change: str) -> ExperimentError:
     return ExperimentError(
         f"The work in {out} was started {change}. Resume it as it was, or choose another --out."
     )
+
+
+def data_checksum(class_names: Sequence[str], checksums: Sequence[int]) -> int:
+    return zlib.crc32(ascii((class_names, *checksums)).encode())
+
+
+class Continuation(Record):
+    """What `learn` was given besides options."""
+
+    run: str
+    old_data: str | None
+    chosen: list[str]
+    """The options that were given to the runs before, rather than left to their defaults."""
 
 
 class Description(Saved):
@@ -59,6 +74,11 @@ class Manifest(Description):
     label_names: list[str]
     feed: FeedName = "host"
     """The one that `--feed` came to."""
+    domains: list[str] = pydantic.Field(default_factory=list)
+    """Each task's, if tasks are domains."""
+    places: list[dict[str, Any]] = pydantic.Field(default_factory=list)
+    """Where the data was of this run and of those that it continues, for their test images."""
+    continues: Continuation | None = None
 
     @pydantic.model_validator(mode="after")
     def _complete(self) -> Self:
@@ -66,20 +86,33 @@ class Manifest(Description):
             raise ValueError(f"its config has no {name}")
         edges = [0, *(stop for _, _, stop in self.tasks)]
         in_a_row = [(n, *edges[n : n + 2]) for n in range(len(self.tasks))]
-        if (
-            self.tasks != in_a_row
-            or edges != sorted(set(edges))
-            or edges[-1] != len(self.label_names)
-        ):
+        if self.tasks != in_a_row or edges != sorted(edges) or edges[-1] != len(self.label_names):
             raise ValueError("its tasks do not share out its label_names")
         if self.format_version == 1:  # It tested at its training batch size.
             self.config.update(
-                _FORMAT_1_READING | {"eval_batch_size": self.config["batch_size"]} | self.config
+                _AS_IN_FORMAT_1 | {"eval_batch_size": self.config["batch_size"]} | self.config
             )
         return self
 
     def defaults(self) -> dict[str, Any]:
         return self.config
+
+    @property
+    def pipeline(self) -> Pipeline:
+        with trusting("the config in run.json"):
+            return Pipeline(**{n: self.config[n] for n in Pipeline.model_fields})
+
+    @property
+    def scale(self) -> Scale:
+        if (stated := self.config.get("pixel_range")) == FORMAT_1:
+            return settle([], FORMAT_1)
+        return Scale(self.pixel_ranges, is_stated=stated is not None)
+
+    @property
+    def chosen(self) -> list[str]:
+        """The options that were not left to their defaults. A preset may have set any."""
+        earlier = self.continues.chosen if self.continues else []
+        return sorted({*earlier, *(self.config if self.preset else self.options)})
 
     def binding(self) -> dict[str, Any]:
         """The options that a resumed run cannot change."""
@@ -115,7 +148,7 @@ class Request(Description):
         runs = folder.runs_in(Path(path))
         config = Manifest.load(runs[0]).config if runs else {}
         kept = {name: config[name] for name in _DEFAULTS_CHANGED_SINCE_FORMAT_1 if name in config}
-        return request.model_copy(update={"settled": _FORMAT_1_READING | kept})
+        return request.model_copy(update={"settled": _AS_IN_FORMAT_1 | kept})
 
     def defaults(self) -> dict[str, Any]:
         return self.settled

@@ -31,12 +31,13 @@ class RunJournal(Journal):
         takeover: folder.Takeover,
         resumed: Checkpoint | None,
         state: Any,
+        history: History,
         backend: Backend,
         began: float,
     ) -> None:
         """`began` is when this process took up the run, by `time.monotonic`."""
         super().__init__()
-        self._history = resumed.history if resumed else History()
+        self._history = history
         self.state = state
         """The method's, before the task under way."""
         self._out = out if options.checkpoints else None

@@ -25,6 +25,9 @@ Milestones = Annotated[tuple[Index, ...], CommaSeparated]
 
 
 class Recipe(Options):
+    defaults: Literal["gentle", "published"] = "gentle"
+    """For a pretrained backbone. gentle starts from what it knows, and changes it slowly;
+    published takes each method's settings from its paper, which are made for one ViT-B."""
     epochs: Count
     """Epochs in each task. Default: by method and data."""
     first_epochs: Count

@@ -39,6 +39,10 @@ class Trainer:
     _progress: Progress
     _journal: Journal = dataclasses.field(default_factory=Journal)
     _diagnostics: DiagnosticOptions = dataclasses.field(default_factory=DiagnosticOptions)
+    revisited: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
+    """New images of classes that an earlier run has learned."""
+    earlier_counts: dict[int, int] = dataclasses.field(default_factory=dict)
+    """How many images of each label that run has learned."""
 
     @property
     def labels(self) -> np.ndarray:
@@ -47,8 +51,9 @@ class Trainer:
 
     @property
     def new_indices(self) -> np.ndarray:
-        """The task's own training images."""
-        return self._reader.feed.split.between(self.task.start, self.task.stop)
+        """The task's own training images, and the revisited ones."""
+        own = self._reader.feed.split.between(self.task.start, self.task.stop)
+        return np.concatenate([own, self.revisited])
 
     @property
     def cost(self) -> Cost:

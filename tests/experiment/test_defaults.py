@@ -3,7 +3,7 @@ import pytest
 
 from cflat_jax.data.dataset import Dataset, Split
 from cflat_jax.experiment.config import check_options
-from cflat_jax.experiment.defaults import resolve
+from cflat_jax.experiment.defaults import first_stream, resolve
 
 CIFAR, PHOTOGRAPHS = (100, 500, 32), (200, 30, 375)
 
@@ -13,7 +13,8 @@ def settled(shape, **options):
     labels = np.repeat(np.arange(classes), per_class)
     split = Split.of(np.broadcast_to(np.uint8(0), (len(labels), size, size, 3)), labels)
     dataset = Dataset(tuple(map(str, range(classes))), split, split)
-    return resolve(check_options({"data": "folder"} | options), dataset)[0].flat()
+    values = check_options({"data": "folder"} | options)
+    return resolve(values, dataset, first_stream(values, dataset))[0].flat()
 
 
 @pytest.mark.parametrize(

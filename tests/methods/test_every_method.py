@@ -12,7 +12,7 @@ import optax
 import pytest
 
 from cflat_jax.data.stream import Task
-from cflat_jax.experiment import predict, run
+from cflat_jax.experiment import export, load, predict, run
 from cflat_jax.methods import METHODS
 from cflat_jax.storage import checkpoints
 from cflat_jax.storage.run_journal import RunJournal
@@ -200,6 +200,16 @@ def test_saved_model_predicts_what_the_run_measured(watch, case):
     names = predict(watched.out, files)
     right = [name == file.parent.name for name, file in zip(names, files, strict=True)]
     assert round(100 * np.mean(right), 2) == watched.results.last
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_saved_model_has_features_and_exports(watch, case, tmp_path):
+    model, files = load(watch(case).out), sorted(watch(case).data.glob("test/*/000.png"))
+    assert len(np.unique(model.features(files), axis=0)) == len(files)
+    program = jax.export.deserialize(bytearray(export(model, tmp_path).read_bytes()))
+    np.testing.assert_allclose(
+        program.call(model.preprocess(files)), model.scores(files), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -9,8 +9,18 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cflat_jax.experiment import Comparison, Results, compare, predict, report, run
+from cflat_jax.experiment import (
+    Comparison,
+    ExperimentError,
+    Results,
+    compare,
+    learn,
+    predict,
+    report,
+    run,
+)
 from cflat_jax.models.backbones import BUILT_IN
+from cflat_jax.storage.learned import Learned
 from tests.release.record import FINISHED, INTERRUPTED, TINY
 from tests.runs import losses
 
@@ -95,3 +105,22 @@ def test_run_that_was_saved_under_an_odd_name_opens(name):
 )
 def test_report(out, results):
     assert f">{Results.load(results).avg:.2f}<" in report(out).read_text("utf-8")
+
+
+def test_old_rehearsal_run_takes_its_data_once_to_learn_more():
+    old = np.load("data.npz")
+    new = [
+        (255 - old[f"x_{s}"][old[f"y_{s}"] < 2], 4 + old[f"y_{s}"][old[f"y_{s}"] < 2])
+        for s in ("train", "test")
+    ]
+    Path("data.npz").rename("moved.npz")
+    with pytest.raises(ExperimentError, match=r"only the indices of its exemplars.*--old-data"):
+        learn("finished/replay", data=new)
+    assert learn("finished/simplecil", data=new).old_accuracy is None
+    results = learn("finished/replay", data=new, old_data="moved.npz", out="later")
+    assert results.task_sizes == [2, 2, 2] and not results.untested_classes
+    kept = Learned.load(Path("later")).exemplars
+    for index in kept.between(0, 4):
+        own = old["x_train"][old["y_train"] == int(results.class_names[kept.labels[index]])]
+        assert (kept.image(index) == own).all((1, 2, 3)).any()
+    assert len(kept.between(0, 4)) == 32
