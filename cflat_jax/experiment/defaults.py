@@ -10,7 +10,7 @@ from cflat_jax.data.sources import DIGITS, SourceOptions
 from cflat_jax.data.stream import StreamOptions, TaskStream, build_stream, default_increment
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.config import Config, MethodChoice, check_group, pick
-from cflat_jax.methods import Method, method_type
+from cflat_jax.methods import method_type
 from cflat_jax.methods.memory import MemoryOptions
 from cflat_jax.models.backbones import BackboneOptions, BackboneSource, open_backbone
 from cflat_jax.models.resnet import ResNet
@@ -64,7 +64,7 @@ def resolve(
     if not isinstance(values.get("base_optimizer", "sgd"), str):
         values.setdefault("weight_decay", 0)  # A user's own optimizer brings its own.
     if backbone.pretrained and values.get("defaults", "gentle") == "gentle":
-        values = _gentle(method, backbone, values) | values
+        values = _gentle(method.gentle_recipe, values) | values
     if method.recipe or backbone.pretrained:
         values = (method.recipe or _FINE_TUNING) | values
     elif isinstance(backbone.module, ViT):
@@ -90,9 +90,8 @@ def resolve(
     return config, backbone
 
 
-def _gentle(method: type[Method], backbone: BackboneSource, given: Mapping[str, Any]) -> Any:
+def _gentle(recipe: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """A rate means something only with its optimizer, so whoever gives either gets neither."""
-    recipe = method.gentle_recipe(backbone.module)
     if "base_optimizer" in recipe and given.keys() & {"lr", "base_optimizer"}:
         return {name: value for name, value in recipe.items() if name not in _RATES}
     return recipe

@@ -56,15 +56,12 @@ class Method(abc.ABC):
     """Whether its loss sees only the task's own classes, so that a single one teaches nothing."""
     recipe: ClassVar[dict[str, Any]] = {}
     """Default training options, where the method has its own."""
+    gentle_recipe: ClassVar[dict[str, Any]] = {}
+    """Those that take their place on a pretrained backbone."""
     learns_later: ClassVar[Literal["new classes", "any classes"] | None] = None
     """What a finished run may be given. With any classes, `trainer.new_indices` has known ones."""
     fixed_options: ClassVar[tuple[str, ...]] = ()
     """Those of its own that later tasks cannot change."""
-
-    @classmethod
-    def gentle_recipe(cls, backbone: Backbone) -> dict[str, Any]:
-        """Defaults that take the place of published ones on a pretrained backbone."""
-        return {}
 
     def check(self) -> None:  # noqa: B027
         """Refuses a backbone or options that the method cannot work with."""

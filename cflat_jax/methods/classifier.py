@@ -13,30 +13,32 @@ from cflat_jax.methods.base import Method
 from cflat_jax.methods.prototypes import HeadOptions, imprinted
 from cflat_jax.models.backbones import Backbone, Variables, train_features
 from cflat_jax.models.heads import LinearHead
-from cflat_jax.models.vit import ViT
 from cflat_jax.options import NonNegative, Options
 from cflat_jax.training.trainer import Trainer
 
 
 class TuningOptions(HeadOptions):
     backbone_lr_scale: NonNegative = 1.0
-
-
-def gentle_tuning(backbone: Backbone) -> dict[str, Any]:
-    """Adam, since the size of pretrained networks' gradients differs a hundredfold."""
-    scale = 0.01 if isinstance(backbone, ViT) else 0.1
-    rates = {"base_optimizer": "adam", "lr": 1e-3, "backbone_lr_scale": scale}
-    return rates | {"head_init": "means", "schedule": "cosine", "weight_decay": 0, "epochs": 5}
+    freeze_statistics: bool = False
+    """Train the backbone in inference mode, with BatchNorm's statistics as they are. Those of a few
+    classes would undo its pretraining. Default: under --defaults gentle, for pretrained weights."""
 
 
 class Tuning(Method):
     """A method that trains the backbone itself."""
 
     options_type: ClassVar[type[Options]] = TuningOptions
-
-    @classmethod
-    def gentle_recipe(cls, backbone: Backbone) -> dict[str, Any]:
-        return gentle_tuning(backbone)
+    # Adam, since no rate of SGD's suits both DINOv2 and a ResNet.
+    gentle_recipe: ClassVar = {
+        "head_init": "means",
+        "freeze_statistics": True,
+        "base_optimizer": "adam",
+        "lr": 1e-3,
+        "backbone_lr_scale": 0.01,
+        "schedule": "cosine",
+        "weight_decay": 0,
+        "epochs": 5,
+    }
 
 
 class Weights(NamedTuple):
@@ -68,6 +70,8 @@ class ClassifierObjective:
     """Runs the network in training mode. A subclass says what loss its logits incur."""
 
     backbone: Backbone
+    train: bool = True
+    """Otherwise it runs in inference mode."""
 
     def prepare(self, frozen: Network, batch: Batch, task: Task) -> Any:
         """`frozen` is the network as the previous task left it."""
@@ -80,7 +84,7 @@ class ClassifierObjective:
         self, params: Weights, stats: Any, prepared: Any, batch: Batch, task: Task, key: jax.Array
     ) -> tuple[jax.Array, Any]:
         features, stats = train_features(
-            self.backbone, params.backbone, stats, batch.images, batch.valid, key
+            self.backbone, params.backbone, stats, batch.images, batch.valid, key, train=self.train
         )
         return self.logit_loss(params.head.logits(features), prepared, batch, task), stats
 

@@ -17,7 +17,7 @@ from scipy.special import logsumexp
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.base import Method, Scores
-from cflat_jax.methods.classifier import gentle_tuning
+from cflat_jax.methods.classifier import Tuning
 from cflat_jax.methods.losses import cross_entropy
 from cflat_jax.methods.prototypes import HeadOptions
 from cflat_jax.methods.prototypes import class_means as measured_means
@@ -95,10 +95,7 @@ class Duct(Method):
     recipe: ClassVar = {"epochs": 15, "lr": 0.1, "weight_decay": 0.0005, "schedule": "constant"}
     wants_pretrained = needs_rivals = True
     learns_later = "new classes"
-
-    @classmethod
-    def gentle_recipe(cls, backbone: Backbone) -> dict[str, Any]:
-        return gentle_tuning(backbone)
+    gentle_recipe: ClassVar = Tuning.gentle_recipe
 
     def init(self, variables: Variables, key: jax.Array) -> State:
         head = CosineHead.zeros(self.num_classes, self.backbone.feature_size)

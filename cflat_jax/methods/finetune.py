@@ -27,9 +27,8 @@ class Finetune(Tuning):
         return Network.of(self, variables)
 
     def learn(self, state: Network, trainer: Trainer, key: jax.Array) -> Network:
-        return NewClassesObjective(self.backbone).fit(
-            state, trainer, trainer.new_indices, key, self.options
-        )
+        objective = NewClassesObjective(self.backbone, not self.options.freeze_statistics)
+        return objective.fit(state, trainer, trainer.new_indices, key, self.options)
 
     def predict(self, state: Network, batch: Batch, task: Task) -> Scores:
         return Scores(infer(self.backbone, state, batch.images)[1])

@@ -19,6 +19,8 @@ class L2POptions(PromptOptions):
 class L2P(Prompting):
     options_type = L2POptions
     recipe: ClassVar = RECIPE | {"lr": 0.001875, "batch_size": 16}
+    # Each further token costs a backbone some of its accuracy, if it was trained without any.
+    gentle_recipe: ClassVar = Prompting.gentle_recipe | {"prompt_length": 1}
 
     def check(self) -> None:
         super().check()

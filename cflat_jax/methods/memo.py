@@ -88,6 +88,7 @@ def _scores(features: list[Any], head: LinearHead, memory: Memory) -> Scores:
 @dataclasses.dataclass(frozen=True)
 class MemoObjective:
     backbone: Backbone
+    train: bool = True
 
     def prepare(
         self, frozen: tuple[Part | None, tuple[Part, ...]], batch: Batch, task: Task
@@ -101,7 +102,9 @@ class MemoObjective:
     def loss(
         self, params: Trained, stats: Any, prepared: Any, batch: Batch, task: Task, key: jax.Array
     ) -> tuple[jax.Array, Any]:
-        run = functools.partial(train_features, self.backbone, valid=batch.valid, key=key)
+        run = functools.partial(
+            train_features, self.backbone, valid=batch.valid, key=key, train=self.train
+        )
         trunk_stats, branch_stats = stats
         if params.trunk is None:
             shared, old = prepared
@@ -186,7 +189,7 @@ class Memo(WithMemory):
         )
         scale = self.options.backbone_lr_scale
         params, (trunk_stats, branch_stats) = trainer.fit(
-            MemoObjective(self.backbone),
+            MemoObjective(self.backbone, not self.options.freeze_statistics),
             params,
             (trunk.stats, branches[-1].stats),
             (None if train_trunk else trunk, old_branches),

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from cflat_jax.errors import ExperimentError
 from cflat_jax.methods.base import UNTOUCHED, Once, Scores, ViTMethod, afresh
 from cflat_jax.methods.losses import batch_mean, cross_entropy
 from cflat_jax.methods.prototypes import HeadOptions, imprinted
-from cflat_jax.models.backbones import Backbone, Variables, features_of
+from cflat_jax.models.backbones import Variables, features_of
 from cflat_jax.models.heads import LinearHead, cosines
 from cflat_jax.options import Count, NonNegative
 from cflat_jax.training.trainer import Trainer
@@ -78,10 +78,7 @@ class Prompting(ViTMethod):
     needs_rivals = True
     learns_later = "new classes"
     fixed_options = ("prompt_length",)
-
-    @classmethod
-    def gentle_recipe(cls, backbone: Backbone) -> dict[str, Any]:
-        return {"head_init": "means", "prompt_scale": 0.01}
+    gentle_recipe: ClassVar = {"head_init": "means", "prompt_scale": 0.1, "lr": 2e-4}
 
     def room_for(self, tasks: int, options: Mapping[str, Any]) -> dict[str, Any]:
         if options["pool_size"] < self.options.pool_size:

@@ -27,9 +27,8 @@ class Rehearsal(WithMemory):
 
     def learn(self, state: RehearsalState, trainer: Trainer, key: jax.Array) -> RehearsalState:
         indices = state.memory.with_new_images(trainer)
-        network = self.objective_type(self.backbone).fit(
-            state.network, trainer, indices, key, self.options
-        )
+        objective = self.objective_type(self.backbone, not self.options.freeze_statistics)
+        network = objective.fit(state.network, trainer, indices, key, self.options)
         memory = state.memory.rebuild(
             trainer, self.options, lambda batch: infer(self.backbone, network, batch.images)[0]
         )

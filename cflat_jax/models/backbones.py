@@ -153,6 +153,8 @@ def train_features(
     x: jax.Array,
     valid: jax.Array,
     key: jax.Array,
+    *,
+    train: bool = True,
     **options: Any,
 ) -> tuple[Any, Any]:
     """Features in training mode, and the new BatchNorm statistics. `key` is for dropout."""
@@ -160,7 +162,7 @@ def train_features(
     features, updated = backbone.apply(
         variables,
         x,
-        train=True,
+        train=train,
         valid=valid,
         mutable=["batch_stats"],
         rngs={"dropout": key},

@@ -1,9 +1,14 @@
 import numpy as np
 import pytest
 
+from cflat_jax.cli import main
 from cflat_jax.data.dataset import Dataset, Split
+from cflat_jax.experiment import load, run
 from cflat_jax.experiment.config import check_options
 from cflat_jax.experiment.defaults import first_stream, resolve
+from cflat_jax.experiment.presets import built_in_presets
+from cflat_jax.options import flag
+from tests.models.checkpoints import save, timm_vit
 
 CIFAR, PHOTOGRAPHS = (100, 500, 32), (200, 30, 375)
 
@@ -60,3 +65,42 @@ def test_defaults_follow_the_data_and_other_options(shape, given, expected):
 def test_only_options_with_an_effect_are_recorded():
     config = settled(CIFAR, method="finetune", optimizer="sam", beta=0.1, memory=500)
     assert "rho" in config and not config.keys() & {"beta", "memory"}
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, ("means", "adam", 1e-3, 0.01, 5)),
+        ({"lr": 0.02}, ("means", "sgd", 0.02, 1, 5)),
+        ({"defaults": "published"}, ("random", "sgd", 1e-3, 1, 20)),
+    ],
+)
+def test_defaults_for_pretrained_weights(given, expected, tmp_path):
+    config = settled(CIFAR, backbone=save(tmp_path, timm_vit()), **given)
+    names = ("head_init", "base_optimizer", "lr", "backbone_lr_scale", "epochs")
+    assert tuple(config[name] for name in names) == expected
+    assert settled(CIFAR, **config) == config
+
+
+def test_presets_keep_the_published_values():
+    assert {preset.options["defaults"] for preset in built_in_presets()} == {"published"}
+
+
+@pytest.mark.parametrize("method", ["icarl", "duct"])
+def test_gentle_start_is_the_class_means_and_a_worse_end_is_said(method, tmp_path, capsys):
+    options = {"backbone": save(tmp_path, timm_vit()), "image_size": 8, "max_classes": 4}
+    options |= {"increment": 4, "train_per_class": 20, "test_per_class": 10, "optimizer": "vanilla"}
+    floor = run(method="simplecil", **options).last
+    still = run(method=method, lr=1e-30, **options)
+    assert still.last == still.class_means_last == floor > 50
+    flags = [f"{flag(name)}={value}" for name, value in options.items()]
+    flags += [f"--method={method}", "--lr=1e-30", "--head-init=random", f"--out={tmp_path}/out"]
+    assert main(["run", *flags]) == 0
+    assert f"below the {floor:.2f}" in capsys.readouterr().out
+
+
+def test_frozen_statistics_stay_as_they_were(tmp_path):
+    options = {"backbone": "resnet4", "max_classes": 2, "train_per_class": 8, "epochs": 1}
+    run(out=tmp_path, freeze_statistics=True, optimizer="vanilla", **options)
+    stats = load(tmp_path).params.network.stats["stem_norm"]
+    assert (stats["mean"] == 0).all() and (stats["var"] == 1).all()
