@@ -58,6 +58,7 @@ class Workload:
 
     def __init__(self, data: str, options: dict[str, Any]) -> None:
         options = {"data": data, "max_classes": 10, "increment": 10, "test_per_class": 1} | options
+        options["defaults"] = "published"
         plan, key = Planner(None, _QUIET).plan(options), jax.random.key(0)
         config, self.backend = plan.config, plan.backend
         self.backbone, variables = plan.backbone.build(key, config.pipeline.image_size)

@@ -128,6 +128,7 @@ def _run(job: Job, source: str) -> Score:
     setting = SETTINGS[job.setting]
     data = _images(source, setting.images, job.purpose, setting.options["increment"])
     options = setting.options | json.loads(job.options) | {"data": data, "seed": job.seed}
+    options["defaults"] = "published"
     try:
         run = execute(_planner().plan(options), Output(None, OutputOptions()), _QUIET)
     except Diverged:

@@ -21,9 +21,8 @@ _GROUP = 1024
 
 
 def as_list(images: Any) -> list[Any]:
-    """One image stands for a list of it. Only an array (H, W, 3 or 4) is taken for one image."""
-    is_one = getattr(images, "ndim", 0) == 2 or getattr(images, "shape", ())[2:] in ((3,), (4,))
-    return [images] if is_one or isinstance(images, str | os.PathLike | Image.Image) else [*images]
+    """One path or Pillow image stands for a list of it. An array is always several images."""
+    return [images] if isinstance(images, str | os.PathLike | Image.Image) else list(images)
 
 
 def _values(image: Any, name: str) -> np.ndarray:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cflat_jax.backends import Backend, choose_backend
+from cflat_jax.backends import choose_backend
 from cflat_jax.backends.devices import Devices
 from cflat_jax.data import views
 from cflat_jax.data.batches import Batch
@@ -21,7 +21,7 @@ from cflat_jax.data.sources import SourceOptions
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.config import check_group
 from cflat_jax.experiment.saved_run import SavedRun
-from cflat_jax.methods import Method
+from cflat_jax.methods import METHODS, Method
 from cflat_jax.models.own import OwnBackbone
 from cflat_jax.progress import Progress
 
@@ -136,15 +136,10 @@ class Model:
                 method, backbone=method.backbone.clone(layers=backend.layers)
             )
         forward = functools.partial(self._forward, method, output)
-        try:
-            with backend.active():
-                return backend.compile(jax.jit(forward).lower(self.params, batch))
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-            return _on_the_host(forward, backend)  # A user's own method may predict in NumPy.
-
-
-def _on_the_host(forward: Callable[..., Any], backend: Backend) -> Callable[..., Any]:
-    return lambda *arguments: backend.active()(forward)(*arguments)
+        if type(method) not in METHODS.values():  # A user's own may predict in NumPy or Python.
+            return lambda *arguments: backend.active()(forward)(*arguments)
+        with backend.active():
+            return backend.compile(jax.jit(forward).lower(self.params, batch))
 
 
 def checked_by(by: str) -> str:

@@ -88,7 +88,7 @@ class Ease(ViTMethod):
         for own in self.tasks:
             weights[own.number, own.start : own.stop] = 1
         subspaces = self._features(state, batch, once)
-        scores = jnp.zeros((batch.valid.shape[0], self.num_classes), jnp.float32)
+        scores = jnp.zeros((subspaces[0].shape[0], self.num_classes), jnp.float32)
         for number, features in enumerate(subspaces):
             scores = _with_subspace(scores, features, state.prototypes, weights, number)
         return Scores(scores)

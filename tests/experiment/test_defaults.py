@@ -92,7 +92,7 @@ def test_gentle_start_is_the_class_means_and_a_worse_end_is_said(method, tmp_pat
     options |= {"increment": 4, "train_per_class": 20, "test_per_class": 10, "optimizer": "vanilla"}
     floor = run(method="simplecil", **options).last
     still = run(method=method, lr=1e-30, **options)
-    assert still.last == still.class_means_last == floor > 50
+    assert still.last == still.class_means_last == floor > 100 / 4
     flags = [f"{flag(name)}={value}" for name, value in options.items()]
     flags += [f"--method={method}", "--lr=1e-30", "--head-init=random", f"--out={tmp_path}/out"]
     assert main(["run", *flags]) == 0

@@ -43,7 +43,7 @@ def test_one_program_serves_every_later_call(out, images, monkeypatch):
     model = load(out)
     first = model.scores(images[0])
     monkeypatch.setattr(Backend, "compile", None)
-    for image in (images[0], Image.open(images[0]), np.asarray(Image.open(images[0]))):
+    for image in (images[0], Image.open(images[0]), [np.asarray(Image.open(images[0]))]):
         np.testing.assert_array_equal(model.scores(image), first)
     assert model.scores([]).shape == (0, 4)
 

@@ -49,7 +49,7 @@ def test_comparison_is_saved_whole(compared):
 
 def test_results_file(compared):
     saved = json.loads((compared[1] / "turbo/seed-0/results.json").read_text())
-    assert saved["format_version"] == 1
+    assert saved["format_version"] == 2
     assert saved["class_order"] == [4, 2, 7, 6, 0, 3]
     assert [len(row) for row in saved["accuracy_matrix"]] == [1, 2, 3]
     assert saved["avg"] == pytest.approx(np.mean(saved["stage_accuracy"]), abs=0.0051)
