@@ -123,8 +123,9 @@ def _refuse_known_classes(earlier: Earlier, stream: TaskStream) -> None:
             f"{describe(earlier.run.manifest.config['method'])} cannot add images to classes that "
             f"it knows: {names}. Take them out of --data."
         )
-    if names and not earlier.known.trained:
+    counts = dict(enumerate(map(len, earlier.known.trained)))
+    if not all(counts.get(label) for label in labels):
         raise ExperimentError(
-            f"{earlier.run.folder} does not say how many images it has seen of {names}. Give its "
-            "data as --old-data, or take those classes out of --data."
+            f"{earlier.run.folder} does not say how many images it has seen of {names}. Take them "
+            "out of --data; or, for a run of format 1, give its data as --old-data."
         )

@@ -116,7 +116,9 @@ def test_old_rehearsal_run_takes_its_data_once_to_learn_more():
     Path("data.npz").rename("moved.npz")
     with pytest.raises(ExperimentError, match=r"only the indices of its exemplars.*--old-data"):
         learn("finished/replay", data=new)
-    assert learn("finished/simplecil", data=new).old_accuracy is None
+    assert learn("finished/simplecil", data=new, out="means").old_accuracy is None
+    with pytest.raises(ExperimentError, match="how many images it has seen"):
+        learn("means", data="moved.npz")
     results = learn("finished/replay", data=new, old_data="moved.npz", out="later")
     assert results.task_sizes == [2, 2, 2] and not results.untested_classes
     kept = Learned.load(Path("later")).exemplars
