@@ -62,6 +62,15 @@ def test_two_sittings_equal_one_run(method, everything, tmp_path):
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
+def test_replay_in_two_sittings_equals_one_run(everything, tmp_path):
+    options = REPLAY | {"data": everything, "memory_per_class": 3, "epochs": 2, "augment": "cifar"}
+    whole = run(**options)
+    run(out=tmp_path, max_classes=4, **options)
+    later = learn(tmp_path, data=everything, progress=False)
+    assert later.accuracy_matrix == whole.accuracy_matrix
+    assert later.final_loss[-1] == pytest.approx(whole.final_loss[-1], rel=1e-3)
+
+
 def test_chain_stands_alone_and_says_what_it_could_not_measure(part, everything, tmp_path, capsys):
     run(data=part("first", [0, 1]), out="a", **REPLAY)
     shutil.rmtree("first")
