@@ -27,7 +27,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _split_commas(value: Any) -> Any:
+def split_commas(value: Any) -> Any:
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
     return value
@@ -59,7 +59,7 @@ def or_object(accepts: Callable[[Any], bool]) -> pydantic.GetPydanticSchema:
 
 
 PathOrName = Annotated[str, pydantic.BeforeValidator(_path_as_text)]
-CommaSeparated = pydantic.BeforeValidator(_split_commas)
+CommaSeparated = pydantic.BeforeValidator(split_commas)
 Count = Annotated[int, pydantic.Field(ge=1, lt=2**31)]
 Index = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
 NonNegative = Annotated[float, pydantic.Field(ge=0)]

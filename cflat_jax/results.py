@@ -3,8 +3,9 @@
 import json
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
@@ -13,6 +14,15 @@ from cflat_jax.errors import ExperimentError
 
 Percent = Annotated[float, pydantic.BeforeValidator(lambda v: math.nan if v is None else v)]
 """NaN, and null in a file, for what could not be measured."""
+
+
+By = Literal["classifier", "nearest-mean"]
+
+
+def checked_by(by: str) -> str:
+    if by not in ("classifier", "nearest-mean"):
+        raise ExperimentError(f"--by cannot be {by!r}: it should be classifier or nearest-mean.")
+    return by
 
 
 class NewerFormat(ExperimentError):
@@ -63,6 +73,11 @@ class Stage(Record):
 
     pooled: Percent
     by_task: list[Percent]
+    by_class: list[Percent] = []
+    top5: Percent = math.nan
+    next_task: Percent = math.nan
+    """On the next domain, before it is learned."""
+    prompt_use: list[float] = []
     old: Percent = math.nan
     """On what there is of an earlier run's classes."""
     new: Percent = math.nan
@@ -84,6 +99,31 @@ class Accuracy(Record):
     """In the end, on the test images that there are of the tasks before `learn`."""
     new_accuracy: float | None = None
     """And on those of the tasks that it added."""
+    top5: float | None = None
+    """In the end, how often the right class is among the best five."""
+    class_accuracy: list[Percent] = []
+    """In the end, for each class in the order of learning."""
+    forward_transfer: float | None = None
+    """How far above chance a domain is just before it is learned, on average."""
+
+    @pydantic.computed_field  # type: ignore[prop-decorator]
+    @property
+    def task_mean(self) -> Percent:
+        """The mean of the tasks' final accuracies. Unlike in `last`, each task counts alike."""
+        return self._mean_over_tasks(lambda first, final: final, len(self.accuracy_matrix))
+
+    @pydantic.computed_field  # type: ignore[prop-decorator]
+    @property
+    def backward_transfer(self) -> Percent:
+        """How far earlier tasks end above their accuracy just after learning, on average."""
+        return self._mean_over_tasks(lambda first, final: final - first, -1)
+
+    def _mean_over_tasks(self, term: Callable[[float, float], float], stop: int) -> float:
+        matrix = self.accuracy_matrix
+        ends = [(row[task], matrix[-1][task]) for task, row in enumerate(matrix[:stop])]
+        # A task that only added images to known classes was never tested.
+        terms = [term(first, final) for first, final in ends if not math.isnan(first)]
+        return round(sum(terms) / len(terms), 2) if terms else math.nan
 
 
 class PaperFigures(Record):
@@ -140,6 +180,9 @@ class Results(Accuracy, Saved):
     """For Turbo."""
     curvature: list[dict[str, Any]] = []
     """After each task, if asked for."""
+    prompt_use: list[float] | None = None
+    """For each prompt of a pool, the percentage of test images that choose it in the end."""
+    data_checksum: int | None = None
     config: dict[str, Any]
     preset: str | None = None
     paper: PaperFigures | None = None
@@ -170,9 +213,10 @@ class Trial(Record):
     """One setting of a sweep, on the validation split."""
 
     optimizer: str
+    """Its arm."""
     setting: dict[str, Any]
     runs: list[Results]
-    """One for each seed, or none if it diverged."""
+    """One for each order and seed, or none if it diverged."""
 
     @property
     def mean_avg(self) -> float:
@@ -183,13 +227,59 @@ class Trial(Record):
         return " ".join(f"{name}={value}" for name, value in self.setting.items())
 
 
+class Arm(Record):
+    """A method with an optimizer, each with any options of its own."""
+
+    method: str
+    """Empty if the comparison has only one."""
+    optimizer: str
+    folders: list[str]
+    """Of its finished runs."""
+
+
+class Failure(Record):
+    arm: str
+    run: str
+    message: str
+
+
+class Planned(Record):
+    run: str
+    steps: int
+    is_finished: bool
+
+
+class Reproduction(Record):
+    """What sets a comparison beside a table of the paper."""
+
+    title: str
+    measures: Literal["accuracy", "memory"]
+    paper: dict[str, list[float]]
+    """For an arm, the paper's figures. We did not measure these."""
+    departures: list[str]
+    """The arms whose data or options are not the paper's."""
+    notes: list[str]
+
+
 class Comparison(Saved):
-    """Runs of several optimizers, with the same seeds."""
+    """Runs of several methods or optimizers, with the same class orders and seeds."""
 
     file_name = "comparison.json"
+    format_version: int = 2
 
     runs: dict[str, list[Results]]
-    """For each optimizer, its runs in the order of their seeds."""
+    """For each arm, its finished runs by order and seed. An arm is called like its optimizer, or
+    "method/optimizer" if there are several methods."""
+    arms: dict[str, Arm] = {}
     trials: list[Trial] = []
     controls: dict[str, list[Results]] = {}
-    """For an optimizer, vanilla's runs with about as many gradients."""
+    """For an arm, vanilla's runs with about as many gradients."""
+    failures: list[Failure] = []
+    reproduces: Reproduction | None = None
+    planned: list[Planned] = pydantic.Field(default=[], exclude=True)
+    """All that a dry run gives."""
+
+    def arm(self, label: str) -> Arm:
+        """Format 1 had only optimizers and seeds."""
+        folders = [f"{label}/seed-{run.config['seed']}" for run in self.runs[label]]
+        return self.arms.get(label) or Arm(method="", optimizer=label, folders=folders)

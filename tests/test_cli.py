@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from cflat_jax.cli import main
-from cflat_jax.experiment.comparison import ComparisonOptions
 from cflat_jax.experiment.config import FIELDS
+from cflat_jax.experiment.grid import ComparisonOptions
 from cflat_jax.options import flag
 
 
@@ -49,7 +49,7 @@ from cflat_jax.options import flag
         ("run --backbone ~nouser/x", "does not exist"),
         ("report ~nouser/x", "holds no results"),
         ("predict run file --top-k 3", "has no option --top-k."),
-        ("compare --sweep order-seed=1,2", "a comparison for each value"),
+        ("compare --sweep order-seed=1,2", "Use --orders"),
         ("run --pixel-range -1,-2", "two rising numbers"),
         ("run --pixel-range 4095", "LOW,HIGH"),
         ("run --max-classes 1", "single class"),

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from cflat_jax.data.dataset import Dataset, Split
-from cflat_jax.data.stream import class_order
+from cflat_jax.data.order import class_order
 
 Purpose: TypeAlias = Literal["validation", "test"]
 Labelled: TypeAlias = tuple[np.ndarray, np.ndarray]

@@ -1,5 +1,6 @@
 """What each command does and prints."""
 
+import functools
 import shlex
 import time
 from pathlib import Path
@@ -13,14 +14,28 @@ from cflat_jax.cli.parser import parse
 from cflat_jax.cli.predictions import print_predictions
 from cflat_jax.data.tree import readable
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment import compare, evaluate, export, learn, load, report, run
+from cflat_jax.experiment import (
+    Model,
+    compare,
+    evaluate,
+    export,
+    learn,
+    load,
+    report,
+    reproduce,
+    run,
+)
 from cflat_jax.experiment.assessment import CONFUSION_NAME
 from cflat_jax.experiment.config import check_group
 from cflat_jax.experiment.presets import built_in_presets, load_preset
+from cflat_jax.experiment.workers import WorkerOptions
 from cflat_jax.options import flag
 from cflat_jax.paths import user_path
+from cflat_jax.report.cells import Table
+from cflat_jax.report.comparisons import comparison_tables
 from cflat_jax.report.formats import terminal
-from cflat_jax.report.tables import Table, comparison_tables, evaluation_table, run_tables
+from cflat_jax.report.tables import evaluation_table, run_tables
+from cflat_jax.results import Comparison
 from cflat_jax.storage.manifest import Manifest, Request
 
 
@@ -35,64 +50,76 @@ def _presets(name: str | None) -> str:
         lines.append(f"{preset.origins[option]:<10} {flag(option)} {text}")
     for optimizer, (avg, last) in preset.figures.items():
         lines.append(f"The paper's figures for {optimizer}: Avg {avg:.2f}, Last {last:.2f}")
-    return "\n".join(lines)
+    return "\n".join([*lines, *(f"Not honoured: {key}" for key in preset.unhonoured)])
 
 
 def _show(*tables: Table) -> None:
-    rich.console.Console(markup=False, emoji=False, highlight=False).print(*map(terminal, tables))
+    console = rich.console.Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:  # A file has no edge at which to fold a table.
+        console.width = 160
+    console.print(*map(terminal, tables))
 
 
-def _evaluate(run: str, out: str | None = None, **options: Any) -> None:
+def _evaluate(run: str, model: Model, out: str | None = None, **options: Any) -> None:
     target = user_path(out or Path(run, "evaluation"))
-    _show(evaluation_table(evaluate(load(run, progress=True), out=target, **options)))
+    _show(evaluation_table(evaluate(model, out=target, **options)))
     print(f"Confusion matrix: {readable(str(target / CONFUSION_NAME))}")
 
 
-def _export(run: str, out: str | None = None, **options: Any) -> None:
-    print(readable(str(export(load(run), out or Path(run, "export"), **options))))
+def _export(run: str, model: Model, out: str | None = None, **options: Any) -> None:
+    print(readable(str(export(model, out or Path(run, "export"), **options))))
 
 
 def _written_at(file: Path) -> tuple[int, int] | None:
     return (file.stat().st_ino, file.stat().st_mtime_ns) if file.is_file() else None
 
 
+def _default_out(command: str, options: dict[str, Any]) -> str:
+    if command == "reproduce":  # The same command then goes on with the same table.
+        return f"runs/{options['table']}{'-small' * (options.get('scale') == 'small')}"
+    return time.strftime(f"runs/{command}-%Y%m%d-%H%M%S")
+
+
 def _train(command: str, options: dict[str, Any], argv: list[str]) -> None:
-    if options.get("resume") and not options.get("out"):
+    if options.get("resume") and not options.get("out") and command != "reproduce":
         raise ExperimentError("--resume needs --out, the folder to continue.")
     if not (out := options.pop("out", None)):
-        argv = [*argv, "--out", out := time.strftime(f"runs/{command}-%Y%m%d-%H%M%S")]
+        argv = [*argv, "--out", out := _default_out(command, options)]
     description = user_path(out) / (Request if command == "compare" else Manifest).file_name
     before, progress = _written_at(description), not options.pop("quiet", False)
+    train: Any = {"run": run, "learn": learn, "compare": compare, "reproduce": reproduce}[command]
     try:
         connect(check_group(ClusterOptions, options))
+        check_group(WorkerOptions, options).prepare(None)
         keep_scratch_memory()
         options = {k: v for k, v in options.items() if k not in ClusterOptions.model_fields}
-        if command == "compare":
-            summary = comparison_tables(compare(out=out, progress=progress, **options))
-        else:
-            train: Any = run if command == "run" else learn
-            summary = run_tables(train(out=out, progress=progress, **options))
+        found = train(out=out, progress=progress, **options)
     except KeyboardInterrupt:
         # Until then the folder holds nothing of this experiment, and perhaps another.
         if _written_at(description) != before:
             argv = [*(word for word in argv if word not in ("--overwrite", "--resume")), "--resume"]
         raise KeyboardInterrupt(f". To go on: cflat {shlex.join(argv)}") from None
+    is_grid = isinstance(found, Comparison)
     if is_first_host():
-        _show(*summary)
-        print(f"Saved in {readable(out)}")
+        _show(*(comparison_tables(found) if is_grid else run_tables(found)))
+        if not options.get("dry_run"):
+            print(f"Saved in {readable(out)}")
+    if is_grid and found.failures:
+        raise ExperimentError(f"{len(found.failures):,} run(s) failed. The others are saved.")
 
 
 def execute(argv: list[str]) -> None:
     command, options = parse(argv)
     if command == "presets":
         print(_presets(**options))
-    elif command == "predict":
-        print_predictions(**options)
-    elif command == "evaluate":
-        _evaluate(**options)
-    elif command == "export":
-        _export(**options)
     elif command == "report":
-        print(readable(str(report(**options))))
+        print(readable(str(report(*options.pop("run"), **options))))
+    elif command in ("predict", "evaluate", "export"):
+        own = {kind: options.pop(kind) for kind in ("method", "backbone") if kind in options}
+        opener = functools.partial(load, options["run"], progress=True, **own)
+        if command == "predict":
+            print_predictions(opener, **{k: v for k, v in options.items() if k != "run"})
+        else:
+            (_evaluate if command == "evaluate" else _export)(model=opener(), **options)
     else:
         _train(command, options, argv)

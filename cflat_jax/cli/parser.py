@@ -10,8 +10,12 @@ from pydantic.fields import FieldInfo
 
 import cflat_jax
 from cflat_jax.backends.devices import ClusterOptions
+from cflat_jax.cli.own import with_objects
 from cflat_jax.errors import ExperimentError, did_you_mean
-from cflat_jax.experiment.config import SECTIONS, ComparisonOptions
+from cflat_jax.experiment.config import SECTIONS, fields_for
+from cflat_jax.experiment.grid import ComparisonOptions
+from cflat_jax.experiment.reproduction import ReproductionOptions
+from cflat_jax.experiment.workers import WorkerOptions
 from cflat_jax.options import Options, flag
 from cflat_jax.storage.folder import OutputOptions
 
@@ -54,7 +58,7 @@ def _add_option(section: argparse._ActionsContainer, name: str, field: FieldInfo
 def _add_common(command: argparse.ArgumentParser, *without: str) -> None:
     if "preset" not in without:
         command.add_argument(
-            "--preset", help="Start from a name in `cflat presets`, or a TOML file."
+            "--preset", help="Start from a name in `cflat presets`, a TOML file or PILOT's JSON."
         )
     command.add_argument("--out", help="Folder for the results. Default: a new one under runs/.")
     command.add_argument("--quiet", action="store_true", help="Show no progress.")
@@ -63,6 +67,10 @@ def _add_common(command: argparse.ArgumentParser, *without: str) -> None:
         for name in dict.fromkeys(name for group in groups for name in group.model_fields):
             if name not in without:
                 _add_option(section, name, FIELDS[name])
+
+
+def _add_by(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--by", metavar="{classifier,nearest-mean}", help="Default: classifier.")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -80,19 +88,36 @@ def build_parser() -> argparse.ArgumentParser:
         )
 
     _add_common(add_command("run", "Train one method with one optimizer through the tasks."))
-    comparing = add_command("compare", "Run several optimizers on the same weights and batches.")
-    for name, field in ComparisonOptions.model_fields.items():
-        _add_option(comparing, name, field)
+    comparing = add_command(
+        "compare", "Run a grid of methods and optimizers, paired by order and seed."
+    )
+    reproducing = add_command(
+        "reproduce", "Run a table of the paper, and show its figures beside ours."
+    )
+    reproducing.usage = "%(prog)s TABLE [options]"
+    reproducing.epilog = "Further options override the presets. It goes on with what --out holds."
+    reproducing.add_argument("table", metavar="TABLE", help="From table1 to table11.")
+    reproducing.add_argument(
+        "--data",
+        action="extend",
+        nargs="+",
+        metavar="NAME=DIR",
+        help="Where a data set is. Default: NAME in --data-dir or ./data; cifar100 is downloaded.",
+    )
+    for command, grid in ((comparing, ComparisonOptions), (reproducing, ReproductionOptions)):
+        for name, field in (grid.model_fields | WorkerOptions.model_fields).items():
+            _add_option(command, name, field)
     _add_common(comparing, "optimizer")
+    _add_common(reproducing, "optimizer", "method", "preset", "data", "overwrite")
 
     def on_a_run(name: str, summary: str, usage: str) -> argparse.ArgumentParser:
         command = add_command(name, summary)
         command.usage = f"%(prog)s RUN {usage}[options]"
         command.add_argument("run", metavar="RUN", help="The --out folder of a run.")
         if name != "learn":
-            command.add_argument(
-                "--by", metavar="{classifier,nearest-mean}", help="Default: classifier."
-            )
+            _add_by(command)
+            for kind in ("method", "backbone"):
+                command.add_argument(flag(kind), metavar="FILE.py:NAME", help="If it was your own.")
         return command
 
     learning = on_a_run(
@@ -135,28 +160,49 @@ def build_parser() -> argparse.ArgumentParser:
     exporting = on_a_run("export", "Write a model as a program that needs only JAX.", "")
     exporting.add_argument("--out", help="Folder for the files. Default: RUN/export.")
     reporting = add_command("report", "Write an HTML page, and Markdown, CSV and LaTeX tables.")
-    reporting.usage = "%(prog)s DIR"
-    reporting.add_argument("run", metavar="DIR", help="The --out folder of a run or a comparison.")
+    reporting.usage = "%(prog)s DIR [DIR ...] [options]"
+    reporting.add_argument(
+        "run", metavar="DIR", nargs="+", help="Folders of finished work, to merge."
+    )
+    reporting.add_argument("--out", help="Default: DIR/report; for several, ./report.")
+    _add_by(reporting)
     listing = add_command("presets", "List the paper's experiments, or show one's options.")
     listing.usage = "%(prog)s [NAME]"
-    listing.add_argument("name", nargs="?", default=None, help="A preset or a TOML file.")
+    listing.add_argument("name", nargs="?", default=None, help="A preset, or a file of one.")
     return parser
 
 
 def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
-    """The command, and the options that were given, as text."""
+    """The command, and the options that were given: as text, or as the objects that it names."""
     parser = build_parser()
+    typed = vars(parser.parse_known_args(argv)[0])
+    own = subparsers(parser)[command := typed["command"]]
+    known = own._option_string_actions
+    named = with_objects(typed) if command != "reproduce" else {}
+    for kind in ("method", "optimizer"):
+        for choice in (named.get(kind), *(variant.choice for variant in named.get(f"{kind}s", ()))):
+            for name, field in fields_for({kind: choice}).items():
+                if name not in FIELDS and flag(name) not in known:
+                    _add_option(own, name, field)
     namespace, unknown = parser.parse_known_args(argv)
-    options = vars(namespace)
-    command = options.pop("command")
+    options = {name: value for name, value in vars(namespace).items() if name != "command"}
+    options |= {name: v for name, v in named.items() if name not in typed or v is not typed[name]}
     if unknown:
         word = unknown[0].split("=")[0]
-        known = subparsers(parser)[command]._option_string_actions
         hint = did_you_mean(word, known) or f" See `cflat {command} --help`."
         raise ExperimentError(f"`cflat {command}` has no option {word}.{hint}")
     if "sweep" in options:
         options["sweep"] = " ".join(options["sweep"])
+    if command == "reproduce" and "data" in options:
+        options["data"] = _places(options["data"])
     return command, options
+
+
+def _places(words: list[str]) -> str | dict[str, str]:
+    matches = [re.fullmatch(r"([\w-]+)=(.*)", word, re.DOTALL) for word in words]
+    if not all(matches) and len(words) > 1:
+        raise ExperimentError("Give each of several data sets as --data NAME=DIR.")
+    return {match[1]: match[2] for match in matches if match} or words[0]
 
 
 def subparsers(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentParser]:

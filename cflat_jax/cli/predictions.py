@@ -3,13 +3,14 @@
 import csv
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from cflat_jax.data.tree import Tree, readable
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment import load
+from cflat_jax.experiment import Model
 from cflat_jax.experiment.config import convert
 from cflat_jax.options import Count
 from cflat_jax.paths import user_path
@@ -32,7 +33,11 @@ def _files(places: list[str]) -> list[str]:
 
 
 def print_predictions(
-    run: str, images: list[str], top: str | None = None, form: str = "text", **options: Any
+    load: Callable[[], Model],
+    images: list[str],
+    top: str | None = None,
+    form: str = "text",
+    **options: Any,
 ) -> None:
     count, files, failures = convert("top", top or 1, Count), _files(images), dict[int, str]()
 
@@ -41,7 +46,7 @@ def print_predictions(
         failures[index] = readable(str(error) if is_named else f"{files[index]}: {error}")
         Progress().warn(failures[index])
 
-    model = load(run, progress=True)
+    model = load()
     records: list[dict[str, Any]] = []
     for index, scores in enumerate(model.scores(files, on_error=report, **options)):
         best = np.argsort(-scores, kind="stable")[:count]

@@ -47,7 +47,7 @@ def continued(
     new: TaskStream,
     exemplars: Split,
     old_tests: Sequence[Split],
-    protocol: tuple[int, int] | None,
+    protocol: tuple[int, int | tuple[int, ...]] | None,
 ) -> TaskStream:
     """All splits have been read. `protocol` is the base classes and increment; None for domains.
 

@@ -2,14 +2,20 @@
 
 import dataclasses
 import itertools
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import pydantic
 
 from cflat_jax.data.dataset import Dataset, Split, hold_out
+from cflat_jax.data.order import SORTED, ClassOrder, ordered_labels
 from cflat_jax.errors import ExperimentError
-from cflat_jax.options import CommaSeparated, Count, Index, Options
+from cflat_jax.options import CommaSeparated, Count, Index, Options, split_commas
+
+
+def _sizes(value: Any) -> Any:
+    sizes = split_commas(value)
+    return sizes[0] if isinstance(sizes, list | tuple) and len(sizes) == 1 else sizes
 
 
 class StreamOptions(Options):
@@ -18,9 +24,9 @@ class StreamOptions(Options):
     bring new domains. Default: dil for data with domains, otherwise cil."""
     domains: Annotated[tuple[str, ...], CommaSeparated] | None = None
     """For dil, the domains to learn, in order. Default: all, by name."""
-    increment: Count
-    """Classes in each task; a remainder forms a smaller last task. Default: a tenth of the classes
-    or a little more, so that no task has a single one."""
+    increment: Annotated[Count | tuple[Count, ...], pydantic.BeforeValidator(_sizes)]
+    """Classes in each task; a remainder forms a smaller last task. Or each task's own, as in 3,1,2.
+    Default: a tenth of the classes or a little more, so that no task has a single one."""
     base_classes: Index = 0
     """Classes in the first task; 0 gives it as many as the others."""
     max_classes: Count | None = None
@@ -31,6 +37,9 @@ class StreamOptions(Options):
     """Use only each class's first test images."""
     order_seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)] = 1993
     """Seed of the class order."""
+    class_order: ClassOrder | None = None
+    """The classes to learn, in place of a drawn order: names with commas, a file with one on each
+    line, or sorted for all in the data's own order."""
     validation: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0
     """Hold out this share of the training images, and test on it instead of the test split.
     Default: none; 0.1 for the trials of a --sweep."""
@@ -80,20 +89,25 @@ class TaskStream:
         return np.array(labels, int)
 
 
-def class_order(num_classes: int, seed: int) -> np.ndarray:
-    # The literature's orders come from NumPy's legacy generator; `default_rng` gives others.
-    return np.random.RandomState(seed).permutation(num_classes)
-
-
-def split_into_tasks(num_classes: int, base_classes: int, increment: int) -> tuple[Task, ...]:
-    """B-m Inc-n: `base_classes` in the first task and `increment` in each later one."""
-    name, first = ("--base-classes", base_classes) if base_classes else ("--increment", increment)
-    if first > num_classes:
-        raise ExperimentError(
-            f"{name} {first} is more than the {num_classes} classes in use. "
-            f"Choose {num_classes} or fewer."
-        )
-    edges = [0, *range(first, num_classes, increment), num_classes]
+def split_into_tasks(
+    num_classes: int, base_classes: int, increment: int | tuple[int, ...]
+) -> tuple[Task, ...]:
+    """B-m Inc-n: `base_classes` in the first task, and `increment` in each later one or in turn."""
+    if isinstance(increment, tuple):
+        edges = sorted({0, *itertools.accumulate(increment, initial=base_classes)})
+        if edges[-1] != num_classes:
+            raise ExperimentError(
+                f"The tasks of --increment hold {edges[-1]} classes, but {num_classes} are in use. "
+                f"Change it{f', or give --max-classes {edges[-1]}' * (edges[-1] < num_classes)}."
+            )
+    else:
+        name = "--base-classes" if base_classes else "--increment"
+        if (first := base_classes or increment) > num_classes:
+            raise ExperimentError(
+                f"{name} {first} is more than the {num_classes} classes in use. "
+                f"Choose {num_classes} or fewer."
+            )
+        edges = [0, *range(first, num_classes, increment), num_classes]
     return tuple(Task(number, *span) for number, span in enumerate(itertools.pairwise(edges)))
 
 
@@ -116,15 +130,16 @@ def build_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
 
 def _whole_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
     assert dataset.test is not None
-    available = len(dataset.class_names)
-    if options.max_classes is not None and options.max_classes > available:
+    wanted = SORTED if options.setting == "dil" else options.class_order
+    order = ordered_labels(dataset.class_names, wanted, options.order_seed)
+    if options.max_classes is not None and options.max_classes > len(order):
         raise ExperimentError(
-            f"--max-classes {options.max_classes} is more than the data's {available} classes. "
-            f"Choose {available} or fewer."
+            f"--max-classes {options.max_classes} is more than the {len(order)} classes there are. "
+            f"Choose {len(order)} or fewer."
         )
     if options.setting == "dil":
         return _domain_stream(dataset, options)
-    order = class_order(available, options.order_seed)[: options.max_classes]
+    order = order[: options.max_classes]
     for name, split in (("training", dataset.train), ("test", dataset.test)):
         if len(absent := np.setdiff1d(order, split.labels)):
             raise ExperimentError(

@@ -6,6 +6,7 @@ from cflat_jax.experiment.comparison import compare
 from cflat_jax.experiment.exporting import export
 from cflat_jax.experiment.learning import learn
 from cflat_jax.experiment.model import Model, load, predict
+from cflat_jax.experiment.reproduction import reproduce
 from cflat_jax.experiment.running import run
 from cflat_jax.report.page import report
 from cflat_jax.results import Accuracy, Comparison, Evaluation, Results
@@ -24,5 +25,6 @@ __all__ = [
     "load",
     "predict",
     "report",
+    "reproduce",
     "run",
 ]

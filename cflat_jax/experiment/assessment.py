@@ -14,11 +14,11 @@ from cflat_jax.data.views import centre_on_host
 from cflat_jax.errors import ExperimentError, some_of
 from cflat_jax.experiment.config import check_group
 from cflat_jax.experiment.metrics import percent
-from cflat_jax.experiment.model import By, Model, checked_by
+from cflat_jax.experiment.model import Model
 from cflat_jax.paths import user_path
 from cflat_jax.report import formats, plots
 from cflat_jax.report.tables import evaluation_table
-from cflat_jax.results import Evaluation
+from cflat_jax.results import By, Evaluation, checked_by
 from cflat_jax.storage import folder
 from cflat_jax.storage.learned import Learned
 

@@ -1,25 +1,29 @@
-"""Runs several optimizers from the same weights, on the same batches."""
+"""Runs a grid of methods and optimizers from the same weights, on the same batches."""
 
+import concurrent.futures
 import dataclasses
 import itertools
 import os
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from cflat_jax.backends.devices import is_first_host
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment.config import ComparisonOptions, as_json, check_group, check_options
+from cflat_jax.experiment.arms import Arms, Finished, Repeats, in_turns
+from cflat_jax.experiment.config import as_json, check_group, check_options, fields_for
+from cflat_jax.experiment.engine import Engine, Plans
+from cflat_jax.experiment.grid import ComparisonOptions, Variant
 from cflat_jax.experiment.notes import announce
-from cflat_jax.experiment.output import Output
-from cflat_jax.experiment.plan import Plan, Planner
+from cflat_jax.experiment.plan import Planner
+from cflat_jax.experiment.presets import override
 from cflat_jax.experiment.resuming import merge
-from cflat_jax.experiment.runner import check_start, execute
-from cflat_jax.options import flag
+from cflat_jax.experiment.workers import WorkerOptions
 from cflat_jax.progress import Progress
 from cflat_jax.report.plots import comparison_figure, png
-from cflat_jax.results import Comparison, Results, Trial
+from cflat_jax.results import Arm, Comparison, Results, Trial
 from cflat_jax.storage import folder
+from cflat_jax.storage.curves import Callback
 from cflat_jax.storage.manifest import Request
 from cflat_jax.training.loop import Diverged
 
@@ -31,164 +35,209 @@ def compare(
     preset: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    executor: concurrent.futures.Executor | None = None,
+    callback: Callback | None = None,
     **options: Any,
 ) -> Comparison:
-    """Runs each optimizer with each seed. Runs of one seed share their first weights and batches.
+    """Runs each method with each optimizer, class order and seed.
 
-    Exemplars are chosen by each run's own network, so from the second task on they may differ.
+    Runs of one order and seed share their first weights and batches. Exemplars are chosen by each
+    run's own network, so from the second task on they may differ. A run that fails is listed in
+    `failures`, and the others go on; only if all fail is its error raised.
 
     Args:
         preset: As for `run`.
         out: The folder for `comparison.json`, `comparison.png` and a folder for each run. With
             None, nothing is written.
         progress: Whether to show progress on standard error.
+        executor: Takes the runs, instead of this process.
+        callback: As for `run`, with the run's folder as `run`. It is called where the run is.
         **options: The flags of `cflat compare`, with underscores: those of `run` without
-            `optimizer`, and `optimizers=["vanilla", "turbo"], seeds=3, control=True,
-            sweep={"rho": [0.02, 0.05]}`. A resumed comparison may add optimizers and seeds.
+            `optimizer`, and `methods=["replay", Mine], optimizers=["vanilla", ("turbo", {"k": 9})],
+            orders=3, seeds=2, control=True, sweep={"rho": [0.02, 0.05]}, workers=2`. A resumed
+            comparison may add methods, optimizers, orders and seeds.
     """
+    (where := check_group(WorkerOptions, options)).prepare(executor)
+    options = {k: v for k, v in options.items() if k not in WorkerOptions.model_fields}
     display = Progress(progress and is_first_host())
-    output, preset, options, settled = merge(Request, out, preset, options)
+    output, preset, options, settled = merge(Request, out, preset, options, callback)
     own = check_group(ComparisonOptions, options)
-    shared = check_options(
-        {k: v for k, v in options.items() if k not in ComparisonOptions.model_fields}
-    )
-    settings = _settings(own, shared)
+    shared = {k: v for k, v in options.items() if k not in ComparisonOptions.model_fields}
+    own.check(shared)
 
+    named = ["method"] * bool(own.methods) + ["order"] * (own.orders > 1)
+    if output.folder and (saved := output.saved(Request)) and folder.work_in(output.folder):
+        named = saved.named
     planner = Planner(preset, display, settled)
-    arms = _Arms(planner, output, display, shared, own.seeds)
-    candidates = {str(name): arms.distinct(name, settings) for name in own.optimizers}
-    with output.claimed():
-        arms.check(candidates)
-        announce([arms.plans(name, s)[0] for name in candidates for s in candidates[name]], display)
-        request = as_json(shared) | own.model_dump(mode="json", fallback=repr)
-        output.begin(Request(preset=planner.preset.name or None, options=request, settled=settled))
-        trials = [trial for name in candidates for trial in arms.trials(name, candidates[name])]
-        chosen = {name: _best(name, candidates[name], trials) for name in candidates}
-        runs = arms.run({name: arms.plans(name, setting) for name, setting in chosen.items()})
-        comparison = Comparison(
-            runs=runs,
-            trials=trials,
-            controls=arms.controls(chosen["vanilla"], runs) if own.control else {},
-        )
+    grid, engine = _Grid.of(planner, own, shared, named), Engine(planner, output, display)
+    # With a sweep, the first setting stands in for the one that is yet to be chosen.
+    finals = {label: grid.plans(cell, cell.settings[0]) for label, cell in grid.cells.items()}
+    certain = {label: finals[label] for label, cell in grid.cells.items() if not cell.settings[1:]}
+    trials = grid.trials()
+
+    with output.claimed(not where.dry_run):
+        planned = engine.check(in_turns(trials) | in_turns(certain))
+        announce([*in_turns(finals).values(), *in_turns(trials).values()], display)
+        if where.dry_run:
+            swept = in_turns({label: finals[label] for label in finals if label not in certain})
+            unsaved = dataclasses.replace(engine, output=dataclasses.replace(output, folder=None))
+            return Comparison(runs={}, planned=planned + unsaved.check(swept))
+        with where.opened(executor) as opened:
+            asked = as_json(grid.shared) | own.model_dump(mode="json", fallback=repr)
+            name = planner.preset.name or None
+            output.begin(Request(preset=name, options=asked, settled=settled, named=named))
+            comparison = _carry_out(grid, dataclasses.replace(engine, executor=opened), own.control)
         output.save(comparison)
         if output.folder is not None and is_first_host():
             folder.write(output.folder / folder.PLOT_NAME, png(comparison_figure(comparison)))
+    for failure in comparison.failures:
+        display.warn(f"{failure.run} failed. {failure.message}")
     return comparison
 
 
-def _settings(own: ComparisonOptions, shared: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Every combination of the swept values."""
-    sweep = own.sweep or {}
-    if not own.optimizers or len(set(own.optimizers)) < len(own.optimizers):
-        raise ExperimentError("--optimizers must name each optimizer once: vanilla,cflat,turbo.")
-    if "optimizer" in shared or "optimizer" in sweep:
-        raise ExperimentError("A comparison takes --optimizers, not --optimizer.")
-    if own.control and "vanilla" not in own.optimizers:
-        raise ExperimentError("--control needs vanilla among the --optimizers.")
-    for name, values in sweep.items():
-        if name in ("seed", "order_seed", "split_seed", "validation"):
-            remedy = "Use --seeds" if name == "seed" else "Run a comparison for each value"
-            raise ExperimentError(f"Choosing the best {flag(name)} would pick luck. {remedy}.")
-        if name in shared or not values:
-            raise ExperimentError(f"Give {flag(name)} either one value, or some in --sweep.")
-    return [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
+class _Cell(NamedTuple):
+    method: Variant | None
+    """None if the comparison has a single one, among its shared options."""
+    optimizer: Variant
+    row: str
+    """The method's part of its folders."""
+    settings: list[dict[str, Any]]
 
+    @property
+    def label(self) -> str:
+        return "/".join(variant.label for variant in (self.method, self.optimizer) if variant)
 
-def _best(
-    optimizer: str, settings: list[dict[str, Any]], trials: Sequence[Trial]
-) -> dict[str, Any]:
-    if len(settings) == 1:
-        return settings[0]
-    scores = [trial.mean_avg for trial in trials if trial.optimizer == optimizer]
-    if max(scores) < 0:
-        raise ExperimentError(
-            f"{optimizer} diverged with every swept setting. Lower --lr or --rho."
-        )
-    return settings[scores.index(max(scores))]
+    @property
+    def options(self) -> dict[str, Any]:
+        own = {"method": self.method.choice} | self.method.options if self.method else {}
+        return override(own, {"optimizer": self.optimizer.choice} | self.optimizer.options)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Arms:
-    """An arm is an optimizer and a setting, with a run for each seed."""
-
+class _Grid:
     planner: Planner
-    output: Output
-    progress: Progress
+    repeats: Repeats
     shared: dict[str, Any]
-    seeds: int
+    brought: set[str]
+    """The options that any cell knows. One that came with another's class is no error."""
+    cells: dict[str, _Cell]
 
-    def plans(self, optimizer: str, setting: Mapping[str, Any], **more: Any) -> list[Plan]:
-        options = self.shared | dict(setting) | {"optimizer": optimizer}
+    @classmethod
+    def of(
+        cls, planner: Planner, own: ComparisonOptions, shared: dict[str, Any], named: list[str]
+    ) -> "_Grid":
+        methods: tuple[Variant | None, ...] = own.methods or (None,)
+        cells = []
+        for method, optimizer in itertools.product(methods, own.optimizers):
+            is_named = "method" in named or method is not methods[0]
+            cells.append(
+                _Cell(method, optimizer, f"{method.folder}/" if method and is_named else "", [])
+            )
+        brought = {name for cell in cells for name in fields_for(shared | cell.options)}
+        repeats = Repeats(own.orders, own.seeds, "order" in named)
+        grid, checked = cls(planner, repeats, shared, brought, {}), dict[str, Any]()
+        for cell in cells:
+            checked |= check_options(grid._known(cell, shared))
+        distinct = {c.label: c._replace(settings=grid._distinct(c, own.settings())) for c in cells}
+        return dataclasses.replace(grid, shared={n: checked[n] for n in shared}, cells=distinct)
+
+    def _known(self, cell: _Cell, options: Mapping[str, Any]) -> dict[str, Any]:
+        """With the cell's method and optimizer, and without what only other cells know."""
+        choices = {n: v for n, v in cell.options.items() if n in ("method", "optimizer")}
+        foreign = self.brought - fields_for(dict(options) | choices).keys()
+        return {name: value for name, value in options.items() if name not in foreign} | choices
+
+    def _options(self, cell: _Cell, setting: Mapping[str, Any]) -> dict[str, Any]:
+        options = override(self._known(cell, self.shared | dict(setting)), cell.options)
         if setting:  # The sweep has used the validation split, so the chosen setting is tested.
             options.pop("validation", None)
-        first = self.planner.plan(options | more)
-        seeds = range(first.config.recipe.seed + 1, first.config.recipe.seed + self.seeds)
-        return [first, *(self.planner.plan(options | more | {"seed": seed}) for seed in seeds)]
+        return options
 
-    def distinct(self, optimizer: str, settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Without those that differ only in options which this optimizer does not read."""
+    def _distinct(self, cell: _Cell, settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Without those that differ only in options which this cell does not read, or fixes."""
         found: dict[str, dict[str, Any]] = {}
         for setting in settings:
-            config = self.plans(optimizer, setting)[0].manifest.config
-            found.setdefault(
-                repr((config, [v for k, v in setting.items() if k in config])), setting
-            )
+            config = self.planner.plan(self._options(cell, setting)).manifest.config
+            read = [v for k, v in setting.items() if k in config and k not in cell.options]
+            found.setdefault(repr((config, read)), setting)
         return list(found.values())
 
-    def _trial_arms(self, optimizer: str, settings: list[dict[str, Any]]) -> dict[str, list[Plan]]:
+    def plans(self, cell: _Cell, setting: Mapping[str, Any], place: str = "", **more: Any) -> Plans:
+        place = place or cell.row + cell.optimizer.folder
+        return self.repeats.plans(self.planner, place, self._options(cell, setting) | more)
+
+    def trials_of(self, cell: _Cell) -> Arms:
         """By their folders. A single setting needs no trial."""
         share = self.shared.get("validation") or _VALIDATION
         return {
-            f"trials/{optimizer}-{number}": self.plans(optimizer, setting, validation=share)
-            for number, setting in enumerate(settings if len(settings) > 1 else ())
+            place: self.plans(cell, setting, place, validation=share)
+            for number, setting in enumerate(cell.settings if cell.settings[1:] else ())
+            for place in [f"trials/{cell.row}{cell.optimizer.folder}-{number}"]
         }
 
-    def _place(self, name: str, plan: Plan) -> Output:
-        return self.output.below(name, f"seed-{plan.config.recipe.seed}")
+    def trials(self) -> Arms:
+        return {p: own for cell in self.cells.values() for p, own in self.trials_of(cell).items()}
 
-    def check(self, candidates: Mapping[str, list[dict[str, Any]]]) -> None:
-        """Refuses a taken or changed folder before anything trains."""
-        for name, settings in candidates.items():
-            arms = self._trial_arms(name, settings) or {name: self.plans(name, settings[0])}
-            for label, plans in arms.items():
-                for plan in plans:
-                    self._place(label, plan).refuse_if_taken()
-                    check_start(plan, self._place(label, plan))
 
-    def run(self, arms: Mapping[str, list[Plan]]) -> dict[str, list[Results]]:
-        runs: dict[str, list[Results]] = {name: [] for name in arms}
-        # Seed by seed, so that a drift in the machine's speed meets all arms alike.
-        for offset, name in itertools.product(range(self.seeds), arms):
-            plan = arms[name][offset]
-            with (place := self._place(name, plan)).claimed():
-                runs[name].append(execute(plan, place, self.progress))
-        return runs
+def _carry_out(grid: _Grid, engine: Engine, control: bool) -> Comparison:
+    tried = Finished.running(engine, grid.trials())
+    trials, chosen, undecided = [], {}, {}
+    for label, cell in grid.cells.items():
+        own, errors = _trials(grid, cell, tried)
+        trials += own
+        scores = [trial.mean_avg for trial in own] or [0]
+        if errors:
+            undecided[label] = errors
+        else:
+            chosen[label] = cell.settings[scores.index(max(scores))]
 
-    def trials(self, optimizer: str, settings: list[dict[str, Any]]) -> list[Trial]:
-        trials = []
-        for label, plans in self._trial_arms(optimizer, settings).items():
-            config = plans[0].manifest.config
-            values = {name: config[name] for name in settings[0] if name in config}
-            self.progress.note(f"trying {values} on the validation split")
-            try:
-                runs = self.run({label: plans})[label]
-            except Diverged as error:
-                self.progress.warn(f"{optimizer} with {values} is left out. {error}")
-                runs = []
-            trials.append(Trial(optimizer=optimizer, setting=values, runs=runs))
-        return trials
+    arms = {label: grid.plans(grid.cells[label], setting) for label, setting in chosen.items()}
+    done = Finished.running(engine, arms)
+    done = Finished({c: done.runs.get(c, {}) for c in grid.cells}, done.errors | undecided)
+    done.raise_if_all_failed()
+    controls = Finished.running(engine, _controls(grid, chosen, done.results) if control else {})
+    return Comparison(
+        runs=done.results,
+        arms={
+            label: Arm(
+                method=cell.method.label if cell.method else "",
+                optimizer=cell.optimizer.label,
+                folders=list(done.runs[label]),
+            )
+            for label, cell in grid.cells.items()
+        },
+        trials=trials,
+        controls=controls.results,
+        failures=done.failures + controls.failures,
+    )
 
-    def controls(
-        self, setting: Mapping[str, Any], runs: Mapping[str, list[Results]]
-    ) -> dict[str, list[Results]]:
-        recipe, arms = self.plans("vanilla", setting)[0].config.recipe, {}
-        gradients = {name: statistics.mean(r.grad_evals for r in runs[name]) for name in runs}
-        for name in runs.keys() - {"vanilla"} if gradients["vanilla"] else ():
-            longer = recipe.stretched(gradients[name] / gradients["vanilla"])
-            arms[name] = self.plans("vanilla", setting, **longer)
-        recipes = {name: plans[0].config.recipe for name, plans in arms.items()}
-        labels = {
-            name: f"controls/epochs-{r.first_epochs}-{r.epochs}" for name, r in recipes.items()
-        }
-        done = self.run({labels[name]: arms[name] for name in runs if name in arms})
-        return {name: done[labels[name]] for name in runs if name in arms}
+
+def _trials(grid: _Grid, cell: _Cell, tried: Finished) -> tuple[list[Trial], dict[str, Exception]]:
+    """With the errors that leave no setting to choose. One that diverges is merely left out."""
+    trials, errors = [], dict[str, Exception]()
+    for place, plans in grid.trials_of(cell).items():
+        config, failed = next(iter(plans.values())).manifest.config, tried.errors[place]
+        values = {name: config[name] for name in cell.settings[0] if name in config}
+        runs = [] if failed else tried.results[place]
+        trials.append(Trial(optimizer=cell.label, setting=values, runs=runs))
+        errors |= {run: error for run, error in failed.items() if not isinstance(error, Diverged)}
+    if trials and not errors and not any(trial.runs for trial in trials):
+        errors[cell.label] = ExperimentError(
+            f"{cell.label} diverged with every swept setting. Lower --lr or --rho."
+        )
+    return trials, errors
+
+
+def _controls(
+    grid: _Grid, chosen: Mapping[str, dict[str, Any]], runs: Mapping[str, list[Results]]
+) -> Arms:
+    arms = {}
+    gradients = {c: statistics.mean(r.grad_evals for r in own) for c, own in runs.items() if own}
+    for label in gradients:
+        plain = grid.cells[grid.cells[label]._replace(optimizer=Variant("vanilla", {})).label]
+        if plain.label != label and gradients.get(plain.label):
+            recipe = next(iter(grid.plans(plain, chosen[plain.label]).values())).config.recipe
+            longer = recipe.stretched(gradients[label] / gradients[plain.label])
+            place = f"controls/{plain.row}epochs-{longer['first_epochs']}-{longer['epochs']}"
+            arms[label] = grid.plans(plain, chosen[plain.label], place, **longer)
+    return arms

@@ -2,7 +2,7 @@
 
 import dataclasses
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
@@ -16,8 +16,14 @@ from cflat_jax.data.stream import StreamOptions
 from cflat_jax.errors import ExperimentError, did_you_mean
 from cflat_jax.methods import METHODS, is_method
 from cflat_jax.models.backbones import BackboneOptions
-from cflat_jax.options import OWN_PREFIX, CommaSeparated, Count, Options, describe, flag, or_object
-from cflat_jax.training.optimizers import OptimizerName, OptimizerOptions, optimizer_defaults
+from cflat_jax.options import OWN_PREFIX, Options, describe, flag, or_object
+from cflat_jax.storage.folder import OutputOptions
+from cflat_jax.training.optimizers import (
+    OptimizerOptions,
+    is_own_optimizer,
+    optimizer_defaults,
+    options_type,
+)
 from cflat_jax.training.probes import DiagnosticOptions
 from cflat_jax.training.recipe import Recipe
 
@@ -27,38 +33,6 @@ Group = TypeVar("Group", bound=Options)
 class MethodChoice(Options):
     method: Annotated[Literal[tuple(METHODS)], or_object(is_method)] = "icarl"  # type: ignore[valid-type]
     """The continual-learning method."""
-
-
-def _parse_sweep(value: Any) -> Any:
-    """From "rho=0.02,0.05 k=2,5". In a value, + stands for a comma."""
-    if not isinstance(value, str):
-        return value
-    pairs = [part.partition("=") for part in value.split()]
-    if not all(values for _, _, values in pairs):
-        raise ValueError("it should be like rho=0.02,0.05")
-    return {
-        name.replace("-", "_"): [text.replace("+", ",") for text in values.split(",")]
-        for name, _, values in pairs
-    }
-
-
-class ComparisonOptions(Options):
-    optimizers: Annotated[tuple[OptimizerName, ...], CommaSeparated] = ("vanilla", "cflat", "turbo")
-    """Separated by commas. Default: vanilla,cflat,turbo."""
-    seeds: Count = 1
-    """How many, from --seed up. The class order stays the same."""
-    sweep: Annotated[dict[str, list[Any]] | None, pydantic.BeforeValidator(_parse_sweep)] = None
-    """Values to try for any options, as in --sweep rho=0.02,0.05 k=2,5. Each optimizer gets the
-    combination with its best Avg on a validation split."""
-    control: bool = False
-    """For each optimizer, also train vanilla for as many more epochs as it takes gradients."""
-
-    def swept(self) -> dict[str, list[Any]]:
-        """The sweep, with its values checked and as JSON."""
-        return {
-            name: [as_json(check_options({name: v}))[name] if name in FIELDS else v for v in values]
-            for name, values in (self.sweep or {}).items()
-        }
 
 
 SECTIONS: dict[str, tuple[type[Options], ...]] = {
@@ -74,7 +48,7 @@ FIELDS = {
     for group in groups
     for name, field in group.model_fields.items()
 }
-TAKE_OBJECTS = ("data", "method", "backbone", "base_optimizer")
+TAKE_OBJECTS = ("data", "method", "backbone", "optimizer", "base_optimizer")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +77,8 @@ class Config:
         read = {"optimizer", *optimizer_defaults(self.optimizer.optimizer)}
         ignored = OptimizerOptions.model_fields.keys() - read
         by_domain = self.stream.setting == "dil"
-        ignored |= {"increment", "base_classes", "order_seed"} if by_domain else {"domains"}
+        ignored |= {"increment", "base_classes", "class_order"} if by_domain else {"domains"}
+        ignored |= {"order_seed"} if by_domain or self.stream.class_order else set()
         ignored |= set() if self.was_split else {"test_fraction", "split_seed"}
         ignored |= {n for n in ("stem", "data_dir", "layout", "pixel_range") if not values[n]}
         return {name: value for name, value in values.items() if name not in ignored}
@@ -141,15 +116,40 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
     )
 
 
+def fields_for(options: Mapping[str, Any]) -> dict[str, FieldInfo]:
+    """Our options, and those that the method and the optimizer bring if they are a user's own."""
+    brought: dict[str, FieldInfo] = {}
+    if is_own_optimizer(optimizer := options.get("optimizer")):
+        fields = options_type(optimizer).model_fields
+        brought = {name: fields[name] for name in optimizer_defaults(optimizer)}
+        _refuse_collisions(optimizer, brought, FIELDS.keys() - OptimizerOptions.model_fields)
+    if is_method(options.get("method")):
+        fields = (method := options["method"]).options_type.model_fields
+        of_methods = {name for kind in METHODS.values() for name in kind.options_type.model_fields}
+        _refuse_collisions(method, fields, (FIELDS.keys() - of_methods) | brought.keys())
+        brought |= fields
+    return FIELDS | brought
+
+
+def _refuse_collisions(owner: Any, names: Iterable[str], taken: set[str]) -> None:
+    for name in sorted({*names} & {*taken, *OutputOptions.model_fields}):
+        raise ExperimentError(
+            f"{describe(owner).removeprefix(OWN_PREFIX)}'s option `{name}` collides with "
+            f"{flag(name)}, so one value would set both. Rename yours."
+        )
+
+
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Converts each option to its type, and refuses unknown names and impossible values."""
-    own = options["method"].options_type.model_fields if is_method(options.get("method")) else {}
-    fields, checked = FIELDS | own, {}
+    fields, checked = fields_for(options), {}
     for name, value in options.items():
         if name not in fields:
             raise ExperimentError(f"There is no option {name!r}.{did_you_mean(name, fields)}")
         if name in TAKE_OBJECTS and isinstance(value, str) and value.startswith(OWN_PREFIX):
-            raise ExperimentError(f"{name} was an object of your own. Pass it again, from Python.")
+            raise ExperimentError(
+                f"{name} was {value.removeprefix(OWN_PREFIX)}, an object of your own. Pass it "
+                "again: from Python, or as FILE.py:NAME on the command line."
+            )
         checked[name] = _convert_field(name, value, fields[name])
     return checked
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from cflat_jax.data.dataset import Dataset
 from cflat_jax.data.feeds import FeedOptions
+from cflat_jax.data.order import ordered_labels
 from cflat_jax.data.pipeline import CIFAR_MEAN, CIFAR_STD, IMAGENET_MEAN, IMAGENET_STD, Pipeline
 from cflat_jax.data.sources import DIGITS, SourceOptions
 from cflat_jax.data.stream import StreamOptions, TaskStream, build_stream, default_increment
@@ -16,7 +17,7 @@ from cflat_jax.models.backbones import BackboneOptions, BackboneSource, open_bac
 from cflat_jax.models.resnet import ResNet
 from cflat_jax.models.vit import ViT
 from cflat_jax.options import Options
-from cflat_jax.training.optimizers import OptimizerOptions, optimizer_defaults
+from cflat_jax.training.optimizers import OptimizerOptions, optimizer_defaults, options_type
 from cflat_jax.training.probes import DiagnosticOptions
 from cflat_jax.training.recipe import Recipe
 
@@ -29,10 +30,11 @@ _RATES = ("base_optimizer", "lr", "backbone_lr_scale")
 
 def first_stream(values: dict[str, Any], dataset: Dataset) -> TaskStream:
     """The tasks of a run that continues no other. It fills in their options."""
-    classes = values.get("max_classes") or len(dataset.class_names)
-    if classes < 2:
+    named = ordered_labels(dataset.class_names, values.get("class_order"), seed=0)
+    if (classes := values.get("max_classes") or len(named)) < 2:
         only = f"The data has a single class, {dataset.class_names[0]!r}"
-        cause = "--max-classes 1 leaves a single class" if dataset.class_names[1:] else only
+        limit = "--max-classes 1" if values.get("max_classes") else "--class-order"
+        cause = f"{limit} leaves at most a single class" if dataset.class_names[1:] else only
         raise ExperimentError(f"{cause}, so there is nothing to tell apart. Use two or more.")
     values.setdefault("increment", default_increment(classes, values.get("base_classes", 0)))
     values.setdefault("setting", "dil" if dataset.domains else "cil")
@@ -63,6 +65,8 @@ def resolve(
     _schedule_defaults(values)
     if not isinstance(values.get("base_optimizer", "sgd"), str):
         values.setdefault("weight_decay", 0)  # A user's own optimizer brings its own.
+    elif values.get("base_optimizer") == "adamw":
+        values.setdefault("weight_decay", 0.01)  # PyTorch's. Decoupled decay needs to be larger.
     if backbone.pretrained and values.get("defaults", "gentle") == "gentle":
         values = _gentle(method.gentle_recipe, values) | values
     if method.recipe or backbone.pretrained:
@@ -108,9 +112,9 @@ def _feed_options(values: Mapping[str, Any], stream: TaskStream, own: Options) -
 
 def _optimizer_options(given: Mapping[str, Any]) -> OptimizerOptions:
     values = method_type(pick(MethodChoice, given).method).recipe | dict(given)
-    name = pick(OptimizerOptions, values).optimizer
+    name = values.get("optimizer", OptimizerOptions().optimizer)
     own = {key: values.get(key, default) for key, default in optimizer_defaults(name).items()}
-    return OptimizerOptions(optimizer=name, **own)
+    return options_type(name)(optimizer=name, **own)
 
 
 def _default_size(name: str, backbone: BackboneSource, native_size: int) -> int:

@@ -17,14 +17,22 @@ from cflat_jax.data.sources import SourceOptions, load_dataset, open_dataset
 from cflat_jax.data.stream import StreamOptions, build_stream
 from cflat_jax.data.tree import readable
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment.config import as_json, check_group
+from cflat_jax.experiment.config import as_json, check_group, fields_for
 from cflat_jax.experiment.saved_run import SavedRun
 from cflat_jax.options import OWN_PREFIX, flag
 from cflat_jax.progress import Progress
 from cflat_jax.storage.learned import Learned
 from cflat_jax.storage.manifest import Continuation, data_checksum
 
-_OF_THE_DATA = {"data", "data_dir", "layout", "domains", "base_classes", "max_classes"}
+_OF_THE_DATA = {
+    "data",
+    "data_dir",
+    "layout",
+    "domains",
+    "class_order",
+    "base_classes",
+    "max_classes",
+}
 _FIXED = ("method", "backbone", "stem", "image_size", "mean", "std", "setting")
 _NO_IMAGES = Split.of(np.zeros((0, 1, 1, 3), np.uint8), np.zeros(0))
 
@@ -55,6 +63,8 @@ class Earlier:
                 )
         # A memory that nobody has chosen grows with the classes.
         dropped = _OF_THE_DATA | (set() if "memory" in manifest.chosen else {"memory"})
+        if "optimizer" in given:  # The earlier one may have had options of its own.
+            dropped |= manifest.config.keys() - fields_for(given).keys()
         return {name: value for name, value in manifest.config.items() if name not in dropped}
 
     @property

@@ -28,6 +28,7 @@ from cflat_jax.options import describe
 from cflat_jax.paths import user_path
 from cflat_jax.progress import Progress
 from cflat_jax.results import Results
+from cflat_jax.storage.curves import Callback
 from cflat_jax.storage.manifest import Manifest
 
 
@@ -37,6 +38,7 @@ def learn(
     out: str | os.PathLike[str] | None = None,
     old_data: Any = None,
     progress: bool = True,
+    callback: Callback | None = None,
     **options: Any,
 ) -> Results:
     """Takes a finished run through the classes or domains of new data, as a new run.
@@ -46,12 +48,13 @@ def learn(
         out: The new run's folder. Once finished, it needs neither `run` nor any image.
         old_data: The earlier data, if it has moved; or any test images of the known classes.
         progress: Whether to show progress on standard error.
+        callback: Gets each row of the curves as a dictionary, after an epoch or a task.
         **options: `data`, and any other options of `run`, which replace the finished run's. A
-            method, backbone or base optimizer of your own has to be passed again.
+            method, backbone or optimizer of your own has to be passed again.
     """
     if out is not None and user_path(out).resolve().is_relative_to(user_path(run).resolve()):
         raise ExperimentError(f"{run} is to stay as it is. Choose an --out outside it.")
-    asked = merge(Manifest, out, options.pop("preset", None), options)
+    asked = merge(Manifest, out, options.pop("preset", None), options, callback)
     if asked.settled and (saved := asked.output.saved(Manifest)) and saved.continues is None:
         raise ExperimentError(f"{out} holds a run that continues no other. Choose another --out.")
     return go_on(run, old_data, asked, Progress(progress and is_first_host()))
@@ -93,7 +96,8 @@ def _plan(earlier: Earlier, given: dict[str, Any], settled: Mapping[str, Any]) -
     known, base = earlier.known, values.get("base_classes", 0)
     added = sum(known.spelling(name) not in known.names for name in new.class_names)
     if "increment" not in given:
-        values["increment"] = default_increment(max(added, 1), base, values.get("increment"))
+        least = np.ravel(values.get("increment", 0))[-1].item()
+        values["increment"] = default_increment(max(added, 1), base, least)
     protocol = None if by_domain else (base, values["increment"])
     old_tests = list(earlier.old_tests(whole.test_per_class))
     stream = continued(known, new, earlier.learned.exemplars, old_tests, protocol)

@@ -1,4 +1,4 @@
-"""Accuracy and forgetting, in percent."""
+"""Accuracy, forgetting and transfer, in percent."""
 
 import math
 from collections.abc import Sequence
@@ -9,41 +9,58 @@ from cflat_jax.data.stream import Task, TaskStream
 from cflat_jax.results import Accuracy, Stage
 
 
-def best_labels(
-    scores: np.ndarray, seen: Sequence[Task], true_labels: np.ndarray | None = None
+def best_classes(
+    scores: np.ndarray,
+    seen: Sequence[Task],
+    classes: np.ndarray,
+    true_labels: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Among the classes seen; with `true_labels`, among those of each image's own task."""
+    """(images, up to 5), the best first. With `true_labels`, of each image's own task.
+
+    `classes` gives each label's class. With domains, a class scores as the best of its labels.
+    """
     scores = scores[:, : seen[-1].stop]
     if true_labels is not None:
         task_of = np.repeat(np.arange(len(seen)), [task.stop - task.start for task in seen])
         scores = np.where(task_of[true_labels, None] == task_of, scores, -np.inf)
-    return scores.argmax(1)
+    ranked = classes[np.argsort(-scores.astype(np.float64), axis=1, kind="stable")]
+    best = []
+    for _ in range(min(5, len(set(classes[: seen[-1].stop])))):
+        best.append(ranked[np.arange(len(ranked)), (ranked >= 0).argmax(1)])
+        ranked = np.where(ranked == best[-1][:, None], -1, ranked)
+    return np.stack(best, 1)
 
 
 def score_stage(
-    predicted: np.ndarray, labels: np.ndarray, seen: Sequence[Task], classes: np.ndarray
+    best: np.ndarray, labels: np.ndarray, seen: Sequence[Task], classes: np.ndarray
 ) -> Stage:
-    """A prediction is right if its label stands for the right class, in whichever domain."""
-    correct = classes[predicted] == classes[labels]
-    by_task = [correct[(task.start <= labels) & (labels < task.stop)] for task in seen]
-    return Stage(pooled=percent(correct), by_task=[percent(part) for part in by_task])
+    hits = best == (truth := classes[labels])[:, None]
+    correct = hits[:, 0]
+    return Stage(
+        pooled=percent(correct),
+        by_task=[percent(correct[(task.start <= labels) & (labels < task.stop)]) for task in seen],
+        by_class=[percent(correct[truth == c]) for c in range(classes[: seen[-1].stop].max() + 1)],
+        top5=percent(hits.any(1)),
+    )
 
 
 def score_later_stage(
-    predicted: np.ndarray, labels: np.ndarray, seen: Sequence[Task], stream: TaskStream
+    best: np.ndarray, labels: np.ndarray, seen: Sequence[Task], stream: TaskStream
 ) -> Stage:
     """A figure over tasks whose test images are not all there would flatter, so it is NaN."""
-    stage, untested = score_stage(predicted, labels, seen, stream.classes), stream.untested
+    stage, untested = score_stage(best, labels, seen, stream.classes), stream.untested
     if not stream.earlier_tasks:
         return stage
-    correct = stream.classes[predicted] == stream.classes[labels]
+    correct = best[:, 0] == stream.classes[labels]
     is_old = labels < seen[stream.earlier_tasks].start
     lacks = [((task.start <= untested) & (untested < task.stop)).any() for task in seen]
-    return Stage(
-        pooled=math.nan if any(lacks) else stage.pooled,
-        by_task=np.where(lacks, math.nan, stage.by_task).tolist(),
-        old=percent(correct[is_old]),
-        new=percent(correct[~is_old]),
+    return stage.model_copy(
+        update={
+            "by_task": np.where(lacks, math.nan, stage.by_task).tolist(),
+            "old": percent(correct[is_old]),
+            "new": percent(correct[~is_old]),
+        }
+        | dict.fromkeys(("pooled", "top5") if any(lacks) else (), math.nan)
     )
 
 
@@ -52,17 +69,24 @@ def percent(correct: np.ndarray) -> float:
 
 
 def summarise(stages: Sequence[Stage]) -> Accuracy:
-    pooled, matrix = [s.pooled for s in stages], [s.by_task for s in stages]
+    pooled, matrix, last = [s.pooled for s in stages], [s.by_task for s in stages], stages[-1]
     # A task's best accuracy may be its last, so that no drop is negative.
     columns = ([row[i] for row in matrix[i:]] for i in range(len(matrix) - 1))
     # A task that only added images to known classes was never tested, and has nothing to forget.
     drops = [np.nanmax(column) - column[-1] for column in columns if not math.isnan(column[0])]
-    ends = (None if math.isnan(value) else value for value in (stages[-1].old, stages[-1].new))
+    gains = [stage.next_task - 100 / len(stage.by_class or [0]) for stage in stages[:-1]]
+    optional = {
+        "old_accuracy": last.old,
+        "new_accuracy": last.new,
+        "top5": last.top5,
+        "forward_transfer": round(float(np.mean(gains)), 2) if gains else math.nan,
+    }
     return Accuracy(
         avg=round(float(np.mean(pooled)), 2),
         last=pooled[-1],
         forgetting=round(float(np.mean(drops)), 2) if drops else 0.0,
         stage_accuracy=pooled,
         accuracy_matrix=matrix,
-        **dict(zip(("old_accuracy", "new_accuracy"), ends, strict=True)),
+        class_accuracy=last.by_class,
+        **{name: value for name, value in optional.items() if not math.isnan(value)},
     )

@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,7 @@ from cflat_jax.experiment.saved_run import SavedRun
 from cflat_jax.methods import METHODS, Method
 from cflat_jax.models.own import OwnBackbone
 from cflat_jax.progress import Progress
-
-By = Literal["classifier", "nearest-mean"]
+from cflat_jax.results import By, checked_by
 
 
 class Model:
@@ -140,12 +139,6 @@ class Model:
             return lambda *arguments: backend.active()(forward)(*arguments)
         with backend.active():
             return backend.compile(jax.jit(forward).lower(self.params, batch))
-
-
-def checked_by(by: str) -> str:
-    if by not in ("classifier", "nearest-mean"):
-        raise ExperimentError(f"--by cannot be {by!r}: it should be classifier or nearest-mean.")
-    return by
 
 
 def load(

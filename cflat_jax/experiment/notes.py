@@ -1,6 +1,6 @@
 """Tells the user what was understood, before anything trains."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from cflat_jax.errors import some_of
 from cflat_jax.experiment.plan import Plan
@@ -9,13 +9,17 @@ from cflat_jax.options import describe, flag
 from cflat_jax.progress import Progress
 
 
-def announce(plans: Sequence[Plan], progress: Progress) -> None:
+def announce(
+    plans: Sequence[Plan], progress: Progress, chosen: Iterable[str] | None = None
+) -> None:
+    """`chosen` names the options that came from the user, if not all that the plans were given."""
     for line in dict.fromkeys(map(_summary, plans)):
         progress.note(line)
     for note in dict.fromkeys(note for plan in plans for note in _notes(plan)):
         progress.note(f"note: {note}")
     # Not an error, so that a script can loop over methods and optimizers with one set of flags.
-    if unused := set.intersection(*({*plan.given} - {*plan.config.flat()} for plan in plans)):
+    given = {name for plan in plans for name in plan.given} if chosen is None else {*chosen}
+    if unused := given.difference(*(plan.config.flat() for plan in plans)):
         progress.note(f"note: these settings do not use {', '.join(sorted(map(flag, unused)))}")
     for warning in dict.fromkeys(warning for plan in plans for warning in _warnings(plan)):
         progress.warn(warning)
@@ -54,6 +58,8 @@ def _notes(plan: Plan) -> Iterator[str]:
 
 
 def _warnings(plan: Plan) -> Iterator[str]:
+    if keys := plan.preset.unhonoured:
+        yield f"These keys of {plan.preset.name} are not honoured: {'; '.join(keys)}."
     if plan.reading.is_nearly_black:
         yield "The images are nearly black. If white is a small number, give --pixel-range 0,WHITE."
     if (pretrained := plan.backbone.pretrained) and pretrained.doubt:

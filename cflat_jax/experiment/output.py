@@ -25,6 +25,7 @@ class Output:
     options: OutputOptions
     takeover: Takeover = dataclasses.field(default_factory=Takeover)
     """Shared by a comparison and its runs."""
+    callback: curves.Callback | None = None
 
     @classmethod
     def at(
@@ -48,8 +49,13 @@ class Output:
             )
         return output
 
-    def below(self, *names: str) -> Self:
-        return dataclasses.replace(self, folder=self.folder and self.folder.joinpath(*names))
+    def watched(self, callback: curves.Callback | None) -> Self:
+        if callback is not None and not callable(callback):
+            raise ExperimentError(f"callback must be a function of one row, not {callback!r:.80}.")
+        return dataclasses.replace(self, callback=callback)
+
+    def below(self, name: str) -> Self:
+        return dataclasses.replace(self, folder=self.folder and self.folder / name)
 
     def refuse_if_taken(self) -> None:
         if self.folder is not None:
@@ -62,11 +68,11 @@ class Output:
         return None
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, writes: bool = True) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             failure = None
             try:
-                if self.folder is not None and is_first_host():
+                if writes and self.folder is not None and is_first_host():
                     stack.enter_context(folder.claim(self.folder, self.options))
             except ExperimentError as error:
                 failure = error

@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from cflat_jax.backends import Backend, choose_backend
 from cflat_jax.backends.devices import Devices
 from cflat_jax.data.dataset import Dataset
@@ -48,7 +50,19 @@ class Plan:
 
     @property
     def paper_figures(self) -> dict[str, list[float]]:
-        return self.preset.figures_for(self.given, self.dataset)
+        return self.preset.figures if self.preset.is_kept(self.given, self.dataset) else {}
+
+    @property
+    def steps(self) -> int:
+        """Exact for the built-in methods. One of the user's own says so itself, in `phases`."""
+        config, tasks, recipe = self.config, self.stream.tasks, self.config.recipe
+        method = method_type(config.method)(self.backbone.module, tasks, config.method_options)
+        counts = np.bincount(self.stream.train.labels)
+        return sum(
+            -(-images // recipe.batch_size) * len(recipe.learning_rates(task.number, epochs))
+            for task in tasks
+            for images, epochs in method.phases(task, counts)
+        )
 
     @functools.cached_property
     def manifest(self) -> Manifest:
@@ -82,13 +96,16 @@ class Planner:
         self.preset = Preset("") if preset is None else load_preset(preset)
         self._progress, self._settled, self._known = progress, dict(settled or {}), dict[Any, Any]()
 
-    def plan(self, options: Mapping[str, Any]) -> Plan:
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In another process it starts without data, and shows no progress."""
+        return Planner, (None, Progress(False), self._settled)
+
+    def plan(self, options: Mapping[str, Any], preset: Preset | None = None) -> Plan:
         """Settles the options, and reads the data and weights. Whatever is wrong shows here."""
-        given, preset = check_options(options), self.preset
+        given, preset = check_options(options), preset or self.preset
         values = check_options(self._settled | override(preset.options, given))
         source, by_domain = pick(SourceOptions, values), values.get("setting") == "dil"
-        source_key = _identity(source.data), source.model_dump_json(), by_domain
-        dataset = self._once(source_key, lambda: load_dataset(source, self._progress, by_domain))
+        dataset = self.dataset(source, by_domain)
         stream = first_stream(values, dataset)
         config, backbone = resolve(
             values,
@@ -104,9 +121,14 @@ class Planner:
             refuse_lone_classes(method, config, stream)
 
         read = functools.partial(self._read, stream, source)
-        reading = self._once((source_key, config.stream), read)
+        reading = self._once((id(dataset), config.stream), read)
         stream = dataclasses.replace(stream, train=reading.splits[0], test=reading.splits[1])
         return Plan(given, preset, config, dataset, stream, reading, backbone, backend)
+
+    def dataset(self, source: SourceOptions, by_domain: bool = False) -> Dataset:
+        key = _identity(source.data), source.model_dump_json(), by_domain
+        # The entry holds on to `source`, so that no other object can come by the same identity.
+        return self._once(key, lambda: (load_dataset(source, self._progress, by_domain), source))[0]
 
     def _read(self, stream: TaskStream, source: SourceOptions) -> Reading:
         scale_for = functools.partial(settle, given=source.pixel_range)

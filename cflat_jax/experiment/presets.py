@@ -1,8 +1,9 @@
-"""Named sets of options: the paper's experiments, and users' own TOML files."""
+"""Named sets of options: the paper's experiments, users' own TOML files, and PILOT's JSON."""
 
 import dataclasses
 import functools
 import importlib.resources
+import json
 import os
 import tomllib
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from cflat_jax.data.dataset import Dataset
 from cflat_jax.errors import ExperimentError, did_you_mean
 from cflat_jax.experiment.config import check_options
+from cflat_jax.experiment.pilot import translate
 from cflat_jax.paths import user_path
 
 FORMAT_VERSION = 1
@@ -19,6 +21,8 @@ _SIZE_LIMIT_BYTES = 2**20
 # Setting an option withdraws what a lower layer said about these.
 _DISPLACES = {
     "epochs": ("first_epochs",),
+    "order_seed": ("class_order",),
+    "lr": ("first_lr",),
     "weight_decay": ("first_weight_decay",),
     "milestones": ("first_milestones", "schedule"),
     "memory": ("memory_per_class",),
@@ -54,13 +58,15 @@ class Preset:
     data: PaperData | None = None
     figures: dict[str, list[float]] = dataclasses.field(default_factory=dict)
     """The paper's Avg and Last, by optimizer."""
+    unhonoured: tuple[str, ...] = ()
+    """Keys of a PILOT configuration."""
 
-    def figures_for(self, given: Mapping[str, Any], dataset: Dataset) -> dict[str, list[float]]:
-        """The paper's figures, unless `given` or the data make this another experiment."""
+    def is_kept(self, given: Mapping[str, Any], dataset: Dataset) -> bool:
+        """Whether this is still the paper's experiment, with `given` and on that data."""
         votes = self.options.get("prompt_choice") == "batch"
         free = _FREE if votes else (*_FREE, "eval_batch_size")
         same = (name in free or (name, v) in self.options.items() for name, v in given.items())
-        return self.figures if all(same) and self.data and self.data.describes(dataset) else {}
+        return all(same) and self.data is not None and self.data.describes(dataset)
 
 
 def override(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,13 +77,13 @@ def override(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, An
 
 
 @functools.cache
-def _entries(file: str) -> dict[str, Any]:
+def entries(file: str) -> dict[str, Any]:
     resource = importlib.resources.files("cflat_jax") / "presets" / file
     return tomllib.loads(resource.read_text("utf-8"))
 
 
 def built_in_presets() -> list[Preset]:
-    return [_built_in(name) for name in _entries("paper.toml")]
+    return [_built_in(name) for name in entries("paper.toml")]
 
 
 def _layered(name: str, layers: list[Preset]) -> Preset:
@@ -86,6 +92,7 @@ def _layered(name: str, layers: list[Preset]) -> Preset:
         options=functools.reduce(override, (layer.options for layer in layers), {}),
         origins={option: origin for layer in layers for option, origin in layer.origins.items()},
         data=next((layer.data for layer in reversed(layers) if layer.data), None),
+        unhonoured=tuple(key for layer in layers for key in layer.unhonoured),
     )
 
 
@@ -95,7 +102,7 @@ def _layer(options: Mapping[str, Any], origin: str) -> Preset:
 
 @functools.cache
 def _built_in(name: str) -> Preset:
-    entry = (_entries("parts.toml") | _entries("paper.toml"))[name]
+    entry = (entries("parts.toml") | entries("paper.toml"))[name]
     data = PaperData(**entry["data"]) if "data" in entry else None
     layers = [*map(_built_in, entry.get("extends", ())), Preset("", data=data)]
     layers += [_layer(entry.get(origin, {}), origin) for origin in ("paper", "inferred")]
@@ -104,17 +111,21 @@ def _built_in(name: str) -> Preset:
 
 
 def load_preset(preset: str | os.PathLike[str], ancestors: tuple[Path, ...] = ()) -> Preset:
-    """A built-in preset by name, or a TOML file. `ancestors` are the files that extend it."""
-    if isinstance(preset, str) and preset in _entries("paper.toml"):
+    """A built-in preset by name, or a file. `ancestors` are the files that extend it."""
+    if isinstance(preset, str) and preset in entries("paper.toml"):
         return _built_in(preset)
     file = (ancestors[-1].parent if ancestors else Path()) / user_path(preset)
     if not file.is_file():
-        hint = did_you_mean(str(preset), _entries("paper.toml")) or " See `cflat presets`."
+        hint = did_you_mean(str(preset), entries("paper.toml")) or " See `cflat presets`."
         raise ExperimentError(f"{str(preset)!r} is neither a preset nor a file.{hint}")
     if file.resolve() in ancestors:
         raise ExperimentError(f"{file} extends itself. Remove that `extends`.")
     try:
         options = _read(file)
+        if _is_json(file):
+            options, unhonoured = translate(options)
+            layer = _layer(options, file.name)
+            return dataclasses.replace(layer, name=str(preset), unhonoured=tuple(unhonoured))
         parents = options.pop("extends", [])
         parents = parents if isinstance(parents, list) else [parents]
         layers = [load_preset(str(parent), (*ancestors, file.resolve())) for parent in parents]
@@ -123,13 +134,20 @@ def load_preset(preset: str | os.PathLike[str], ancestors: tuple[Path, ...] = ()
         raise ExperimentError(f"In {file}: {error}") from None
 
 
+def _is_json(file: Path) -> bool:
+    return file.suffix.lower() == ".json"
+
+
 def _read(file: Path) -> dict[str, Any]:
     if file.stat().st_size > _SIZE_LIMIT_BYTES:
         raise ExperimentError("It is over 1 MiB, so it can hardly be a file of options.")
     try:
-        content = tomllib.loads(file.read_text("utf-8-sig"))
+        content = (json if _is_json(file) else tomllib).loads(file.read_text("utf-8-sig"))
     except (ValueError, RecursionError) as error:
-        raise ExperimentError(f"It is not TOML in UTF-8: {error}.") from None
+        form = "JSON" if _is_json(file) else "TOML"
+        raise ExperimentError(f"It is not {form} in UTF-8: {error}.") from None
+    if not isinstance(content, dict):
+        raise ExperimentError("It should hold one object, as PILOT's files in exps/ do.")
     if (version := content.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         remedy = "Upgrade cflat_jax" if isinstance(version, int) else "Write a bare whole number"
         raise ExperimentError(f"format_version {version!r} is unknown. {remedy}.")

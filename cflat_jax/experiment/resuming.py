@@ -2,19 +2,20 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.config import (
     TAKE_OBJECTS,
-    ComparisonOptions,
     as_json,
     check_group,
     check_options,
 )
+from cflat_jax.experiment.grid import ComparisonOptions
 from cflat_jax.experiment.output import Output
 from cflat_jax.options import flag
 from cflat_jax.storage import folder
+from cflat_jax.storage.curves import Callback
 from cflat_jax.storage.folder import OutputOptions
 from cflat_jax.storage.manifest import Description, Manifest, Request, changed
 
@@ -33,22 +34,24 @@ def merge(
     out: str | os.PathLike[str] | None,
     preset: str | os.PathLike[str] | None,
     options: Mapping[str, Any],
+    callback: Callback | None = None,
 ) -> Asked:
     """Saved options come first, then those given. One that conflicts with saved work is refused."""
     saving = {name: options[name] for name in OutputOptions.model_fields if name in options}
     given = {name: value for name, value in options.items() if name not in saving}
-    output = Output.at(out, saving, kind)
+    output = Output.at(out, saving, kind).watched(callback)
     if output.folder is None or (saved := output.saved(kind)) is None:
         return Asked(output, preset, given, {})
 
     has_work = bool(folder.work_in(output.folder))
-    if isinstance(saved, Request):
-        given = _extending(saved, given, output, has_work)
-    elif isinstance(saved, Manifest) and has_work:
-        given = _continuing(saved, given, output)
-    output = Output.at(out, saved.saving | saving, kind)
+    if isinstance(saved, Request) and has_work:
+        given = _extended(saved, given, output.folder)
+    else:
+        is_bound = isinstance(saved, Manifest) and has_work
+        given = saved.options | (_continuing(saved, given, output) if is_bound else given)  # type: ignore[arg-type]
+    output = Output.at(out, saved.saving | saving, kind).watched(callback)
     settled = saved.defaults() if has_work else {}
-    return Asked(output, preset or saved.preset, saved.options | given, settled)
+    return Asked(output, preset or saved.preset, given, settled)
 
 
 def _continuing(saved: Manifest, given: dict[str, Any], output: Output) -> dict[str, Any]:
@@ -61,22 +64,19 @@ def _continuing(saved: Manifest, given: dict[str, Any], output: Output) -> dict[
     return {name: value for name, value in given.items() if name not in repeated}
 
 
-def _extending(
-    saved: Request, given: dict[str, Any], output: Output, has_work: bool
-) -> dict[str, Any]:
+def _extended(saved: Request, given: dict[str, Any], out: Path) -> dict[str, Any]:
     """A comparison only grows. Each of its runs checks the other options for itself."""
-    sides = saved.options, saved.options | given
-    old, new = (check_group(ComparisonOptions, options) for options in sides)
-    if not has_work:
-        return given
-    seeds = [check_options({"seed": options.get("seed", 0)})["seed"] for options in sides]
-    for name, (before, now) in {"seed": seeds, "sweep": (old.swept(), new.swept())}.items():
-        if before != now:
-            raise changed(output.folder, f"with {flag(name)} {before or 0}, not {now}")
-    if len(set(new.optimizers)) < len(new.optimizers):
-        raise ExperimentError("--optimizers must name each optimizer once.")
-    return given | {
-        "optimizers": tuple(dict.fromkeys(old.optimizers + new.optimizers)),
-        "seeds": max(old.seeds, new.seeds),
-        "control": old.control or new.control,
-    }
+    before, options = dict(saved.options), saved.options | given
+    if given.get("methods") and not before.get("methods"):  # Its one method becomes the first.
+        runs = [Manifest.load(run).config["method"] for run in folder.runs_in(out)[:1]]
+        before["methods"] = [options.pop("method")] if "method" in options else runs
+    elif before.get("methods") and "method" in given and not given.get("methods"):
+        options["methods"] = [options.pop("method")]
+    old, new = (check_group(ComparisonOptions, side) for side in (before, options))
+    fixed = {"sweep": [old.swept(), new.swept()]}
+    for name, default in (("seed", 0), ("order_seed", 1993)):
+        fixed[name] = [check_options({name: s.get(name, default)})[name] for s in (before, options)]
+    for name, (then, now) in fixed.items():
+        if then != now:
+            raise changed(out, f"with {flag(name)} {then or 0}, not {now}")
+    return options | old.grown_by(new)

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.metadata
-import platform
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,23 +10,21 @@ import jax
 import numpy as np
 import optax
 
-import cflat_jax
 from cflat_jax.backends.devices import host_memory, is_first_host, on_all_hosts
 from cflat_jax.data.feeds import FEEDS, FeedName
 from cflat_jax.data.stream import Task
-from cflat_jax.diagnostics.reuse import from_tallies
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.evaluation import Evaluator
 from cflat_jax.experiment.feeding import choose_feed
-from cflat_jax.experiment.metrics import summarise
+from cflat_jax.experiment.outcome import results_of
 from cflat_jax.experiment.output import Output
 from cflat_jax.experiment.plan import Plan
 from cflat_jax.methods import Method, method_type
 from cflat_jax.methods.simplecil import SimpleCIL
 from cflat_jax.options import Options
 from cflat_jax.progress import Progress
-from cflat_jax.report.tables import shown
-from cflat_jax.results import PaperFigures, Results
+from cflat_jax.report.cells import Number
+from cflat_jax.results import Results
 from cflat_jax.storage import folder
 from cflat_jax.storage.checkpoints import Checkpoint, History, leaf_names
 from cflat_jax.storage.learned import Learned
@@ -37,8 +33,6 @@ from cflat_jax.storage.run_journal import STATE, RunJournal
 from cflat_jax.training.inference import Reader
 from cflat_jax.training.journal import Cost
 from cflat_jax.training.trainer import Trainer
-
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "pillow")
 
 
 def execute(plan: Plan, output: Output, progress: Progress) -> Results:
@@ -63,7 +57,7 @@ def execute(plan: Plan, output: Output, progress: Progress) -> Results:
             trainer_for, evaluate = _stage(plan, feed, method, journal, progress)
             _learn(plan, method, first_state, key, trainer_for, evaluate, journal, progress)
             size = optax.tree.size(method.model_parameters(journal.state))
-            results = _results(plan, feed, journal.history, size)
+            results = results_of(plan, feed, journal.history, size)
             if _is_cheap_to_compare(plan, results):
                 floor = _class_means_last(method, variables, trainer_for, evaluate)
                 results = results.model_copy(update={"class_means_last": floor})
@@ -73,10 +67,11 @@ def execute(plan: Plan, output: Output, progress: Progress) -> Results:
         return results
 
 
-def check_start(plan: Plan, output: Output) -> None:
-    """Raises what `execute` would before it trains."""
-    if not _finished(plan, output):
+def check_start(plan: Plan, output: Output) -> Results | None:
+    """Raises what `execute` would before it trains. Returns the results if it is finished."""
+    if not (finished := _finished(plan, output)):
         choose_feed(plan, _feed_so_far(output), None)
+    return finished
 
 
 def _finished(plan: Plan, output: Output) -> Results | None:
@@ -127,6 +122,7 @@ def _journal(
     journal = RunJournal(
         own, output.options, output.takeover, resumed, state, history, plan.backend, began
     )
+    journal.callback = output.callback if is_first_host() else None
     del resumed, state  # The journal lets go of them after the next task.
     with contextlib.closing(journal):
         yield journal
@@ -193,7 +189,7 @@ def _learn(
         journal.end_task(state, Cost(eval_seconds=time.perf_counter() - began), stage, nearest_mean)
         found = f"{stage.pooled:.2f}% on {len(set(stream.classes[: task.stop]))} classes"
         if plan.earlier:
-            found = f"new {shown(stage.new, '%')}, old {shown(stage.old, '%')}"
+            found = f"new {Number(stage.new, suffix='%')}, old {Number(stage.old, suffix='%')}"
         progress.note(f"  task {task.number + 1}/{len(stream.tasks)}: {found}")
         _check_layout(method, first_state, state, task.number + 1)
 
@@ -219,37 +215,3 @@ def _keep_images(plan: Plan, output: Output, exemplars: np.ndarray) -> None:
         stream, earlier = plan.stream, plan.earlier.learned if plan.earlier else None
         learned = Learned.of(stream.train, stream.test, len(stream.classes), exemplars, earlier)
         learned.save(output.folder, plan.config.pipeline.image_size)
-
-
-def _results(plan: Plan, feed: FeedName, history: History, total_parameters: int) -> Results:
-    stream, cost, nearest = plan.stream, history.cost, history.nearest_mean_stages
-    rows, devices = history.curves, plan.backend.devices
-    tallies = [row["reuse"] for row in rows if "reuse" in row]
-    paper = plan.paper_figures.get(plan.config.optimizer.optimizer)
-    return Results(
-        **dict(summarise(history.stages)),
-        nearest_mean=summarise(nearest) if nearest else None,
-        class_order=list(stream.class_order),
-        class_names=list(stream.class_names),
-        task_sizes=[task.stop - task.start for task in stream.tasks],
-        earlier_tasks=stream.earlier_tasks,
-        untested_classes=[*dict.fromkeys(plan.manifest.label_names[n] for n in stream.untested)],
-        final_loss=list({row["task"]: row["loss"] for row in rows if "loss" in row}.values()),
-        grad_evals_per_step=cost.grad_evals / cost.steps if cost.steps else 0.0,
-        images_per_second=cost.images / cost.train_seconds if cost.steps else 0.0,
-        **dataclasses.asdict(cost),
-        wall_seconds=history.wall_seconds,
-        peak_device_bytes=history.peak_device_bytes,
-        total_parameters=total_parameters,
-        reuse=from_tallies(tallies) if tallies else None,
-        curvature=[{"task": row["task"]} | row["curvature"] for row in rows if "curvature" in row],
-        config=plan.manifest.config,
-        preset=plan.manifest.preset,
-        paper=PaperFigures(avg=paper[0], last=paper[1]) if paper else None,
-        weights_sha256=plan.manifest.weights_sha256,
-        versions={"cflat_jax": cflat_jax.__version__, "python": platform.python_version()}
-        | {name: importlib.metadata.version(name) for name in _LIBRARIES},
-        device=devices.first.device_kind,
-        num_devices=devices.count,
-        feed=feed,
-    )

@@ -12,7 +12,7 @@ from cflat_jax.backends import Backend
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.config import MethodChoice, check_group
-from cflat_jax.methods import Method, method_type
+from cflat_jax.methods import Method, is_method, method_type
 from cflat_jax.models.backbones import Variables, initial_variables, rebuild_backbone
 from cflat_jax.options import OWN_PREFIX
 from cflat_jax.paths import user_path
@@ -25,7 +25,9 @@ from cflat_jax.storage.run_journal import STATE
 def open_manifest(run: str | os.PathLike[str]) -> tuple[Path, Manifest]:
     out = user_path(run)
     if (out / Request.file_name).exists():
-        raise ExperimentError(f"{out} is a comparison. Choose one of its runs, OPTIMIZER/seed-N.")
+        raise ExperimentError(
+            f"{out} is a comparison. Choose one of its runs, such as turbo/seed-0."
+        )
     if not (out / Manifest.file_name).exists():
         raise ExperimentError(f"{out} has no {Manifest.file_name}. Give the --out folder of a run.")
     return out, Manifest.load(out)
@@ -58,8 +60,12 @@ class SavedRun:
             if str(config[name]).startswith(OWN_PREFIX) and own is None:
                 raise ExperimentError(
                     f"This run has a {name} of your own, {config[name].removeprefix(OWN_PREFIX)}. "
-                    f"From Python, pass it again as `{name}=...`."
+                    f"Pass it again: as `{name}=...` from Python, or as --{name} FILE.py:NAME."
                 )
+        if not (own_method is None or is_method(own_method)) or isinstance(own_backbone, str):
+            raise ExperimentError(
+                "The run knows its method and backbone, unless they are your own."
+            )
         kind = own_method or method_type(check_group(MethodChoice, config).method)
         size = manifest.pipeline.image_size
         module = rebuild_backbone(manifest.architecture, own_backbone, size, Backend())

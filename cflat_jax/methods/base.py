@@ -92,6 +92,13 @@ class Method(abc.ABC):
         If it has a further argument `once: Once = afresh`, the tests after each task pass one.
         """
 
+    def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
+        """For a dry run, each `fit` in `learn`: its images, and its epochs unless the recipe's.
+
+        `counts` has the number of training images of each label.
+        """
+        return [(int(counts[task.start : task.stop].sum()), None)]
+
     def model_parameters(self, state: Any) -> Any:
         """The part of `state` that the results count as the model's parameters."""
         return [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]

@@ -143,6 +143,10 @@ class Duct(Method):
         class_means = state.class_means.at[task.start : task.stop].set(means)
         return State(pretrained, merged, self.transport(head, class_means, task), class_means)
 
+    def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
+        ((images, _),), epochs = super().phases(task, counts), self.options.retrain_epochs
+        return [(images, None), *[(images, epochs)] * bool(epochs)]
+
     def transport(self, head: CosineHead, class_means: jax.Array, task: Task) -> CosineHead:
         """Moves old classes' weights towards those of the new classes that resemble them."""
         weight, means, new = (

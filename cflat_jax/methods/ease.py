@@ -12,10 +12,10 @@ import scipy.special
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.adapter_tuning import AdapterOptions, adapted_features, tune_adapters
-from cflat_jax.methods.base import Once, Scores, ViTMethod, afresh
+from cflat_jax.methods.base import UNTOUCHED, Once, Scores, ViTMethod, afresh
 from cflat_jax.methods.prototypes import class_means
 from cflat_jax.models.adapters import Adapters
-from cflat_jax.models.backbones import Variables
+from cflat_jax.models.backbones import Variables, features_of
 from cflat_jax.models.heads import cosines
 from cflat_jax.options import NonNegative
 from cflat_jax.training.trainer import Trainer
@@ -24,6 +24,8 @@ from cflat_jax.training.trainer import Trainer
 class EaseOptions(AdapterOptions):
     other_subspaces: NonNegative = 0.1
     """ease: the weight that other tasks' subspaces share in a class's score."""
+    untouched_subspace: NonNegative = 0.0
+    """ease: the weight of the pretrained network's own features, as one more subspace."""
 
 
 class State(NamedTuple):
@@ -31,6 +33,8 @@ class State(NamedTuple):
     adapters: tuple[Adapters, ...]
     prototypes: jax.Array
     """(tasks, classes, features): each class in each task's subspace."""
+    untouched: jax.Array | None = None
+    """(classes, features): each class without adapters, if that subspace has any weight."""
 
 
 def synthesise(prototypes: np.ndarray, seen: Sequence[Task]) -> None:
@@ -51,10 +55,12 @@ class Ease(ViTMethod):
     options_type = EaseOptions
     recipe: ClassVar = {"epochs": 20, "lr": 0.025, "batch_size": 48, "weight_decay": 0.0005}
     learns_later = "new classes"
+    fixed_options = ("untouched_subspace",)
 
     def init(self, variables: Variables, key: jax.Array) -> State:
         shape = len(self.tasks), self.num_classes, self.backbone.width
-        return State(variables, (), jnp.zeros(shape, jnp.float32))
+        untouched = jnp.zeros(shape[1:], jnp.float32) if self.options.untouched_subspace else None
+        return State(variables, (), jnp.zeros(shape, jnp.float32), untouched)
 
     def layout(self, first_state: State, tasks_done: int) -> State:
         return first_state._replace(adapters=(Adapters.placeholder(),) * tasks_done)
@@ -67,6 +73,9 @@ class Ease(ViTMethod):
             for number, adapters in enumerate(state.adapters)
         ]
 
+    def _plain_features(self, state: State, batch: Batch, once: Once = afresh) -> jax.Array:
+        return once(UNTOUCHED, lambda: features_of(self.backbone, state.backbone, batch.images))
+
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
         task, size = trainer.task, self.options.adapter_size
         adapters = tune_adapters(
@@ -77,6 +86,9 @@ class Ease(ViTMethod):
         prototypes = np.array(state.prototypes)
         prototypes[: task.number + 1, task.start : task.stop] = means
         synthesise(prototypes, self.tasks[: task.number + 1])
+        if state.untouched is not None:
+            means = class_means(trainer, lambda batch: self._plain_features(state, batch))
+            state = state._replace(untouched=state.untouched.at[task.start : task.stop].set(means))
         return state._replace(prototypes=jnp.asarray(prototypes))
 
     def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
@@ -91,6 +103,9 @@ class Ease(ViTMethod):
         scores = jnp.zeros((subspaces[0].shape[0], self.num_classes), jnp.float32)
         for number, features in enumerate(subspaces):
             scores = _with_subspace(scores, features, state.prototypes, weights, number)
+        if state.untouched is not None:
+            plain = cosines(self._plain_features(state, batch, once), state.untouched)
+            scores += self.options.untouched_subspace * plain
         return Scores(scores)
 
     def represent(self, state: State, batch: Batch) -> jax.Array:

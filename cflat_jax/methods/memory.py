@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cflat_jax.data.batches import Batch
+from cflat_jax.data.stream import Task
 from cflat_jax.methods.classifier import Tuning, TuningOptions
 from cflat_jax.options import Count
 from cflat_jax.training.trainer import Trainer
@@ -84,6 +85,10 @@ class WithMemory(Tuning):
 
     options_type: ClassVar[type[MemoryOptions]] = MemoryOptions
     learns_later = "any classes"
+
+    def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
+        kept = np.minimum(counts[: task.start], self.options.quota(task.start or 1))
+        return [(int(kept.sum() + counts[task.start : task.stop].sum()), None)]
 
     def kept_images(self, state: Any) -> np.ndarray:
         return state.memory.exemplars

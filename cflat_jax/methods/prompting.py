@@ -150,11 +150,23 @@ class Prompting(ViTMethod):
         return Scores(state.weights.head.logits(self.represent(state, batch, once)))
 
     def represent(self, state: State, batch: Batch, once: Once = afresh) -> jax.Array:
-        query = once(UNTOUCHED, lambda: features_of(self.backbone, state.backbone, batch.images))
+        query = self._query(state, batch, once)
         return dataclasses.replace(self, tasks=())._prompted(state, batch, query)
+
+    def choices(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> jax.Array:
+        """(B, pool): whether each test image uses each prompt."""
+        similarity = cosines(self._query(state, batch, once), state.weights.keys)
+        picked = self.pick(similarity, self._voters(batch), None)
+        return (picked[..., None] == jnp.arange(self.options.pool_size)).any(1)
+
+    def _query(self, state: State, batch: Batch, once: Once) -> jax.Array:
+        return once(UNTOUCHED, lambda: features_of(self.backbone, state.backbone, batch.images))
+
+    def _voters(self, batch: Batch) -> jax.Array | None:
+        return batch.valid if self.options.prompt_choice == "batch" else None
 
     @functools.partial(jax.jit, static_argnums=0)
     def _prompted(self, state: State, batch: Batch, query: jax.Array) -> jax.Array:
-        voters = batch.valid if self.options.prompt_choice == "batch" else None
+        voters = self._voters(batch)
         tokens = self.backbone.apply(state.backbone, batch.images, method="embed")
         return self._forward(state.weights, (state.backbone, tokens, query), voters, None)[0]

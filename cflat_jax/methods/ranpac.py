@@ -114,6 +114,9 @@ class RanPac(ViTMethod):
             gram=gram, class_sums=class_sums, weights=jnp.asarray(weights, jnp.float32)
         )
 
+    def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
+        return [] if task.number else super().phases(task, counts)
+
     def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
         hidden = self._hidden(state, batch, once)
         if self.options.cosine_scores:

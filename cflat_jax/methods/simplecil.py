@@ -34,6 +34,9 @@ class SimpleCIL(Method):
         means = share * means + (1 - share) * np.asarray(state.prototypes)[rows]
         return state._replace(prototypes=state.prototypes.at[rows].set(means.astype(np.float32)))
 
+    def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
+        return []
+
     def represent(self, state: State, batch: Batch) -> jax.Array:
         return features_of(self.backbone, state.backbone, batch.images)
 

@@ -1,38 +1,64 @@
-"""Differences between runs that share their seeds."""
+"""Means with their intervals, and differences between runs that share class order and seed."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from cflat_jax.report.cells import Number
 from cflat_jax.results import Results
 
 
-class Difference(NamedTuple):
+def order_of(run: Results) -> Hashable:
+    return run.config.get("order_seed"), *run.class_names
+
+
+def repeat_of(run: Results) -> Hashable:
+    return order_of(run), run.config["seed"]
+
+
+def pairs(runs: Sequence[Results], baseline: Sequence[Results]) -> list[tuple[Results, Results]]:
+    """A run without a partner is left out."""
+    return [(a, b) for a, b in itertools.product(runs, baseline) if repeat_of(a) == repeat_of(b)]
+
+
+class Estimate(NamedTuple):
     mean: float
     margin: float | None
-    """Half of Student's 95% interval. One seed has none."""
+    """Half of Student's 95% interval. One sample has none."""
 
     @classmethod
-    def of(cls, runs: Sequence[Results], baseline: Sequence[Results], metric: str = "avg") -> Self:
+    def of(cls, samples: Sequence[float]) -> Self:
         from scipy.special import stdtrit
 
-        gaps = [
-            getattr(a, metric) - getattr(b, metric) for a, b in zip(runs, baseline, strict=True)
-        ]
-        if (count := len(gaps)) == 1:
-            return cls(gaps[0], None)
-        return cls(
-            float(np.mean(gaps)), stdtrit(count - 1, 0.975) * np.std(gaps, ddof=1) / count**0.5
-        )
+        if (count := len(samples)) == 1:
+            return cls(samples[0], None)
+        spread = np.std(samples, ddof=1) / count**0.5
+        return cls(float(np.mean(samples)), stdtrit(count - 1, 0.975) * spread)
+
+    @classmethod
+    def over(cls, runs: Sequence[Results], values: Sequence[float]) -> Self:
+        """The seeds of one class order are not independent, so with several each is one sample."""
+        by_order: dict[Hashable, list[float]] = {}
+        for run, value in zip(runs, values, strict=True):
+            by_order.setdefault(order_of(run), []).append(value)
+        means = [float(np.mean(own)) for own in by_order.values()]
+        return cls.of(means if len(means) > 1 else values)
+
+    @classmethod
+    def of_gap(cls, paired: Sequence[tuple[Results, Results]], metric: str) -> Self:
+        gaps = [getattr(a, metric) - getattr(b, metric) for a, b in paired]
+        return cls.over([a for a, _ in paired], gaps)
 
     @property
     def verdict(self) -> str:
+        """Of a difference."""
         if self.margin is None:
             return "needs more seeds"
         if abs(self.mean) <= self.margin + 1e-9:
             return "within noise"
         return "better" if self.mean > 0 else "worse"
 
-    def __str__(self) -> str:
-        return f"{self.mean:+.2f}" + ("" if self.margin is None else f" ± {self.margin:.2f}")
+    def cell(self, style: str = "+.2f") -> Number:
+        return Number(self.mean, style, self.margin)

@@ -10,7 +10,7 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from cflat_jax.report.tables import Table
+from cflat_jax.report.cells import Number, Table
 
 _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -23,6 +23,8 @@ _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "×": r"$\times$",
     "÷": r"$\div$",
     "−": "$-$",
+    "|": r"\textbar{}",
+    "*": "{*}",
     "\n": " ",
 }
 
@@ -49,20 +51,19 @@ def markdown(table: Table) -> str:
 
 def inert(text: str) -> str:
     """So that a spreadsheet does not run it as a formula."""
-    is_formula = text.lstrip()[:1] in tuple("=+-@") and not re.fullmatch(r"[+-][\d.]+", text)
-    return f"'{text}" if is_formula else text
+    return f"'{text}" if text.lstrip()[:1] in tuple("=+-@") else text
 
 
 def comma_separated(table: Table) -> str:
-    """A value and its margin get a column each."""
-
+    """A number is bare, or empty if there is none. Its margin gets a column of its own."""
     columns = []
     for header, *cells in zip(table.head, *table.rows, strict=True):
-        values, _, margins = zip(*(cell.partition(" ± ") for cell in cells), strict=True)
-        numbers = (v.replace(",", "") if re.fullmatch(r"[\d,]+", v) else v for v in values)
-        columns += [[header, *numbers]] + [[f"{header} ±", *margins]] * any(margins)
+        values = [cell.digits if isinstance(cell, Number) else inert(cell) for cell in cells]
+        margins = [cell.margin if isinstance(cell, Number) else "" for cell in cells]
+        columns += [[inert(header), *values]] + [[inert(f"{header} ±"), *margins]] * any(margins)
+    columns += [["By", *[table.by] * len(table.rows)]] if table.by else []
     text = io.StringIO()
-    csv.writer(text).writerows(map(inert, row) for row in zip(*columns, strict=True))
+    csv.writer(text).writerows(zip(*columns, strict=True))
     return text.getvalue()
 
 

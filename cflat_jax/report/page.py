@@ -6,12 +6,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from cflat_jax.errors import ExperimentError, trusting
+from cflat_jax.errors import ExperimentError, some_of, trusting
 from cflat_jax.paths import user_path
 from cflat_jax.report import formats, plots
-from cflat_jax.report.tables import Table, comparison_tables, run_tables
+from cflat_jax.report.cells import Table
+from cflat_jax.report.comparisons import comparison_tables, title_of
+from cflat_jax.report.merging import merge
+from cflat_jax.report.tables import run_tables
 from cflat_jax.report.training_plots import training_figures
-from cflat_jax.results import Comparison, Results
+from cflat_jax.results import Comparison, Results, checked_by
 from cflat_jax.storage import curves, folder
 
 _STYLE = """
@@ -26,46 +29,102 @@ img { display: block; max-width: 100%; margin: 2rem auto }
 """
 
 
-def report(run: str | os.PathLike[str]) -> Path:
-    """Writes `report/` into the folder of a finished run or comparison; returns the page's path."""
-    root = user_path(run)
-    with trusting(f"the results and curves in {root}"):
-        files = _files(root)
-    (target := root / "report").mkdir(exist_ok=True)
+def report(
+    run: str | os.PathLike[str],
+    *more: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    by: str = "classifier",
+) -> Path:
+    """Writes an HTML page, and its tables as Markdown, LaTeX and CSV. Returns the page's path.
+
+    Args:
+        run: The folder of a run or a comparison, or one that has such folders below it.
+        *more: Further ones to merge with it. Runs are averaged only if they differ in nothing but
+            class order and seed, and each protocol gets tables of its own.
+        out: Where to write. By default `report` within `run`; or, with `more`, in this directory.
+        by: Whose accuracies a comparison shows: "classifier" or "nearest-mean".
+    """
+    roots = [user_path(place) for place in (run, *more)]
+    with trusting(f"the results and curves in {some_of([*map(str, roots)])}"):
+        parts = _parts(roots, checked_by(by))
+        tables = [part for part in parts if isinstance(part, Table) and part.name]
+        files = {
+            "index.html": _page(parts),
+            "tables.md": "\n".join(map(formats.markdown, tables)),
+            "tables.tex": "\n".join(map(formats.latex, tables)),
+        } | {f"{table.name}.csv": formats.comma_separated(table) for table in tables}
+    target = user_path(out) if out else (Path() if more else roots[0]) / "report"
+    target.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         folder.write(target / name, text.encode())
     return target / "index.html"
 
 
-def _files(root: Path) -> dict[str, str]:
-    if (root / Comparison.file_name).exists():
-        comparison = Comparison.load(root)
-        tables = comparison_tables(comparison)
-        arms = comparison.runs.items()
-        folders = {name: root / name / f"seed-{runs[0].config['seed']}" for name, runs in arms}
-    elif (root / Results.file_name).exists():
-        results = Results.load(root)
-        name, tables = results.config["optimizer"], run_tables(results)
-        comparison, folders = Comparison(runs={name: [results]}), {name: root}
+def _parts(roots: list[Path], by: str) -> list[Any]:
+    """Tables and figures. A table without a name is only for the page."""
+    root = roots[0] if len(roots) == 1 else None
+    if root and (root / Results.file_name).exists():
+        (comparison,) = merge(roots).comparisons
+        tables = run_tables(Results.load(root), in_full=True)
+        return [*tables, *_illustrations(_scored(comparison, by), Path(), by)]
+    if root and (root / Comparison.file_name).exists():
+        comparisons, notes = [Comparison.load(root)], list[str]()
     else:
-        raise ExperimentError(f"{root} holds no results. Give the --out folder of a finished run.")
+        (comparisons, notes), root = merge(roots), Path()
+    parts = []
+    for number, comparison in enumerate((_scored(each, by) for each in comparisons), 1):
+        tables = comparison_tables(comparison, by, in_full=True)
+        tables[0] = tables[0]._replace(notes=[*notes, *tables[0].notes])
+        if len(comparisons) > 1:
+            tables = [
+                t._replace(name=f"{t.name}-{number}", subject=f"Protocol {number}: {t.subject}")
+                for t in tables
+            ]
+        parts += tables + ([] if comparison.reproduces else _illustrations(comparison, root, by))
+    return parts
 
-    figures = [plots.comparison_figure(comparison), plots.matrix_figure(comparison)]
+
+def _scored(comparison: Comparison, by: str) -> Comparison:
+    """By the nearest mean, it has only the arms that keep exemplars."""
+    if by == "classifier":
+        return comparison
+
+    def swapped(arms: dict[str, list[Results]]) -> dict[str, list[Results]]:
+        others = {"paper": None, "class_means_last": None}  # These go with the classifier.
+        found = {
+            name: [
+                r.model_copy(update=dict(r.nearest_mean) | others) for r in runs if r.nearest_mean
+            ]
+            for name, runs in arms.items()
+        }
+        return {name: runs for name, runs in found.items() if runs}
+
+    if not (runs := swapped(comparison.runs)):
+        raise ExperimentError(f"{title_of(comparison)}: no method here has a nearest mean.")
+    controls = swapped(comparison.controls)
+    return comparison.model_copy(update={"runs": runs, "controls": controls, "trials": []})
+
+
+def _illustrations(comparison: Comparison, root: Path, by: str) -> list[Any]:
+    figures = [plots.comparison_figure(comparison, by), plots.matrix_figure(comparison, by)]
     figures += [plots.sweep_figure(comparison)] if comparison.trials else []
-    figures += training_figures({name: curves.read(path) for name, path in folders.items()})
-    return {
-        "index.html": _page([*tables, *figures, _settings(comparison)], len(folders) > 1),
-        "tables.md": "\n".join(map(formats.markdown, tables)),
-        "tables.tex": "\n".join(map(formats.latex, tables)),
-    } | {f"{table.name}.csv": formats.comma_separated(table) for table in tables}
+    firsts = {n: comparison.arm(n).folders[0] for n, runs in comparison.runs.items() if runs}
+    figures += training_figures({name: curves.read(root / run) for name, run in firsts.items()})
+    return [*figures, _settings(comparison)]
 
 
 def _settings(comparison: Comparison) -> Table:
-    firsts = [runs[0] for runs in comparison.runs.values()]
-    facts = [run.config | run.versions | {"device": run.device} for run in firsts]
+    firsts = {name: runs[0] for name, runs in comparison.runs.items() if runs}
+    facts = [run.config | run.versions | {"device": run.device} for run in firsts.values()]
     names = dict.fromkeys(name for own in facts for name in own)
     rows = [[name, *(str(own.get(name, "")) for own in facts)] for name in names]
-    return Table("settings", "Settings", ["", *comparison.runs], rows)
+    return Table(
+        "",
+        "Settings",
+        ["", *firsts],
+        rows,
+        ["These and the training curves are of each arm's first run."],
+    )
 
 
 def _image(figure: Any) -> str:
@@ -74,12 +133,11 @@ def _image(figure: Any) -> str:
     return f'<img alt="{title}" width="{width}" src="data:image/png;base64,{data}">'
 
 
-def _page(parts: list[Any], is_comparison: bool) -> str:
+def _page(parts: list[Any]) -> str:
     body = (formats.hypertext(part) if isinstance(part, Table) else _image(part) for part in parts)
-    scope = "<p>Diagnostics and training curves are those of the first seed.</p>" * is_comparison
     return (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         f"<title>{html.escape(parts[0].title)}</title>\n<style>{_STYLE}</style>\n"
-        f"<h1>cflat report</h1>\n{scope}\n" + "\n".join(body) + "\n</html>\n"
+        "<h1>cflat report</h1>\n" + "\n".join(body) + "\n</html>\n"
     )

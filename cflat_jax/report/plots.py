@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from cflat_jax.report.tables import describe, evaluation_table
-from cflat_jax.results import Comparison, Evaluation
+from cflat_jax.report.comparisons import title_of
+from cflat_jax.report.tables import evaluation_table
+from cflat_jax.results import Comparison, Evaluation, Results
 
 
 def new_figure(title: str, columns: int, rows: int = 1, **sharing: Any) -> tuple[Any, list[Any]]:
@@ -30,12 +31,21 @@ def png(figure: Any) -> bytes:
     return image.getvalue()
 
 
-def comparison_figure(comparison: Comparison) -> Any:
+def _finished(comparison: Comparison) -> dict[str, list[Results]]:
+    """By labels that Matplotlib does not take for formulas."""
+    return {name.replace("$", r"\$"): runs for name, runs in comparison.runs.items() if runs}
+
+
+def _by(by: str) -> str:
+    return f"by the {by.replace('-', ' ')}"
+
+
+def comparison_figure(comparison: Comparison, by: str = "classifier") -> Any:
     """Accuracy through the tasks, and accuracy against cost."""
-    first = next(iter(comparison.runs.values()))
-    figure, (curves, speed, cost) = new_figure(describe(first[0]), 3)
+    arms, first = _finished(comparison), max(comparison.runs.values(), key=len)
+    figure, (curves, speed, cost) = new_figure(f"{title_of(comparison)}, {_by(by)}", 3)
     by_domain = first[0].config["setting"] == "dil"
-    for position, (name, runs) in enumerate(comparison.runs.items()):
+    for position, (name, runs) in enumerate(arms.items()):
         style = {"color": f"C{position}", "marker": "osD^vP*"[position % 7]}
         classes = np.cumsum(np.ones_like(runs[0].task_sizes) if by_domain else runs[0].task_sizes)
         accuracy = np.array([run.stage_accuracy for run in runs])
@@ -49,12 +59,13 @@ def comparison_figure(comparison: Comparison) -> Any:
         cost.scatter(*points, color="C0", facecolors="none", label="vanilla, more epochs")
         cost.legend()
 
-    band = f"Mean and range of {len(first)} seeds" if len(first) > 1 else "One seed"
+    band = f"Mean and range of {len(first)} runs" if len(first) > 1 else "One seed"
     curves.set(
         xlabel=f"{'Domains' if by_domain else 'Classes'} seen", ylabel="Accuracy (%)", title=band
     )
     whole_ticks(curves.xaxis)
-    curves.legend()
+    figure.legend(*curves.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.set_figheight(figure.get_figheight() + 0.25 * -(-len(arms) // 4))
     for axes, label in ((speed, "Training images a second"), (cost, "Gradients in all")):
         axes.margins(0.15)
         axes.set(xlabel=label, ylabel="Avg accuracy (%)", title="Each run")
@@ -63,10 +74,12 @@ def comparison_figure(comparison: Comparison) -> Any:
     return figure
 
 
-def matrix_figure(comparison: Comparison) -> Any:
-    arms = comparison.runs
+def matrix_figure(comparison: Comparison, by: str) -> Any:
+    arms = _finished(comparison)
     columns = min(len(arms), 4)
-    figure, panels = new_figure("Accuracy on each task (%)", columns, -(-len(arms) // columns))
+    figure, panels = new_figure(
+        f"Accuracy on each task (%), {_by(by)}", columns, -(-len(arms) // columns)
+    )
     for axes in panels[len(arms) :]:
         axes.set_visible(False)
     for axes, (name, runs) in zip(panels, arms.items(), strict=False):

@@ -1,13 +1,14 @@
 """Training curves, as JSON Lines and for TensorBoard."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from cflat_jax.errors import ExperimentError
 from cflat_jax.storage import folder
 
+Callback = Callable[[dict[str, Any]], object]
 _FORMAT_VERSION = 1
 _NOT_PLOTTED = ("phase", "epoch", "steps")
 

@@ -42,7 +42,8 @@ def checkpoints_in(out: Path) -> list[Path]:
 
 def runs_in(out: Path) -> list[Path]:
     """A comparison's run folders. Runs below any other folder are none of its business."""
-    patterns = ("*/seed-*", "trials/*/seed-*", "controls/*/seed-*")
+    arms = ("*", "*/*", "trials/*/*", "controls/*/*")
+    patterns = (f"{arm}/{run}" for arm in arms for run in ("seed-*", "order-*-seed-*"))
     found = (file for p in patterns for file in sorted(out.glob(f"{p}/{MANIFEST_NAME}")))
     return [file.parent for file in found] if (out / REQUEST_NAME).exists() else []
 

@@ -19,7 +19,12 @@ from cflat_jax.storage import folder
 # Where things are does not matter: checksums say whether they are the same. The feed is settled
 # apart from its option.
 _FREE = {"data", "data_dir", "image_cache", "feed"}
-_AS_IN_FORMAT_1 = {"pixel_range": FORMAT_1, "layout": "classes", "defaults": "published"}
+_AS_IN_FORMAT_1: dict[str, Any] = {
+    "pixel_range": FORMAT_1,
+    "layout": "classes",
+    "defaults": "published",
+}
+_AS_IN_FORMAT_1 |= {"class_order": None, "first_lr": None, "untouched_subspace": 0}
 _DEFAULTS_CHANGED_SINCE_FORMAT_1 = ("increment", "setting")
 
 
@@ -140,6 +145,9 @@ class Request(Description):
 
     settled: dict[str, Any] = pydantic.Field(default_factory=dict)
     """The defaults with which it began, where they have changed since."""
+    named: list[str] = pydantic.Field(default_factory=list)
+    """Which of method and order its folders have named from the start. Otherwise only those that
+    were added later are named, so that no run has to move."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -1,6 +1,7 @@
 """Keeps a run's history, and saves it with the arrays from which the run can go on."""
 
 import contextlib
+import copy
 import signal
 import threading
 import time
@@ -14,7 +15,7 @@ from cflat_jax.backends import Backend
 from cflat_jax.results import Stage
 from cflat_jax.storage import checkpoints, folder
 from cflat_jax.storage.checkpoints import Checkpoint, History
-from cflat_jax.storage.curves import Curves
+from cflat_jax.storage.curves import Callback, Curves
 from cflat_jax.training.journal import Cost, Journal, Phase
 from cflat_jax.training.step import Carry
 
@@ -23,6 +24,9 @@ STATE = "state"
 
 class RunJournal(Journal):
     """With `out` None it only keeps the history, as on every host but the first."""
+
+    callback: Callback | None = None
+    """Gets a copy of each new row of the curves."""
 
     def __init__(
         self,
@@ -84,6 +88,8 @@ class RunJournal(Journal):
         )
         if self._curves:
             self._curves.add(self._rows[-1])
+        if self.callback:
+            self.callback(copy.deepcopy(self._rows[-1]))
 
     def end_task(self, state: Any, testing: Cost, stage: Stage, nearest_mean: Stage | None) -> None:
         nearest = (nearest_mean,) if nearest_mean else ()

@@ -34,7 +34,7 @@ def train_chunk(problem: Problem, carry: Carry, chunk: Chunk) -> tuple[Carry, di
     """The new carry; and by step of the block, the loss and the optimizer's report."""
 
     def report(loss: Any, before: Carry, after: Carry) -> dict[str, Any]:
-        states = before.optimizer_state[0], after.optimizer_state[0]
+        states = before.optimizer_state, after.optimizer_state
         return {"loss": loss} | problem.optimizer.report(*states)
 
     def body(at: jax.Array, state: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:

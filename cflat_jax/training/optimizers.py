@@ -4,17 +4,20 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import optax
+import pydantic
 
 import cflat_jax
 from cflat_jax.backends import Backend
 from cflat_jax.diagnostics.reuse import step_record
+from cflat_jax.errors import ExperimentError
 from cflat_jax.optim.cache import Refresh
 from cflat_jax.optim.trigger import Spread
-from cflat_jax.options import Count, Decay, Fraction, NonNegative, Options
+from cflat_jax.options import Count, Decay, Fraction, NonNegative, Options, describe, or_object
 
 OptimizerName = Literal["vanilla", "sam", "looksam", "ae-sam", "ss-sam", "cflat", "turbo"]
 
@@ -29,8 +32,13 @@ _FACTORIES: dict[str, Callable[..., optax.GradientTransformation]] = {
 }
 
 
+def is_own_optimizer(value: Any) -> bool:
+    """A transformation, or a function that makes one."""
+    return callable(value) or isinstance(value, optax.GradientTransformation)
+
+
 class OptimizerOptions(Options):
-    optimizer: OptimizerName = "turbo"
+    optimizer: Annotated[OptimizerName, or_object(is_own_optimizer)] = "turbo"
     """What corrects the gradient before the base optimizer gets it; vanilla does not."""
     rho: NonNegative = 0.05
     """Radius of the perturbations."""
@@ -60,6 +68,46 @@ class OptimizerOptions(Options):
     """Share of the steps on which ss-sam runs SAM."""
 
 
+_SUPPLIED = ("num_tasks", "key")
+"""The arguments that a factory gets from the run, if it names them."""
+
+
+def _factory(optimizer: Any) -> Callable[..., optax.GradientTransformation]:
+    if isinstance(optimizer, str):
+        return _FACTORIES[optimizer]
+    return optimizer if callable(optimizer) else lambda: optimizer
+
+
+def _parameters(optimizer: Any) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(_factory(optimizer)).parameters
+    return {n: p for n, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def optimizer_defaults(optimizer: Any) -> dict[str, Any]:
+    """The options that an optimizer reads, with its own defaults."""
+    defaults = {}
+    for name, parameter in _parameters(optimizer).items():
+        if (default := parameter.default) is parameter.empty and name not in _SUPPLIED:
+            raise ExperimentError(f"Give {describe(optimizer)}'s argument `{name}` a default.")
+        if name not in (*_SUPPLIED, "mask") and isinstance(default, int | float | str | None):
+            defaults[name] = default
+    return defaults
+
+
+def options_type(optimizer: Any) -> type[OptimizerOptions]:
+    """The arguments of a user's own optimizer are options too, typed like their defaults."""
+    if isinstance(optimizer, str):
+        return OptimizerOptions
+    # From the left, so that text from the command line becomes a number where it can.
+    any_value = Annotated[int | float | str | None, pydantic.Field(union_mode="left_to_right")]
+    kinds = {bool: bool, int: int | float, float: float}
+    fields: Any = {
+        name: (kinds.get(type(default), any_value), default)
+        for name, default in optimizer_defaults(optimizer).items()
+    }
+    return pydantic.create_model("OwnOptions", __base__=OptimizerOptions, **fields)
+
+
 @functools.partial(
     jax.tree_util.register_dataclass, data_fields=["numbers"], meta_fields=["name", "choices"]
 )
@@ -67,30 +115,59 @@ class OptimizerOptions(Options):
 class OptimizerSettings:
     """An optimizer as an argument of the step. Other numbers need no new compilation."""
 
-    name: str
-    choices: tuple[tuple[str, str], ...]
+    name: Any
+    """Or a user's own, which gets its options as plain Python values."""
+    choices: tuple[tuple[str, Any], ...]
     numbers: dict[str, Any]
 
     @classmethod
     def of(cls, options: OptimizerOptions, num_tasks: int, key: jax.Array) -> Self:
-        offered = options.model_dump() | {"num_tasks": num_tasks, "key": key}
-        wanted = inspect.signature(_FACTORIES[options.optimizer]).parameters
-        values = {name: value for name, value in offered.items() if name in wanted}
-        choices = {name: value for name, value in values.items() if isinstance(value, str)}
-        numbers = {name: value for name, value in values.items() if name not in choices}
-        return cls(options.optimizer, tuple(choices.items()), numbers)
+        name, offered = options.optimizer, dict(options) | {"num_tasks": num_tasks, "key": key}
+        wanted = _parameters(name).keys() & {*optimizer_defaults(name), *_SUPPLIED}
+        static = str | bool if isinstance(name, str) else str | int | float
+        choices = {n: offered[n] for n in sorted(wanted) if isinstance(offered[n], static)}
+        return cls(name, tuple(choices.items()), {n: offered[n] for n in wanted - choices.keys()})
 
     def build(self, backend: Backend) -> optax.GradientTransformation:
-        link = _FACTORIES[self.name](**dict(self.choices), **self.numbers)
+        link = _factory(self.name)(**dict(self.choices), **self.numbers)
+        if not isinstance(self.name, str):
+            return _counting(link)
         return link if self.name == "vanilla" else backend.tuned(link)
 
     def report(self, before: Any, after: Any) -> dict[str, Any]:
-        """Scalars about the step between two of its states."""
-        taken = 1 if self.name == "vanilla" else after.grad_evals - before.grad_evals
-        return {"grad_evals": taken} | (step_record(after) if self.name == "turbo" else {})
+        """Scalars about the step between two states of a chain that begins with this optimizer."""
+        # Each counter includes the caller's gradient. The base optimizer may have one too.
+        further = (b - a - 1 for a, b in zip(_counters(before), _counters(after), strict=True))
+        record = step_record(after[0]) if self.name == "turbo" else {}
+        return {"grad_evals": 1 + sum(further)} | record
 
 
-def optimizer_defaults(optimizer: str) -> dict[str, Any]:
-    """The options that an optimizer reads, with its own defaults."""
-    parameters = inspect.signature(_FACTORIES[optimizer]).parameters
-    return {n: p.default for n, p in parameters.items() if n in OptimizerOptions.model_fields}
+def _counters(state: Any) -> list[jax.Array]:
+    return [count for _, count in optax.tree.get_all_with_path(state, "grad_evals")]
+
+
+class _Counted(NamedTuple):
+    grad_evals: jax.Array
+    inner: Any
+
+
+def _counting(link: Any) -> optax.GradientTransformationExtraArgs:
+    """Unless `link` counts for itself, each call of `grad_fn` in its code counts as taken."""
+    if not isinstance(link, optax.GradientTransformation):
+        raise ExperimentError(f"An optimizer must be an Optax transformation, not {link!r:.80}.")
+    link = optax.with_extra_args_support(link)
+
+    def update(updates: Any, state: _Counted, params: Any = None, **extra: Any) -> Any:
+        points: list[None] = []
+
+        def grad_fn(point: Any) -> Any:
+            points.append(None)
+            return extra["grad_fn"](point)
+
+        updates, inner = link.update(updates, state.inner, params, **extra | {"grad_fn": grad_fn})
+        taken = 1 if _counters(inner) else 1 + len(points)
+        return updates, _Counted(state.grad_evals + taken, inner)
+
+    return optax.GradientTransformationExtraArgs(
+        lambda params: _Counted(jnp.zeros((), jnp.int32), link.init(params)), update
+    )

@@ -4,7 +4,6 @@ import math
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import optax
 
 from cflat_jax.options import (
     CommaSeparated,
@@ -16,11 +15,9 @@ from cflat_jax.options import (
     Positive,
     or_object,
 )
+from cflat_jax.training.optimizers import is_own_optimizer
 
-BaseOptimizer = Annotated[
-    Literal["sgd", "adam"],
-    or_object(lambda value: callable(value) or isinstance(value, optax.GradientTransformation)),
-]
+BaseOptimizer = Annotated[Literal["sgd", "adam", "adamw"], or_object(is_own_optimizer)]
 Milestones = Annotated[tuple[Index, ...], CommaSeparated]
 
 
@@ -39,10 +36,13 @@ class Recipe(Options):
     otherwise sgd."""
     lr: Positive
     """Learning rate at the start of each task. Default: by method, backbone and batch size."""
+    first_lr: Positive | None = None
+    """Learning rate in the first task. Default: as in the others."""
     momentum: Decay = 0.9
     """SGD's momentum, or Adam's first decay rate."""
     weight_decay: NonNegative
-    """Added to the corrected gradient, for every trained parameter. Default: by method."""
+    """Added to the corrected gradient, for every trained parameter; adamw applies it to the update
+    instead. Default: by method; 0.01 for adamw."""
     first_weight_decay: NonNegative
     """Weight decay in the first task. Default: 0.0005, or as in the others if that is given."""
     schedule: Literal["cosine", "step", "constant"]
@@ -60,11 +60,12 @@ class Recipe(Options):
     def learning_rates(self, task: int, epochs: int | None = None) -> list[float]:
         """One for each epoch of the task, or of an extra phase of `epochs`."""
         epochs = epochs or (self.epochs if task else self.first_epochs)
+        lr = self.lr if task else self.first_lr or self.lr
         if self.schedule == "cosine":
-            return [self.lr * (1 + math.cos(math.pi * e / epochs)) / 2 for e in range(epochs)]
+            return [lr * (1 + math.cos(math.pi * e / epochs)) / 2 for e in range(epochs)]
         milestones = self.milestones if task else self.first_milestones
         drops = np.array(milestones if self.schedule == "step" else ())
-        return [self.lr * 0.1 ** int((drops <= epoch).sum()) for epoch in range(epochs)]
+        return [lr * 0.1 ** int((drops <= epoch).sum()) for epoch in range(epochs)]
 
     def stretched(self, factor: float) -> dict[str, Any]:
         """The options that make training `factor` times as long, in whole epochs."""

@@ -80,13 +80,16 @@ class Problem:
 
     def chain(self, learning_rate: Any) -> optax.GradientTransformationExtraArgs:
         base: Any = self.base
-        if isinstance(base, str):
+        coupled = self.weight_decay  # As in PyTorch's SGD and Adam.
+        if base == "adamw":
+            base, coupled = optax.adamw(learning_rate, self.momentum, weight_decay=coupled), 0
+        elif isinstance(base, str):
             base = {"sgd": optax.sgd, "adam": optax.adam}[base](learning_rate, self.momentum)
         elif callable(base):
             base = base(learning_rate)
         return optax.chain(
             self.optimizer.build(self.backend),
-            optax.add_decayed_weights(self.weight_decay),  # Coupled, as in PyTorch.
+            optax.add_decayed_weights(coupled),
             base,
         )
 

@@ -3,7 +3,8 @@ import pytest
 
 from cflat_jax.data.dataset import Dataset, Split
 from cflat_jax.data.digits import load_digits
-from cflat_jax.data.stream import StreamOptions, build_stream, class_order, split_into_tasks
+from cflat_jax.data.order import class_order
+from cflat_jax.data.stream import StreamOptions, build_stream, split_into_tasks
 
 
 def test_seed_1993_gives_the_literatures_orders():

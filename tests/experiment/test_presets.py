@@ -59,11 +59,11 @@ def test_papers_figures_are_only_for_the_papers_experiment():
         splits = (Split.of([], np.arange(size) % 100) for size in sizes)
         return Dataset((name, *map(str, range(99))), *splits, **more)
 
-    assert preset.figures_for({"data": "mine", "seed": 3, "optimizer": "sam", "epochs": 5}, data())
-    assert not preset.figures_for({"epochs": 4}, data())
-    assert not preset.figures_for({"max_classes": 100}, data())
+    assert preset.is_kept({"data": "mine", "seed": 3, "optimizer": "sam", "epochs": 5}, data())
+    assert not preset.is_kept({"epochs": 4}, data())
+    assert not preset.is_kept({"max_classes": 100}, data())
     for other in (data(sizes=(5000, 1000)), data(name="n01532829"), data(was_split=True)):
-        assert not preset.figures_for({}, other)
+        assert not preset.is_kept({}, other)
 
 
 def test_summary_prints_the_papers_figure(domains, tmp_path, monkeypatch, capsys):

@@ -115,7 +115,7 @@ def test_overwritten_work_stays_until_there_is_new(command, data, tmp_path, caps
     assert main(words) == 0
     before, _ = files(tmp_path), capsys.readouterr()
     error = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory\nwhile allocating")
-    with failing_in_test(1, error):
+    with mock.patch.object(Evaluator, "__call__", side_effect=error):
         assert main([*words, "--overwrite", "--seed=5", "--quiet"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "Lower --batch-size" in line and files(tmp_path) == before

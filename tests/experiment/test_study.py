@@ -4,7 +4,6 @@ import csv
 import io
 import re
 from html.parser import HTMLParser
-from types import SimpleNamespace
 from unittest import mock
 
 import flax.linen as nn
@@ -16,8 +15,9 @@ from cflat_jax.experiment import Comparison, ExperimentError, compare, report, r
 from cflat_jax.experiment.plan import Planner
 from cflat_jax.progress import Progress
 from cflat_jax.report import formats
-from cflat_jax.report.differences import Difference
-from cflat_jax.report.tables import Table, comparison_tables
+from cflat_jax.report.cells import Number, Table
+from cflat_jax.report.comparisons import comparison_tables
+from cflat_jax.report.differences import Estimate
 from tests.runs import curves, saved_checksums
 
 
@@ -88,12 +88,7 @@ def test_sweep_resumes_without_training_again(study):
     ],
 )
 def test_paired_interval(gaps, text, verdict):
-    baseline = np.array([10, 50, 90])[: len(gaps)]
-    ours, theirs = ([SimpleNamespace(avg=a) for a in arm] for arm in (baseline + gaps, baseline))
-    assert (str(Difference.of(ours, theirs)), Difference.of(ours, theirs).verdict) == (
-        text,
-        verdict,
-    )
+    assert (Estimate.of(gaps).cell(), Estimate.of(gaps).verdict) == (text, verdict)
 
 
 class Page(HTMLParser):
@@ -124,7 +119,7 @@ def test_report_is_self_contained(study, capsys):
 
 
 def test_users_text_stays_text():
-    texts = ["<script>alert(1)</script>", "=cmd|x", r"\input{a}_1 & 5%", "-1.5"]
+    texts = ["<script>alert(1)</script>", "=cmd|x", r"\input{a}_1 & 5%", Number(-1.5, ".1f")]
     table = Table("t", texts[0], ["name"], [[text] for text in texts], texts)
     page = Page(formats.hypertext(table))
     assert all(text in page.text for text in texts) and "script" not in dict(page.tags)
@@ -168,7 +163,7 @@ def test_diagnostics_change_nothing_and_reach_the_report(tmp_path):
 )
 def test_refused_before_training(options, message):
     with (
-        mock.patch("cflat_jax.experiment.comparison.execute", side_effect=AssertionError),
+        mock.patch("cflat_jax.experiment.engine.execute", side_effect=AssertionError),
         pytest.raises(ExperimentError, match=message),
     ):
         compare(**options)

@@ -13,7 +13,9 @@ import pytest
 
 from cflat_jax.data.stream import Task
 from cflat_jax.experiment import export, load, predict, run
+from cflat_jax.experiment.plan import Planner
 from cflat_jax.methods import METHODS
+from cflat_jax.progress import Progress
 from cflat_jax.storage import checkpoints
 from cflat_jax.storage.run_journal import RunJournal
 from cflat_jax.training.trainer import Trainer
@@ -77,6 +79,10 @@ def watch(tmp_path_factory):
         ):
             options = COMMON | {"backbone": "vit2"} | CASES[case] | options
             watched.data, watched.out = data, tmp_path_factory.mktemp(case)
+            watched.plan = Planner(None, Progress(False)).plan(
+                {n: v for n, v in options.items() if n != "progress"}
+                | {"data": data, "method": method}
+            )
             watched.results = run(data=data, method=method, out=watched.out, **options)
         return watched
 
@@ -90,6 +96,30 @@ def test_learns_late_tasks_too(watch, case):
     assert results.task_sizes == [5, 2, 3, 2, 4]
     assert results.last >= 60
     assert min(row[-1] for row in results.accuracy_matrix) >= 50
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_dry_run_knows_the_steps(watch, case):
+    assert watch(case).plan.steps == watch(case).results.steps
+
+
+@pytest.mark.parametrize("case", ["l2p", "dualprompt"])
+def test_prompt_use_follows_the_keys(watch, case):
+    state, plan = watch(case).states[-1], watch(case).plan
+    images = np.array([plan.stream.test.image(i) for i in range(len(plan.stream.test))])
+    mean, deviation = plan.config.pipeline.scaling
+    queries = np.array(plan.backbone.module.apply(state.backbone, (images - mean) / deviation))
+    keys = state.weights.keys / np.linalg.norm(state.weights.keys, axis=1, keepdims=True)
+    count = plan.manifest.config.get("top_k", 1)
+    chosen = np.argsort(-queries @ keys.T)[:, :count]
+    expected = 100 * np.bincount(chosen.ravel(), minlength=10) / len(images)
+    assert watch(case).results.prompt_use == pytest.approx(expected, abs=0.0051)
+
+
+def test_ease_can_score_in_the_untouched_subspace_too(watch):
+    """With all the weight there, it is SimpleCIL."""
+    weighted = watch("ease", untouched_subspace=1e6).results
+    assert weighted.accuracy_matrix == watch("simplecil").results.accuracy_matrix
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case != "memo-resnet"])

@@ -4,8 +4,10 @@ and none changes a result beyond rounding. docs/performance.md says what each pa
 import contextlib
 import ctypes
 import platform
+import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -54,10 +56,12 @@ class CpuBackend(Backend):
     def peak_bytes(self) -> int | None:
         if sys.platform == "win32":
             return None
+        if sys.platform == "linux":  # There, `ru_maxrss` starts at the parent's peak.
+            peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+            return int(peak[1]) * 1024 if peak else None
         import resource
 
-        unit = 1 if sys.platform == "darwin" else 1024
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def keep_scratch_memory() -> None:

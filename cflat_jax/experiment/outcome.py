@@ -1,0 +1,51 @@
+"""Gathers a finished run's results."""
+
+import dataclasses
+import importlib.metadata
+import platform
+
+import cflat_jax
+from cflat_jax.data.feeds import FeedName
+from cflat_jax.diagnostics.reuse import from_tallies
+from cflat_jax.experiment.metrics import summarise
+from cflat_jax.experiment.plan import Plan
+from cflat_jax.results import PaperFigures, Results
+from cflat_jax.storage.checkpoints import History
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "pillow")
+
+
+def results_of(plan: Plan, feed: FeedName, history: History, total_parameters: int) -> Results:
+    stream, cost, nearest = plan.stream, history.cost, history.nearest_mean_stages
+    rows, devices = history.curves, plan.backend.devices
+    tallies = [row["reuse"] for row in rows if "reuse" in row]
+    paper = plan.paper_figures.get(plan.manifest.config["optimizer"])
+    return Results(
+        **dict(summarise(history.stages)),
+        nearest_mean=summarise(nearest) if nearest else None,
+        class_order=list(stream.class_order),
+        class_names=list(stream.class_names),
+        task_sizes=[task.stop - task.start for task in stream.tasks],
+        earlier_tasks=stream.earlier_tasks,
+        untested_classes=[*dict.fromkeys(plan.manifest.label_names[n] for n in stream.untested)],
+        final_loss=list({row["task"]: row["loss"] for row in rows if "loss" in row}.values()),
+        grad_evals_per_step=cost.grad_evals / cost.steps if cost.steps else 0.0,
+        images_per_second=cost.images / cost.train_seconds if cost.steps else 0.0,
+        **dataclasses.asdict(cost),
+        wall_seconds=history.wall_seconds,
+        peak_device_bytes=history.peak_device_bytes,
+        total_parameters=total_parameters,
+        reuse=from_tallies(tallies) if tallies else None,
+        curvature=[{"task": row["task"]} | row["curvature"] for row in rows if "curvature" in row],
+        prompt_use=history.stages[-1].prompt_use or None,
+        data_checksum=plan.data_checksum,
+        config=plan.manifest.config,
+        preset=plan.manifest.preset,
+        paper=PaperFigures(avg=paper[0], last=paper[1]) if paper else None,
+        weights_sha256=plan.manifest.weights_sha256,
+        versions={"cflat_jax": cflat_jax.__version__, "python": platform.python_version()}
+        | {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        device=devices.first.device_kind,
+        num_devices=devices.count,
+        feed=feed,
+    )

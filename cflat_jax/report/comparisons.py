@@ -1,0 +1,199 @@
+"""The tables of a comparison."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+from cflat_jax.report.cells import Number, Table
+from cflat_jax.report.differences import Estimate, order_of, pairs
+from cflat_jax.report.tables import (
+    METRICS,
+    MORE_METRICS,
+    describe,
+    diagnostic_tables,
+    remarks,
+    speed,
+)
+from cflat_jax.results import Comparison, Planned, Reproduction, Results
+
+_FAILED = Number(None, absent="failed")
+
+
+def comparison_tables(
+    comparison: Comparison, by: str = "classifier", in_full: bool = False
+) -> list[Table]:
+    """`by` only says whose accuracies `comparison` holds."""
+    if comparison.planned:
+        return [_planned(comparison.planned)]
+    if paper := comparison.reproduces:
+        accurate = paper.measures == "accuracy"
+        scored = [_beside_the_paper(comparison, paper)] if accurate else []
+        others = [] if accurate else [_memory(comparison, paper)]
+    else:
+        scored = [_accuracy(comparison), *[_transfer(comparison)] * in_full]
+        scored += [_grid(comparison, metric) for metric in ("avg", "last")]
+        scored += [_differences(comparison), _trials(comparison)]
+        others = diagnostic_tables(comparison.runs)
+    tables = [*(table._replace(by=by) for table in scored), *others, _failures(comparison)]
+    return [table for table in tables if table.rows]
+
+
+def title_of(comparison: Comparison) -> str:
+    firsts = [runs[0] for runs in comparison.runs.values() if runs]
+    return describe(firsts[0], method=len(set(map(describe, firsts))) == 1)
+
+
+def _mean(runs: Sequence[Results], metric: str, deviation: bool = True) -> Number:
+    values = np.array([getattr(run, metric) for run in runs], float)
+    spread = float(values.std(ddof=1)) if deviation and len(values) > 1 else None
+    return Number(float(values.mean()), margin=spread, absent="") if runs else _FAILED
+
+
+def _repeats(comparison: Comparison) -> tuple[str, str]:
+    """In words: what an arm has been run with, and the samples of an interval."""
+    runs = max(comparison.runs.values(), key=len)
+    if (orders := len(set(map(order_of, runs)))) == 1:
+        return f"{len(runs)} seeds", "seeds"
+    return f"{len(runs)} runs in {orders} class orders", "class orders, each a mean over its seeds"
+
+
+def _accuracy(comparison: Comparison) -> Table:
+    arms = comparison.runs
+    is_uneven = len({len(runs) for runs in arms.values()}) > 1 or bool(comparison.failures)
+    rows = [
+        [
+            name,
+            *[str(len(runs))] * is_uneven,
+            *(_mean(runs, metric) for metric in METRICS),
+            _mean(runs, "grad_evals_per_step", deviation=False),
+            speed(runs) if runs else _FAILED,
+        ]
+        for name, runs in arms.items()
+    ]
+    notes = [
+        f"Mean ± standard deviation over {'up to ' * is_uneven}{_repeats(comparison)[0]}."
+        if any(len(runs) > 1 for runs in arms.values())
+        else "One seed: differences in accuracy may be chance. Try --seeds 3."
+    ]
+    has_methods = any(comparison.arm(name).method for name in arms)
+    for name, runs in arms.items():
+        notes += [f"{name}: {remark}" for run in runs[:1] for remark in remarks(run)]
+    head = ["Method/optimizer" if has_methods else "Optimizer", *["Runs"] * is_uneven]
+    head += ["Avg %", "Last %", "Forgetting", "Grads/step", "Images/s"]
+    return Table("accuracy", title_of(comparison), head, rows, notes)
+
+
+def _transfer(comparison: Comparison) -> Table:
+    rows = [[n, *(_mean(runs, m) for m in MORE_METRICS)] for n, runs in comparison.runs.items()]
+    notes = ["Mean ± standard deviation. Forward transfer is defined only for domains."]
+    return Table("transfer", "Further metrics, %", ["", *MORE_METRICS.values()], rows, notes)
+
+
+def _grid(comparison: Comparison, metric: str) -> Table:
+    cells: dict[str, dict[str, Number]] = {}
+    for name, runs in comparison.runs.items():
+        arm, values = comparison.arm(name), [getattr(run, metric) for run in runs]
+        cell = Estimate.over(runs, values).cell(".2f") if runs else _FAILED
+        cells.setdefault(arm.method, {})[arm.optimizer] = cell
+    columns = list(dict.fromkeys(optimizer for row in cells.values() for optimizer in row))
+    rows = [[method, *(row.get(c, "") for c in columns)] for method, row in cells.items() if method]
+    notes = [f"Mean ± 95% interval over {_repeats(comparison)[1]}."]
+    if comparison.failures:
+        notes.append("Failed runs are left out, which may flatter the rest of their cell.")
+    return Table(metric, f"{METRICS[metric]} %", ["Method", *columns], rows, notes)
+
+
+def _differences(comparison: Comparison) -> Table:
+    rows, arms = [], {name: comparison.arm(name) for name in comparison.runs}
+    for name, runs in comparison.runs.items():
+        row = {arm.optimizer: n for n, arm in arms.items() if arm.method == arms[name].method}
+        first = "vanilla" if "vanilla" in row else next(iter(row))
+        baselines = {
+            first: comparison.runs[row[first]],
+            "control": comparison.controls.get(name, []),
+        }
+        for label, baseline in baselines.items():
+            paired = pairs(runs, baseline)
+            if name != row[first] and paired and (len(paired) > 1 or comparison.controls):
+                avg, last = (Estimate.of_gap(paired, metric) for metric in ("avg", "last"))
+                ours, theirs = (
+                    sum(run.grad_evals for run in side) for side in zip(*paired, strict=True)
+                )
+                ratio = Number(ours / theirs if theirs else None, absent="", suffix="×")
+                rows.append([f"{name} − {label}", ratio, avg.cell(), last.cell(), avg.verdict])
+    note = f"Over {_repeats(comparison)[1]}. " + (
+        "A control is vanilla with more epochs."
+        if comparison.controls
+        else "--control adds vanilla at the same number of gradients."
+    )
+    head = ["", "Gradients", "Avg", "Last", "Avg is"]
+    return Table("differences", "Paired differences, with 95% intervals", head, rows, [note])
+
+
+def _trials(comparison: Comparison) -> Table:
+    rows, diverged = [], [Number(None, absent="diverged"), ""]
+    for trial in comparison.trials:
+        measured = [_mean(trial.runs, "avg"), speed(trial.runs)] if trial.runs else diverged
+        finals = comparison.runs.get(trial.optimizer, [])[:1]
+        is_chosen = any(trial.setting.items() <= run.config.items() for run in finals)
+        rows.append([trial.optimizer, trial.label, *measured, "chosen" * is_chosen])
+    head = ["Optimizer", "Setting", "Avg %", "Images/s", ""]
+    return Table("sweep", "The sweep, on the validation split", head, rows)
+
+
+def _failures(comparison: Comparison) -> Table:
+    rows = [[failure.run, failure.message] for failure in comparison.failures]
+    return Table("failures", "Failed runs", ["Run", "Cause"], rows, ["Resuming tries them again."])
+
+
+def _planned(planned: Sequence[Planned]) -> Table:
+    rows = [[run.run, Number(run.steps, ","), "finished" * run.is_finished] for run in planned]
+    left = [run.steps for run in planned if not run.is_finished]
+    notes = [f"{len(left):,} run(s) to do, with {sum(left):,} steps. Nothing was written."]
+    notes.append("A sweep's choice may change the steps, and --control adds runs in the end.")
+    return Table("planned", "Dry run", ["Run", "Steps", ""], rows, notes)
+
+
+def _departures(paper: Reproduction) -> list[str]:
+    note = "* Not the paper's experiment: the data or an option differs, so there is no difference."
+    return [note] * bool(paper.departures) + paper.notes
+
+
+def _label(name: str, paper: Reproduction) -> str:
+    return name + " *" * (name in paper.departures)
+
+
+def _beside_the_paper(comparison: Comparison, paper: Reproduction) -> Table:
+    rows = []
+    for name, runs in comparison.runs.items():
+        rows.append([_label(name, paper)])
+        for metric, published in zip(("avg", "last"), paper.paper[name], strict=True):
+            is_comparable = runs and name not in paper.departures
+            ours = (
+                statistics.mean(getattr(run, metric) for run in runs) if is_comparable else math.nan
+            )
+            gap = Number(ours - published, "+.2f", absent="")
+            rows[-1] += [_mean(runs, metric), Number(published), gap]
+        rows[-1] += [_mean(runs, "grad_evals_per_step", False), speed(runs) if runs else _FAILED]
+    head = [f"{m}{part}" for m in ("Avg", "Last") for part in (" %", ": paper", " − paper")]
+    notes = [f"Mean ± standard deviation over {_repeats(comparison)[0]}."]
+    notes = notes * any(len(runs) > 1 for runs in comparison.runs.values()) + _departures(paper)
+    return Table("paper", paper.title, ["", *head, "Grads/step", "Images/s"], rows, notes)
+
+
+def _memory(comparison: Comparison, paper: Reproduction) -> Table:
+    measures = {"trained_parameters": 1e6, "total_parameters": 1e6, "peak_device_bytes": 2**30}
+    rows = []
+    for name, runs in comparison.runs.items():
+        ours = [
+            max((getattr(run, measure) or math.nan for run in runs), default=math.nan) / unit
+            for measure, unit in (measures | {"step_bytes": 2**30}).items()
+        ]
+        gap = None if name in paper.departures else ours[2] - paper.paper[name][2]
+        beside = (Number(v) for pair in zip(ours, paper.paper[name], strict=False) for v in pair)
+        rows.append([_label(name, paper), *beside, Number(gap, "+.2f", absent=""), Number(ours[3])])
+    head = [f"{m}{part}" for m in ("Trained M", "Total M", "Peak GB") for part in ("", ": paper")]
+    head = ["", *head, "Peak − paper", "Step GB"]
+    return Table("paper", paper.title, head, rows, _departures(paper))
