@@ -10,7 +10,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cflat_jax.optim.ae_sam import ae_sam
     from cflat_jax.optim.cflat import cflat
+    from cflat_jax.optim.cflat_pp import cflat_pp
+    from cflat_jax.optim.gam import gam
+    from cflat_jax.optim.gsam import gsam
     from cflat_jax.optim.looksam import looksam
+    from cflat_jax.optim.msam import msam
     from cflat_jax.optim.sam import sam
     from cflat_jax.optim.ss_sam import ss_sam
     from cflat_jax.optim.turbo import TurboRecord, TurboState, cflat_turbo
@@ -22,8 +26,12 @@ __all__ = [
     "TurboState",
     "ae_sam",
     "cflat",
+    "cflat_pp",
     "cflat_turbo",
+    "gam",
+    "gsam",
     "looksam",
+    "msam",
     "sam",
     "ss_sam",
 ]

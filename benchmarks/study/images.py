@@ -26,11 +26,14 @@ class Subset:
     size: int
     noise: float = 0
     """The share of training labels that become another class of the same task."""
+    is_shuffled: bool = True
+    """Otherwise the classes are the data set's own first."""
 
     def of(self, dataset: Dataset, purpose: Purpose, increment: int) -> tuple[Labelled, Labelled]:
         """Labels count in the order of learning."""
         assert dataset.test is not None
         order = class_order(len(dataset.class_names), 1993)[: self.classes]
+        order = order if self.is_shuffled else np.arange(self.classes)
         images, labels = self._take(dataset.train, order, slice(self.train))
         rng = np.random.RandomState(0)
         other = labels - labels % increment
@@ -40,9 +43,7 @@ class Subset:
             scored = self._take(dataset.test, order, slice(self.scored))
         else:
             scored = self._take(dataset.train, order, slice(-self.scored, None))
-        # A run shuffles the classes by `order_seed`. This has it meet them as they are numbered.
-        names = class_order(self.classes, 1993)
-        return (images, names[labels]), (scored[0], names[scored[1]])
+        return (images, labels), scored
 
     def _take(self, split: Split, order: np.ndarray, part: slice) -> Labelled:
         members = [split.between(label, label + 1)[part] for label in order]

@@ -1,8 +1,6 @@
 """The problems of the study, and the optimizers that are compared on each."""
 
 import dataclasses
-import json
-import zlib
 from typing import Any
 
 import flax.linen as nn
@@ -22,23 +20,35 @@ class Perceptron(nn.Module):
         return x
 
 
-VANILLA, CONTROL = "SGD", "SGD, 4× the epochs"
-ARMS: dict[str, dict[str, Any]] = {
-    "C-Flat": {"optimizer": "cflat"},
-    "Turbo": {},
-    "auto": {"beta": "auto"},
-    "auto, no trigger": {"beta": "auto", "trigger": None},
-    "Turbo, no trigger": {"trigger": None},
-    "Turbo, no scheduler": {"k_growth": 0},
-    "Turbo, neither": {"trigger": None, "k_growth": 0},
-    "Turbo, no reuse": {"k": 1, "k_growth": 0},
-    "SAM": {"optimizer": "sam"},
-    "LookSAM": {"optimizer": "looksam"},
-    "AE-SAM": {"optimizer": "ae-sam"},
-    "SS-SAM": {"optimizer": "ss-sam"},
+class SmallConvolutions(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for width, stride in ((24, 1), (48, 2), (64, 2)):
+            x = nn.relu(nn.GroupNorm(8)(nn.Conv(width, (3, 3), stride, 1, use_bias=False)(x)))
+        return x.reshape(len(x), 2, 2, 2, 2, -1).mean((2, 4)).reshape(len(x), -1)
+
+
+VANILLA, SHORTER, MATCHED = "SGD", "SGD, fewer epochs", "SGD, Turbo's step length"
+CFLAT, TURBO, STEADY = "C-Flat", "Turbo", "steady"
+ARMS = {
+    VANILLA: "vanilla",
+    SHORTER: "vanilla",
+    MATCHED: "vanilla",
+    CFLAT: "cflat",
+    STEADY: "steady",
+    TURBO: "turbo",
+    "Turbo, auto": "turbo:beta=auto",
+    "Turbo, auto, no trigger": "turbo:beta=auto:trigger=none",
+    "SAM": "sam",
+    "LookSAM": "looksam",
+    "AE-SAM": "ae-sam",
+    "SS-SAM": "ss-sam",
+    "GSAM": "gsam",
+    "MSAM": "msam",
+    "GAM": "gam",
+    "C-Flat++": "cflat-pp",
 }
-"""The optimizer is Turbo unless another is named."""
-MAIN = VANILLA, *list(ARMS)[:4]
+_EVERY = tuple(arm for arm in ARMS if arm not in (SHORTER, MATCHED, "Turbo, auto, no trigger"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,20 +57,12 @@ class Setting:
     options: dict[str, Any]
     rates: tuple[float, ...]
     radii: tuple[float, ...]
-    arms: tuple[str, ...] = MAIN
+    arms: tuple[str, ...] = (VANILLA, CFLAT)
     seeds: int = 5
-    tuning_seeds: int = 2
+    tuning_seeds: int = 1
     shares_rate: bool = True
-    """Whether all take vanilla's best rate. Otherwise each tries every rate with every radius."""
-    is_timed: bool = False
-    """Then its runs go one at a time."""
-
-    @property
-    def checksum(self) -> int:
-        """Of what decides a run's result. It stays the same from one Flax release to the next."""
-        parts = dataclasses.astuple(self.images), self.options
-        text = json.dumps(parts, sort_keys=True, default=lambda perceptron: perceptron.width)
-        return zlib.crc32(text.encode())
+    """Whether C-Flat takes SGD's best rate. Otherwise it tries every rate with every radius."""
+    fewer_epochs: tuple[int, ...] = ()
 
 
 _FASHION = Subset("fashion", classes=10, train=200, scored=500, size=14)
@@ -78,51 +80,60 @@ _CIFAR = Subset("cifar", classes=9, train=100, scored=100, size=16)
 _SCRATCH = _REPLAY | {"backbone": "resnet8", "augment": "cifar", "increment": 3, "memory": 90}
 
 
-def _fashion(images: Subset, rates: tuple[float, ...], **changes: Any) -> Setting:
-    return Setting(images, _REPLAY | changes, rates, (0.02, 0.1, 0.3), MAIN[:2], shares_rate=False)
+_RADII = 0.02, 0.1, 0.3
+# 40% are drawn anew among ten classes, which leaves 36% wrong.
+_WRONG = Subset("cifar", 10, train=400, scored=100, size=16, noise=0.36, is_shuffled=False)
+_MEMORISING = {"backbone": SmallConvolutions(), "augment": "flip", "batch_size": 16}
+_MEMORISING |= {"weight_decay": 5e-4}
 
 
-_HIGH, _LOW = (0.01, 0.03, 0.1), (0.0005, 0.001, 0.002, 0.003, 0.01)
+def _fashion(images: Subset, rates: tuple[float, ...], seeds: int = 5, **changes: Any) -> Setting:
+    options = _REPLAY | changes
+    return Setting(images, options, rates, _RADII, seeds=seeds, tuning_seeds=2, shares_rate=False)
+
+
+_HIGH, _LOW = (0.01, 0.03, 0.1), (0.003, 0.01, 0.03)
 
 SETTINGS: dict[str, Setting] = {
-    "fashion": dataclasses.replace(
-        _fashion(_FASHION, _HIGH), arms=(VANILLA, CONTROL, *ARMS), seeds=20, shares_rate=True
+    "wrong-labels": Setting(
+        _WRONG,
+        _MEMORISING | {"method": "finetune", "increment": 10, "epochs": 70},
+        rates=(0.01,),
+        radii=(0.1,),
+        arms=(VANILLA, SHORTER, CFLAT, STEADY, TURBO, "Turbo, auto"),
+        seeds=3,
+        fewer_epochs=(5, 10, 20),
     ),
-    "fashion-wide": _fashion(_FASHION, _HIGH, backbone=Perceptron(512)),
-    "fashion-few-exemplars": _fashion(_FASHION, _HIGH, memory=30),
-    "fashion-long": _fashion(_FASHION, (0.003, 0.01, 0.03), epochs=50),
-    "fashion-noise": _fashion(_NOISY, (0.003, 0.01, 0.03)),
-    "fashion-noise-long": dataclasses.replace(
-        _fashion(_NOISY, _LOW, epochs=50), arms=MAIN, seeds=10
+    "wrong-labels-tasks": Setting(
+        dataclasses.replace(_WRONG, train=150),
+        _MEMORISING | {"method": "replay", "increment": 5, "memory": 300, "epochs": 60},
+        rates=(0.01,),
+        radii=(0.1, 0.2, 0.3),
+        arms=(*_EVERY, SHORTER),
+        seeds=3,
+        fewer_epochs=(5, 10, 20),
     ),
-    "cifar-scratch": Setting(
-        _CIFAR, _SCRATCH | {"epochs": 50}, rates=(0.03, 0.1), radii=(0.02, 0.1, 0.3), tuning_seeds=1
-    ),
-    "cifar-scratch-noise": Setting(
-        dataclasses.replace(_CIFAR, noise=0.2),
-        _SCRATCH | {"epochs": 50},
-        rates=(0.01, 0.03, 0.1),
-        radii=(0.02, 0.1, 0.3),
-        tuning_seeds=1,
+    "fashion": Setting(_FASHION, _REPLAY, _HIGH, _RADII, (*_EVERY, MATCHED), 10, tuning_seeds=2),
+    "cifar-memo": Setting(
+        _CIFAR, _SCRATCH | {"method": "memo", "epochs": 10}, (0.1,), (0.02,), _EVERY, seeds=3
     ),
     "cifar-ease": Setting(
         Subset("cifar", classes=9, train=24, scored=40, size=32),
         {"method": "ease", "backbone": "facebook/dinov2-small", "image_size": 56}
         | {"increment": 3, "epochs": 4, "batch_size": 8},
-        rates=(0.005, 0.025),
-        radii=(0.02, 0.1),
-        arms=(*MAIN, "Turbo, no scheduler"),
-        tuning_seeds=1,
-        is_timed=True,
+        rates=(0.025,),
+        radii=(0.02,),
+        arms=(*_EVERY, MATCHED),
+        seeds=3,
     ),
-    "cifar-memo": Setting(
-        _CIFAR,
-        _SCRATCH | {"method": "memo", "epochs": 10},
-        rates=(0.03, 0.1),
-        radii=(0.02, 0.1),
-        arms=(*MAIN, "Turbo, no scheduler"),
-        tuning_seeds=1,
-        is_timed=True,
+    "fashion-wide": _fashion(_FASHION, _HIGH, backbone=Perceptron(512)),
+    "fashion-few-exemplars": _fashion(_FASHION, _HIGH, memory=30),
+    "fashion-long": _fashion(_FASHION, _LOW, epochs=50),
+    "fashion-noise": _fashion(_NOISY, _LOW),
+    "fashion-noise-long": _fashion(_NOISY, (0.0005, 0.001, 0.002, 0.003, 0.01), 10, epochs=50),
+    "cifar-scratch": Setting(_CIFAR, _SCRATCH | {"epochs": 50}, (0.03, 0.1), _RADII),
+    "cifar-scratch-noise": Setting(
+        dataclasses.replace(_CIFAR, noise=0.2), _SCRATCH | {"epochs": 50}, _HIGH, _RADII
     ),
     # Only for the caches, with the paper's recipe (Table 4).
     "cifar-vit-b": Setting(
@@ -131,8 +142,7 @@ SETTINGS: dict[str, Setting] = {
         | {"increment": 10, "epochs": 5, "batch_size": 16},
         rates=(0.0025,),
         radii=(0.05,),
-        arms=("auto, no trigger",),
+        arms=("Turbo, auto, no trigger",),
         seeds=1,
-        is_timed=True,
     ),
 }

@@ -1,100 +1,136 @@
-"""What the study found, as tables."""
+"""What the study found, as tables and a plot."""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from benchmarks.study.ledger import Score
-from benchmarks.study.protocol import Arm
-from benchmarks.study.settings import MAIN, SETTINGS, VANILLA
-from cflat_jax.report.differences import Difference
-from cflat_jax.report.tables import Table
-
-Arms: TypeAlias = Mapping[str, Arm]
+from benchmarks.study.scores import Arms, Score
+from benchmarks.study.settings import ARMS, CFLAT, SETTINGS, STEADY, VANILLA
+from cflat_jax.report.cells import Number, Table
+from cflat_jax.report.differences import Estimate
+from cflat_jax.report.plots import new_figure
 
 
-def _mean(arm: Arm) -> Score:
-    """A run that diverged leaves its arm without figures, rather than with flattering ones."""
-    return Score(*np.mean(arm.scores, 0))
+def _mean(scores: list[Score]) -> Score:
+    """A run that failed leaves its arm without figures, rather than with flattering ones."""
+    return Score(*np.mean(scores, 0))
 
 
-def _numbers(values: Iterable[float], digits: int = 2) -> list[str]:
-    return ["" if math.isnan(value) else f"{value:.{digits}f}" for value in values]
+def _gain(arms: Arms, name: str) -> Estimate:
+    return Estimate.of([a.avg - b.avg for a, b in zip(arms[name], arms[VANILLA], strict=True)])
 
 
-def _difference(arms: Arms, name: str, baseline: str) -> Difference:
-    return Difference.of(arms[name].scores, arms[baseline].scores)  # type: ignore[arg-type]
-
-
-def _gap(arms: Arms, name: str, baseline: str = VANILLA) -> str:
-    if name == baseline or not {name, baseline} <= arms.keys():
+def _cell(arms: Arms, name: str) -> str:
+    if name not in arms:
         return ""
-    gap = _difference(arms, name, baseline)
-    if math.isnan(gap.mean):
+    if name == VANILLA:
+        return Number(_mean(arms[name]).avg)
+    if math.isnan((gain := _gain(arms, name)).mean):
         return "diverged"
-    return str(gap) + {"better": " ▲", "worse": " ▼"}.get(gap.verdict, "")
+    return gain.cell() + {"better": " ▲", "worse": " ▼"}.get(gain.verdict, "")
 
 
-def _of_setting(name: str, arms: Arms) -> Table:
-    setting, baseline = SETTINGS[name], next(iter(arms))
-    head = ["", "Rate", "ρ", "Avg %", "Last %", "Final loss", "Gradients a step"]
-    head += ["Images/s"] * setting.is_timed + [f"Avg − {baseline}'s"]
+def _costs(found: Mapping[str, Arms], name: str) -> str:
+    costs = [_mean(arms[name]).gradients for arms in found.values() if name in arms]
+    return "–".join(dict.fromkeys(f"{cost:.2f}" for cost in (np.nanmin(costs), np.nanmax(costs))))
+
+
+def _compared(found: Mapping[str, Arms]) -> dict[str, Arms]:
+    return {name: arms for name, arms in found.items() if STEADY in arms}
+
+
+def _optimizers(found: Mapping[str, Arms]) -> Table:
     rows = [
-        [
-            label,
-            *(str(arm.options.get(option, "")) for option in ("lr", "rho")),
-            *_numbers((mean.avg, mean.last, mean.loss, mean.gradients)),
-            *_numbers([mean.images_per_second] * setting.is_timed, 0),
-            _gap(arms, label, baseline),
-        ]
-        for label, arm in arms.items()
-        for mean in [_mean(arm)]
+        [arm, _costs(found, arm), *(_cell(arms, arm) for arms in found.values())]
+        for arm in ARMS
+        if any(arm in arms for arms in found.values())
     ]
-    return Table(name, name, head, rows)
+    return Table("optimizers", "Against SGD", ["", "Gradients a step", *found], rows)
 
 
-def _overview(found: Mapping[str, Arms]) -> Table:
+def _shares(found: Mapping[str, Arms]) -> Table:
+    gaining = {n: arms for n, arms in found.items() if _gain(arms, CFLAT).verdict == "better"}
     rows = [
-        [name, *_numbers([_mean(arms[VANILLA]).avg]), *(_gap(arms, arm) for arm in MAIN[1:])]
+        [arm, *(f"{_gain(a, arm).mean / _gain(a, CFLAT).mean:.0%}" for a in gaining.values())]
+        for arm in ARMS
+        if gaining and arm.startswith(("Turbo", STEADY))
+        if all(arm in arms for arms in gaining.values())
+    ]
+    return Table("shares", "Share of C-Flat's gain", ["", *gaining], rows)
+
+
+def _cflat_alone(found: Mapping[str, Arms]) -> Table:
+    rows = [
+        [name, _cell(arms, VANILLA), _cell(arms, CFLAT)]
         for name, arms in found.items()
-        if VANILLA in arms
+        if CFLAT in arms and STEADY not in arms
     ]
-    return Table("overview", "Against SGD", ["Setting", "SGD's Avg %", *MAIN[1:]], rows)
+    return Table("cflat", "C-Flat in further settings", ["Setting", VANILLA, CFLAT], rows)
 
 
-def _of_auto(found: Mapping[str, Arms]) -> Table:
-    def kept(arms: Arms) -> str:
-        gain, own = (_difference(arms, arm, VANILLA) for arm in ("C-Flat", "auto"))
-        return f"{own.mean / gain.mean:.0%}" if gain.verdict == "better" else "no gain"
+def _chosen(found: Mapping[str, Arms]) -> Table:
+    def value(arms: Arms, arm: str, name: str) -> str:
+        return f"{getattr(arms[arm][0], name):g}" if arm in arms else ""
 
-    head = ["Setting", "auto − Turbo", "auto, no trigger − C-Flat", "Share of C-Flat's gain"]
+    columns = {"Rate": (VANILLA, "lr"), "ρ": (CFLAT, "rho"), "MSAM's ρ": ("MSAM", "rho")}
+    columns |= {"Fewer epochs": ("SGD, fewer epochs", "epochs")}
+    columns |= {"Matched rate": ("SGD, Turbo's step length", "lr")}
     rows = [
-        [
-            name,
-            _gap(arms, "auto", "Turbo"),
-            _gap(arms, "auto, no trigger", "C-Flat"),
-            kept(arms),
-            *_numbers([_mean(arms["auto"]).gradients]),
-        ]
+        [name, str(SETTINGS[name].seeds), *(value(arms, *column) for column in columns.values())]
         for name, arms in found.items()
-        if arms.keys() >= set(MAIN)
     ]
-    return Table("auto", "auto against Turbo and C-Flat", [*head, "Gradients a step"], rows)
+    return Table("chosen", "What was chosen", ["Setting", "Seeds", *columns], rows)
 
 
-def _of_caches(found: Mapping[str, Arms]) -> Table:
-    """Without a trigger, a cache is exactly k steps old when it is compared."""
-    head = ["Setting", "Sharpness: cosine", "size", "Flatness: cosine", "size"]
+def _caches(found: Mapping[str, Arms]) -> Table:
     rows = [
-        [name, *_numbers(_mean(arms["auto, no trigger"])[-4:])]
+        [name, Number(mean.cosine), Number(mean.size)]
         for name, arms in found.items()
-        if "auto, no trigger" in arms
+        for arm in ("Turbo, auto", "Turbo, auto, no trigger")
+        if arm in arms
+        for mean in [_mean(arms[arm])]
     ]
-    return Table("caches", "How well the caches predict", head, rows)
+    return Table("caches", "How well the cache predicts", ["Setting", "Cosine", "Size"], rows)
 
 
 def tables(found: Mapping[str, Arms]) -> list[Table]:
-    details = [_of_setting(name, arms) for name, arms in found.items() if len(arms) > 1]
-    return [t for t in (_overview(found), _of_auto(found), _of_caches(found), *details) if t.rows]
+    compared = _compared(found)
+    made = _optimizers(compared), _shares(compared), _cflat_alone(found), _caches(found)
+    return [table for table in (*made, _chosen(compared)) if table.rows]
+
+
+def figure(found: Mapping[str, Arms]) -> Any:
+    """Each optimizer's gain over SGD against its cost, with 95% intervals."""
+    compared = _compared(found)
+    whole, panels = new_figure("Accuracy against cost", 3, -(-len(compared) // 3))
+    handles = {}
+    for axes, (name, arms) in zip(panels, compared.items(), strict=False):
+        plain = _mean(arms[VANILLA])
+        for number, arm in enumerate(ARMS):
+            if arm in arms:
+                gain, mean, is_ours = _gain(arms, arm), _mean(arms[arm]), arm == STEADY
+                handles[arm] = axes.errorbar(
+                    mean.gradients * mean.epochs / plain.epochs,
+                    gain.mean,
+                    gain.margin,
+                    fmt="*" if is_ours else "osD^v"[number % 5],
+                    color="black" if is_ours else f"C{number % 9}",
+                    markersize=13 if is_ours else 6,
+                    elinewidth=0.6,
+                    zorder=3 + is_ours,
+                )
+        axes.axhline(0, color="grey", linewidth=1)
+        axes.set(
+            title=name, xlabel="Gradients ÷ SGD's", ylabel="Avg − SGD's, points", xlim=(0, 4.3)
+        )
+    for axes in panels[len(compared) :]:
+        axes.axis("off")
+    panels[-1].legend(
+        [handles[a] for a in ARMS if a in handles],
+        [a for a in ARMS if a in handles],
+        loc="center",
+        fontsize="small",
+    )
+    return whole

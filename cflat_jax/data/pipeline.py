@@ -41,7 +41,7 @@ class Jitter(NamedTuple):
 class Pipeline(Options):
     image_size: Annotated[int, pydantic.Field(ge=4, le=2048)]
     """Side of the square that the network sees. Default: by backbone and data."""
-    augment: Literal["cifar", "resized-crop", "shift", "none"]
+    augment: Literal["cifar", "resized-crop", "shift", "flip", "none"]
     """cifar: shift, flip and brightness. resized-crop: a random region and a flip. Default: shift
     for the digits, cifar up to 64 px, resized-crop beyond and for pretrained backbones."""
     mean: Annotated[tuple[float, float, float], CommaSeparated]
@@ -90,6 +90,8 @@ class Pipeline(Options):
         if self.crops_at_random:
             start, length, flip = _random_region(sizes, self.min_crop_area, draws)
             return _window(start, length, self.image_size, 0), Jitter(flip=flip)
+        if self.augment == "flip":
+            return self.centre(sizes), Jitter(flip=draws[..., 2] < 0.5)
         jitter = Jitter(shift=(draws[..., :2] * (2 * self.reach + 1)).astype(np.int32))
         if self.augment == "cifar":
             brightness = (1 + 63 / 255 * (2 * draws[..., 3] - 1)).astype(np.float32)

@@ -7,14 +7,17 @@ from cflat_jax.diagnostics.curvature import (
     sharpness,
     top_eigenvalue,
 )
+from cflat_jax.diagnostics.precision import PrecisionCheck, check_precision
 from cflat_jax.diagnostics.reuse import ReuseSummary, TermSummary, step_record, summarise
 from cflat_jax.diagnostics.terms import TermHistory, cflat_terms
 
 __all__ = [
+    "PrecisionCheck",
     "ReuseSummary",
     "TermHistory",
     "TermSummary",
     "cflat_terms",
+    "check_precision",
     "flatness",
     "hessian_trace",
     "landscape",

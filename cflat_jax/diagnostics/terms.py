@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from cflat_jax.optim.geometry import inner, unit
+from cflat_jax.optim.geometry import orthogonal, unit
 
 RATIO_EDGES = np.linspace(-12, 12, 49)
 _FOLLOWED = ("g", "g_0", "v_s", "v_f")
@@ -23,14 +23,11 @@ def cflat_terms(
     def gradient(point: jax.Array) -> jax.Array:
         return ravel_pytree(grad_fn(unravel(point)))[0]
 
-    def orthogonal(a: jax.Array, b: jax.Array) -> jax.Array:
-        return a - inner([a], unit([b])) * unit([b])[0]
-
     g = gradient(origin)
     g_s = gradient(origin + rho * unit([g])[0])
     g_0 = gradient(proxy := origin + rho * unit([g_s - g])[0])
     g_f = gradient(proxy + rho * unit([g_0])[0]) - g_0
-    parts = {"v_s": orthogonal(g_s - g, g), "v_f": orthogonal(g_f, g_0)}
+    parts = {"v_s": orthogonal([g_s - g], [g])[0], "v_f": orthogonal([g_f], [g_0])[0]}
     return {"g": g, "g_s": g_s, "g_0": g_0, "g_f": g_f} | parts
 
 

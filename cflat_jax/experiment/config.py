@@ -3,7 +3,7 @@
 import dataclasses
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import pydantic
 from pydantic.fields import FieldInfo
@@ -19,6 +19,8 @@ from cflat_jax.models.backbones import BackboneOptions
 from cflat_jax.options import OWN_PREFIX, Options, describe, flag, or_object
 from cflat_jax.storage.folder import OutputOptions
 from cflat_jax.training.optimizers import (
+    RARELY_READ,
+    OptimizerName,
     OptimizerOptions,
     is_own_optimizer,
     optimizer_defaults,
@@ -71,13 +73,12 @@ class Config:
     def flat(self) -> dict[str, Any]:
         """The options that have an effect, as JSON. Passing them to `run` repeats the run."""
         values: dict[str, Any] = {"method": describe(self.method)}
+        read = {"optimizer": {"optimizer", *optimizer_defaults(self.optimizer.optimizer)}}
         for field in dataclasses.fields(self):
             if isinstance(group := getattr(self, field.name), Options):
-                values |= group.model_dump(mode="json")
-        read = {"optimizer", *optimizer_defaults(self.optimizer.optimizer)}
-        ignored = OptimizerOptions.model_fields.keys() - read
+                values |= group.model_dump(mode="json", include=read.get(field.name))
         by_domain = self.stream.setting == "dil"
-        ignored |= {"increment", "base_classes", "class_order"} if by_domain else {"domains"}
+        ignored = {"increment", "base_classes", "class_order"} if by_domain else {"domains"}
         ignored |= {"order_seed"} if by_domain or self.stream.class_order else set()
         ignored |= set() if self.was_split else {"test_fraction", "split_seed"}
         ignored |= {n for n in ("stem", "data_dir", "layout", "pixel_range") if not values[n]}
@@ -126,7 +127,8 @@ def fields_for(options: Mapping[str, Any]) -> dict[str, FieldInfo]:
     if is_method(options.get("method")):
         fields = (method := options["method"]).options_type.model_fields
         of_methods = {name for kind in METHODS.values() for name in kind.options_type.model_fields}
-        _refuse_collisions(method, fields, (FIELDS.keys() - of_methods) | brought.keys())
+        read = optimizer_defaults(optimizer) if optimizer in get_args(OptimizerName) else brought
+        _refuse_collisions(method, fields, (FIELDS.keys() - of_methods - RARELY_READ) | read.keys())
         brought |= fields
     return FIELDS | brought
 

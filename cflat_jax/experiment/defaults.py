@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from cflat_jax.data.dataset import Dataset
 from cflat_jax.data.feeds import FeedOptions
 from cflat_jax.data.order import ordered_labels
@@ -17,7 +19,12 @@ from cflat_jax.models.backbones import BackboneOptions, BackboneSource, open_bac
 from cflat_jax.models.resnet import ResNet
 from cflat_jax.models.vit import ViT
 from cflat_jax.options import Options
-from cflat_jax.training.optimizers import OptimizerOptions, optimizer_defaults, options_type
+from cflat_jax.training.optimizers import (
+    OptimizerOptions,
+    OptimizerSettings,
+    optimizer_defaults,
+    options_type,
+)
 from cflat_jax.training.probes import DiagnosticOptions
 from cflat_jax.training.recipe import Recipe
 
@@ -114,7 +121,9 @@ def _optimizer_options(given: Mapping[str, Any]) -> OptimizerOptions:
     values = method_type(pick(MethodChoice, given).method).recipe | dict(given)
     name = values.get("optimizer", OptimizerOptions().optimizer)
     own = {key: values.get(key, default) for key, default in optimizer_defaults(name).items()}
-    return options_type(name)(optimizer=name, **own)
+    options = options_type(name)(optimizer=name, **own)
+    OptimizerSettings.of(options, 1, np.zeros(2, np.uint32)).check()
+    return options
 
 
 def _default_size(name: str, backbone: BackboneSource, native_size: int) -> int:

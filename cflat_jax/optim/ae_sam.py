@@ -8,8 +8,9 @@ import optax
 from cflat_jax.optim import validation
 from cflat_jax.optim.branching import when
 from cflat_jax.optim.geometry import working_dtype
-from cflat_jax.optim.step import Outcome, ScalarOrSchedule, Step, transformation, zero_counters
+from cflat_jax.optim.step import Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.trained import Mask, TrainedLeaves
+from cflat_jax.optim.transformation import transformation
 from cflat_jax.optim.trigger import Moments, Trigger
 
 

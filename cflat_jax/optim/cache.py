@@ -45,17 +45,12 @@ class Cache(NamedTuple):
 
     def current(self, step: Step) -> Self:
         """This cache, emptied if the step begins a task. That takes no pass over its arrays."""
-        shapes = [leaf.shape for leaf in jax.tree.leaves(self.cached_component)]
-        if shapes != [leaf.shape for leaf in step.origin.point]:
-            raise ValueError(
-                "The optimizer's state does not fit `params`. When the model grows or `mask` "
-                "changes, make a new state with `tx.init(params)`."
-            )
+        step.fitting(self.cached_component)
         return self._replace(filled_at=jnp.where(step.index == 0, _NEVER, self.filled_at))
 
     def is_due(self, step: Step, interval: ArrayLike, refresh: Refresh = "age") -> jax.Array:
         if refresh == "age":
-            stale = step.index - self.filled_at >= interval
+            stale = jnp.abs(step.index - self.filled_at) >= interval  # The clock may fall back.
         else:
             stale = step.index % interval == 0
         return (self.filled_at == _NEVER) | stale
@@ -86,11 +81,11 @@ class Cache(NamedTuple):
         beta = jnp.maximum(beta + (1 - _FIT_DECAY) * ratio(along, gradient_norm), 0)
         return Fit(was_filled, ratio(along, length), ratio(length, gradient_norm), beta)
 
-    def reuse(self, anchor: Anchor, beta: Any) -> tuple[Vector, Vector]:
-        """Returns β·‖r‖·unit(v) for the anchor's gradient r, and unit(v)."""
+    def reuse(self, anchor: Anchor, beta: Any, weight: Any) -> tuple[Vector, Vector]:
+        """Returns weight·β·‖r‖·unit(v) for the anchor's gradient r, and unit(v)."""
         heading = unit(jax.tree.leaves(self.cached_component))
         beta = self.fit.fitted_beta if isinstance(beta, str) else beta
-        return scale(beta * anchor.gradient_norm, heading), heading
+        return scale(weight * beta * anchor.gradient_norm, heading), heading
 
 
 def _orthogonal_part(change: Vector, anchor: Anchor, epsilon: float) -> tuple[Vector, jax.Array]:

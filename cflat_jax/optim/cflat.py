@@ -3,9 +3,10 @@
 import optax
 
 from cflat_jax.optim import validation
-from cflat_jax.optim.geometry import add_scaled, subtract, unit
-from cflat_jax.optim.step import CounterState, Outcome, ScalarOrSchedule, Step, transformation
+from cflat_jax.optim.geometry import Vector, add_scaled, subtract, unit
+from cflat_jax.optim.step import CounterState, Outcome, ScalarOrSchedule, Step
 from cflat_jax.optim.trained import Mask
+from cflat_jax.optim.transformation import transformation
 
 
 def cflat(
@@ -13,6 +14,7 @@ def cflat(
     lam: float = 0.2,
     *,
     rho_probe: ScalarOrSchedule | None = None,
+    adaptive: bool = False,
     mask: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
     """C-Flat: penalises both the highest loss and the steepest slope nearby, at four gradients.
@@ -23,6 +25,7 @@ def cflat(
         rho: Radius of the perturbations. Schedules get the step within the task.
         lam: Weight of the flatness term. With 0, the update is that of `sam`.
         rho_probe: Radius of the flatness probe; `rho` if None. A smaller one weakens that term.
+        adaptive: Scale each weight's perturbation by its size, as for `sam`.
         mask: Which leaves are trained, as for `cflat_turbo`.
 
     Example:
@@ -41,9 +44,15 @@ def cflat(
     validation.non_negative(lam=lam)
 
     def rule(step: Step, state: CounterState) -> Outcome:
-        sharp = step.probe(step.origin, rho)
-        proxy = step.anchor(unit(subtract(sharp, step.origin.gradient)), rho)
-        flat = subtract(step.probe(proxy, probe_radius), proxy.gradient)
-        return step.finish(add_scaled(sharp, lam, flat), 3)
+        return step.finish(cflat_direction(step, rho, probe_radius, lam), 3)
 
-    return transformation(rule, mask)
+    return transformation(rule, mask, adaptive=adaptive)
+
+
+def cflat_direction(
+    step: Step, rho: ScalarOrSchedule, rho_probe: ScalarOrSchedule, lam: float
+) -> Vector:
+    """g_s + λ·g_f, at three further gradients."""
+    sharp = step.probe(step.origin, rho)
+    proxy = step.anchor(unit(subtract(sharp, step.origin.gradient)), rho)
+    return add_scaled(sharp, lam, subtract(step.probe(proxy, rho_probe), proxy.gradient))

@@ -64,6 +64,17 @@ def subtract(a: Vector, b: Vector) -> Vector:
     return [x - y for x, y in zip(a, b, strict=True)]
 
 
+def multiply(a: Vector, b: Vector) -> Vector:
+    """Entry by entry."""
+    return [x * y for x, y in zip(a, b, strict=True)]
+
+
+def orthogonal(a: Vector, b: Vector) -> Vector:
+    """a without its part along b."""
+    heading = unit(b)
+    return add_scaled(a, -inner(a, heading), heading)
+
+
 def all_finite(a: Vector) -> jax.Array:
     """Whether no entry is infinite or NaN."""
     return functools.reduce(jnp.logical_and, (jnp.isfinite(x).all() for x in a), jnp.array(True))

@@ -7,9 +7,10 @@ import optax
 
 from cflat_jax.optim import validation
 from cflat_jax.optim.cache import Cache
-from cflat_jax.optim.step import Outcome, ScalarOrSchedule, Step, transformation, zero_counters
+from cflat_jax.optim.step import Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.terms import Beta, CachedTerms
 from cflat_jax.optim.trained import Mask, TrainedLeaves
+from cflat_jax.optim.transformation import transformation
 
 
 class LookSAMState(NamedTuple):

@@ -3,12 +3,13 @@
 import optax
 
 from cflat_jax.optim import validation
-from cflat_jax.optim.step import CounterState, Outcome, ScalarOrSchedule, Step, transformation
+from cflat_jax.optim.step import CounterState, Outcome, ScalarOrSchedule, Step
 from cflat_jax.optim.trained import Mask
+from cflat_jax.optim.transformation import transformation
 
 
 def sam(
-    rho: ScalarOrSchedule = 0.05, *, mask: Mask = None
+    rho: ScalarOrSchedule = 0.05, *, adaptive: bool = False, mask: Mask = None
 ) -> optax.GradientTransformationExtraArgs:
     """SAM: replaces the gradient by the one at `rho` uphill, at two gradients a step.
 
@@ -16,6 +17,8 @@ def sam(
 
     Args:
         rho: Radius of the perturbation. Schedules get the step within the task.
+        adaptive: Scale each weight's perturbation by its size, as ASAM (Kwon et al., ICML 2021)
+            does. `rho` is then relative, and wants to be about ten times as large.
         mask: Which leaves are trained, as for `cflat_turbo`.
 
     Example:
@@ -35,4 +38,4 @@ def sam(
     def rule(step: Step, state: CounterState) -> Outcome:
         return step.finish(step.probe(step.origin, rho), 1)
 
-    return transformation(rule, mask)
+    return transformation(rule, mask, adaptive=adaptive)

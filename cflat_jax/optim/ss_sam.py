@@ -5,8 +5,9 @@ import optax
 
 from cflat_jax.optim import validation
 from cflat_jax.optim.branching import when
-from cflat_jax.optim.step import CounterState, Outcome, ScalarOrSchedule, Step, transformation
+from cflat_jax.optim.step import CounterState, Outcome, ScalarOrSchedule, Step
 from cflat_jax.optim.trained import Mask
+from cflat_jax.optim.transformation import transformation
 
 
 def ss_sam(

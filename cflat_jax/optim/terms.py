@@ -1,7 +1,10 @@
 """The sharpness and flatness terms, measured when a cache is due and recalled from it otherwise."""
 
 import dataclasses
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
 
 from cflat_jax.optim import validation
 from cflat_jax.optim.branching import Flag, when
@@ -18,23 +21,35 @@ class CachedTerms:
     rho_probe: ScalarOrSchedule
     beta: Beta
     cache_decay: float = 0.0
+    boost: Any = 1
+    """Multiplies the radii of a refresh."""
 
     def __post_init__(self) -> None:
         validation.radius(rho=self.rho, rho_probe=self.rho_probe)
         validation.beta(self.beta)
         validation.decay(cache_decay=self.cache_decay)
 
+    def boosted(self, step: Step, radius: ScalarOrSchedule) -> jax.Array:
+        return step.value_of(self.boost) * step.value_of(radius)
+
+    def _weight(self, step: Step, cache: Cache, radius: ScalarOrSchedule) -> jax.Array:
+        """Of a reuse. Its length does not follow the radius, but a radius of 0 has no term."""
+        then = dataclasses.replace(step, index=cache.filled_at).value_of(radius)
+        return step.value_of((step.value_of(radius) != 0) & (then != 0))
+
     def sharpness(self, step: Step, cache: Cache, refresh: Flag) -> tuple[Vector, Vector, Cache]:
         """Returns g_s, the unit heading from θ to the proxy point, and the cache."""
 
         def measure() -> tuple[Vector, Vector, Cache]:
-            sharp = step.probe(step.origin, self.rho)  # Eq. 4
+            sharp = step.probe(step.origin, self.boosted(step, self.rho))  # Eq. 4
             # orth(g_s − g, g) is orth(g_s, g), with less cancellation.
             change = subtract(sharp, step.origin.gradient)
             return sharp, unit(change), cache.store(step, step.origin, change, self.cache_decay)
 
         def recall() -> tuple[Vector, Vector, Cache]:
-            across, heading = cache.reuse(step.origin, self.beta)
+            across, heading = cache.reuse(
+                step.origin, self.beta, self._weight(step, cache, self.rho)
+            )
             return add_scaled(step.origin.gradient, 1, across), heading, cache
 
         return when(refresh, measure, recall)
@@ -45,14 +60,15 @@ class CachedTerms:
         """Returns g_f and the cache."""
 
         def measure() -> tuple[Vector, Cache]:
-            flat = subtract(step.probe(proxy, self.rho_probe), proxy.gradient)  # Eq. 15
+            probed = step.probe(proxy, self.boosted(step, self.rho_probe))
+            flat = subtract(probed, proxy.gradient)  # Eq. 15
             return flat, cache.store(step, proxy, flat, self.cache_decay)
 
         def recall() -> tuple[Vector, Cache]:
-            across = cache.reuse(proxy, self.beta)[0]
+            weight = self._weight(step, cache, self.rho_probe)
+            flat = cache.reuse(proxy, self.beta, weight)[0]
             # Algorithm 1 adds g_0, which the exact g_f does not hold; "auto" leaves it out.
-            return across if isinstance(self.beta, str) else add_scaled(
-                across, 1, proxy.gradient
-            ), cache
+            is_fitted = isinstance(self.beta, str)
+            return flat if is_fitted else add_scaled(flat, weight, proxy.gradient), cache
 
         return when(refresh, measure, recall)

@@ -1,6 +1,9 @@
 """Finds the trained leaves of a parameter tree, and explains trees that cannot be used."""
 
+import contextlib
 import dataclasses
+import numbers
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias
@@ -23,9 +26,13 @@ class TrainedLeaves:
     flags: tuple[bool, ...]
 
     @classmethod
-    def of(cls, params: PyTree, mask: Mask) -> Self:
+    def of(cls, params: PyTree, mask: Mask, grads: PyTree = None) -> Self:
+        """As in an Equinox model, a leaf that is no number or has None for a gradient is frozen."""
         _refuse_masked_nodes(params)
         trained = cls(params, _flags(params, mask))
+        leaves = trained._aligned(params if grads is None else grads, "`updates`")
+        has_value = (hasattr(x, "dtype") or isinstance(x, numbers.Number) for x in leaves)
+        trained = cls(params, tuple(map(operator.and_, trained.flags, has_value)))
         for path, leaf in trained._keep(jax.tree.leaves_with_path(params)):
             if not jnp.issubdtype(dtype := jnp.result_type(leaf), jnp.floating):
                 raise TypeError(
@@ -41,19 +48,28 @@ class TrainedLeaves:
     def dtypes(self) -> list[jnp.dtype]:
         return [jnp.result_type(leaf) for leaf in self._keep(jax.tree.leaves(self.params))]
 
+    def _aligned(self, tree: PyTree, name: str) -> list[Any]:
+        """What `tree` has for each leaf of the parameters: a leaf, or None."""
+        expected: Any = jax.tree.structure(self.params)
+        with contextlib.suppress(ValueError, TypeError):
+            leaves = expected.flatten_up_to(tree)
+            if jax.tree_util.all_leaves(leaf for leaf in leaves if leaf is not None):
+                return leaves
+        raise ValueError(
+            f"{name} must have the tree structure of `params`: gradients alone, without a "
+            "loss or auxiliary value, from `jax.grad` rather than `nnx.grad`. "
+            f"Expected {_brief(expected)}, got {_brief(jax.tree.structure(tree))}."
+        )
+
     def take(self, tree: PyTree, name: str) -> Vector:
         """The trained leaves of `tree` in working precision. Errors call the tree `name`."""
-        expected: Any = jax.tree.structure(self.params)
-        found: Any = jax.tree.structure(tree)
-        if found != expected:
-            raise ValueError(
-                f"{name} must have the tree structure of `params`: gradients alone, without a "
-                "loss or auxiliary value, from `jax.grad` rather than `nnx.grad`. "
-                f"Expected {_brief(expected)}, got {_brief(found)}."
-            )
-        pairs = zip(jax.tree.leaves_with_path(self.params), jax.tree.leaves(tree), strict=True)
+        pairs = zip(jax.tree.leaves_with_path(self.params), self._aligned(tree, name), strict=True)
         vector = []
         for (path, param), leaf in self._keep(list(pairs)):
+            if leaf is None:
+                raise ValueError(
+                    f"{name} is None for {jax.tree_util.keystr(path)}, a trained leaf."
+                )
             if jnp.shape(leaf) != jnp.shape(param):
                 raise ValueError(
                     f"{name} must have the shapes of `params`, but {jax.tree_util.keystr(path)} "
@@ -64,12 +80,12 @@ class TrainedLeaves:
 
     def put(self, vector: Vector, tree: PyTree) -> PyTree:
         """`tree` with its trained leaves replaced by `vector`, in the dtypes that it had."""
-        leaves, structure = jax.tree.flatten(tree)
+        leaves, structure = self._aligned(tree, "`updates`"), jax.tree.structure(self.params)
         new = iter(vector)
         return jax.tree.unflatten(
             structure,
             [
-                next(new).astype(jnp.result_type(leaf)) if flag else leaf
+                _narrowed(next(new), jnp.result_type(leaf)) if flag else leaf
                 for leaf, flag in zip(leaves, self.flags, strict=True)
             ],
         )
@@ -95,6 +111,14 @@ class TrainedLeaves:
             )
 
 
+def _narrowed(x: jax.Array, dtype: Any) -> jax.Array:
+    """What is finite stays so: a corrected gradient may exceed float16 where the gradient did not."""
+    if dtype == jnp.float16:
+        most = float(jnp.finfo(dtype).max)
+        x = jnp.where(jnp.isfinite(x), jnp.clip(x, -most, most), x)
+    return x.astype(dtype)
+
+
 def _brief(structure: Any) -> str:
     text = str(structure)
     return text if len(text) <= 300 else text[:300] + "…"
@@ -105,6 +129,8 @@ def _flags(params: PyTree, mask: Mask) -> tuple[bool, ...]:
     # `optax.tree.map_params` initialises with a leafless placeholder, which no mask would match.
     if mask is None or count == 0:
         return (True,) * count
+    if _is_nnx_filter(mask):
+        return _filtered(params, mask)
     # A tree of booleans can be callable too, if it is shaped like a model.
     if callable(mask) and all(callable(leaf) for leaf in jax.tree.leaves(mask)):
         mask = mask(params)
@@ -117,6 +143,31 @@ def _flags(params: PyTree, mask: Mask) -> tuple[bool, ...]:
             "a prefix of it, or a function from `params` to one. With `optax.inject_hyperparams`, "
             f"pass static_args='mask'. {error}"
         ) from None
+
+
+def _is_nnx_filter(mask: Any) -> bool:
+    kinds = mask.__mro__ if isinstance(mask, type) else [type(mask)]
+    return any(
+        kind.__module__.startswith(("flax.nnx.filterlib", "flax.nnx.variablelib")) for kind in kinds
+    )
+
+
+def _filtered(params: PyTree, mask: Any) -> tuple[bool, ...]:
+    if isinstance(mask, type) or "OfType" in repr(mask) or "WithTag" in repr(mask):
+        raise ValueError(
+            "An optimizer sees the paths of NNX variables, but not their types or tags. Give "
+            "`mask` a filter on paths, or choose the variables with `nnx.Optimizer(wrt=...)`."
+        )
+
+    def keys(path: Any) -> tuple[Any, ...]:
+        """Without the attribute that holds a variable's value."""
+        inner = (entry for entry in path if not isinstance(entry, jax.tree_util.GetAttrKey))
+        return tuple(entry.key if hasattr(entry, "key") else entry.idx for entry in inner)
+
+    flags = tuple(bool(mask(keys(path), leaf)) for path, leaf in jax.tree.leaves_with_path(params))
+    if not any(flags):
+        raise ValueError(f"`mask` is {mask!r}, which selects no parameter.")
+    return flags
 
 
 def _refuse_masked_nodes(params: PyTree) -> None:

@@ -48,7 +48,9 @@ class Trigger:
         mean, deviation = select(step.index == 0, self.initial(dtype), moments)
         decay = jnp.asarray(self.decay, dtype)
         # Saturating keeps one enormous gradient from leaving the moments infinite for good.
-        x = jnp.minimum(jnp.square(gradient_norm.astype(dtype)), jnp.finfo(dtype).max / 4)
+        x = jnp.minimum(
+            jnp.square(step.pooled(gradient_norm).astype(dtype)), jnp.finfo(dtype).max / 4
+        )
         mean = decay * mean + (1 - decay) * x
         deviation = jnp.hypot(jnp.sqrt(decay) * deviation, jnp.sqrt(1 - decay) * (x - mean))
         if self.margin is None:

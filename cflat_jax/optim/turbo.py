@@ -1,5 +1,6 @@
 """C-Flat Turbo."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +16,11 @@ from cflat_jax.optim.step import (
     Outcome,
     ScalarOrSchedule,
     Step,
-    transformation,
     zero_counters,
 )
 from cflat_jax.optim.terms import Beta, CachedTerms
 from cflat_jax.optim.trained import Mask, TrainedLeaves
+from cflat_jax.optim.transformation import transformation
 from cflat_jax.optim.trigger import Moments, Spread, Trigger
 
 
@@ -73,6 +74,8 @@ def cflat_turbo(
     refresh: Refresh = "age",
     cache_decay: float = 0.0,
     rho_probe: ScalarOrSchedule | None = None,
+    compensate: bool = False,
+    adaptive: bool = False,
     mask: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
     """C-Flat Turbo: seeks flat minima like `cflat`, with one to four gradients a step.
@@ -101,9 +104,13 @@ def cflat_turbo(
         refresh: "age" refreshes a cache once it is k steps old; "step" only at multiples of k.
         cache_decay: Weight of the old direction at a refresh.
         rho_probe: Radius of the flatness probe; `rho` if None. A smaller one weakens that term.
+        compensate: Multiply the radii of a refresh by the root of the interval, so that it stands
+            in for the steps between. Without this, Turbo regularises far less than `cflat` at the
+            same `rho`. It is meant for `beta="auto", trigger=None, k=9`.
+        adaptive: Scale each weight's perturbation by its size, as for `sam`.
         mask: A tree of booleans (True = trained) that is a prefix of the parameters, or a function
-            returning one. Other leaves are not perturbed, measured or cached, and their gradients
-            pass through.
+            returning one, or an NNX filter on paths. Other leaves are not perturbed, measured or
+            cached, and their gradients pass through.
 
     Returns:
         A transformation whose state is a `TurboState`.
@@ -127,7 +134,8 @@ def cflat_turbo(
     validation.positive_integer(k=k, num_tasks=1 if num_tasks is None else num_tasks)
     validation.one_of("refresh", refresh, ("age", "step"))
     gate = Trigger(trigger, trigger_decay, spread)
-    terms = CachedTerms(rho, rho if rho_probe is None else rho_probe, beta, cache_decay)
+    validation.one_of("compensate", compensate, (False, True))
+    plain_terms = CachedTerms(rho, rho if rho_probe is None else rho_probe, beta, cache_decay)
 
     def initial_state(trained: TrainedLeaves) -> TurboState:
         dtype = working_dtype(trained.dtypes)
@@ -145,6 +153,9 @@ def cflat_turbo(
         origin = step.origin
         growth = 0 if num_tasks is None else k_growth * step.task // num_tasks
         interval = jnp.asarray(k + growth).astype(jnp.int32)
+        # Successive steps' terms are nearly orthogonal, so k of them add up to √k times one.
+        boost = jnp.sqrt(step.value_of(interval)) if compensate else 1
+        terms = dataclasses.replace(plain_terms, boost=boost)
         sharp_cache = state.sharpness_cache.current(step)
         flat_cache = state.flatness_cache.current(step)
 
@@ -173,7 +184,9 @@ def cflat_turbo(
 
         def add_sharpness() -> tuple[Vector, Anchor, Cache]:
             sharp, heading, cache = terms.sharpness(step, sharp_cache, sharp_refresh)
-            proxy = when(wants_proxy, lambda: step.anchor(heading, rho), lambda: origin)
+            proxy = when(
+                wants_proxy, lambda: step.anchor(heading, terms.boosted(step, rho)), lambda: origin
+            )
             return sharp, proxy, cache  # Eq. 11 and 13
 
         def regularise() -> Outcome:
@@ -192,7 +205,7 @@ def cflat_turbo(
             return step.finish(
                 direction,
                 sum(jnp.int32(flag) for flag in taken),
-                finite=jnp.isfinite(proxy.gradient_norm),
+                finite=jnp.isfinite(origin.gradient_norm) & jnp.isfinite(proxy.gradient_norm),
                 sharpness_cache=new_sharp_cache,
                 flatness_cache=new_flat_cache,
                 **fields,
@@ -209,4 +222,6 @@ def cflat_turbo(
             ),
         )
 
-    return transformation(rule, mask, initial_state, needs_task=num_tasks is not None)
+    return transformation(
+        rule, mask, initial_state, needs_task=num_tasks is not None, adaptive=adaptive
+    )

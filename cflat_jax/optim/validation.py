@@ -39,6 +39,11 @@ def decay(**values: Any) -> None:
         _require(name, value, lambda x: 0 <= x < 1, "at least 0 and below 1")
 
 
+def share(**values: Any) -> None:
+    for name, value in values.items():
+        _require(name, value, lambda x: 0 <= x <= 1, "between 0 and 1")
+
+
 def radius(**values: Any) -> None:
     non_negative(**{name: value for name, value in values.items() if not callable(value)})
 
@@ -58,9 +63,9 @@ def trigger(value: Any) -> None:
 
 def probability(value: Any) -> None:
     if not callable(value):
-        _require("probability", value, lambda x: 0 <= x <= 1, "between 0 and 1")
+        share(probability=value)
 
 
-def one_of(name: str, value: Any, choices: tuple[str, ...]) -> None:
+def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if value not in choices:
         raise ValueError(f"`{name}` must be {' or '.join(map(repr, choices))}, but got {value!r}.")

@@ -25,6 +25,7 @@ _AS_IN_FORMAT_1: dict[str, Any] = {
     "defaults": "published",
 }
 _AS_IN_FORMAT_1 |= {"class_order": None, "first_lr": None, "untouched_subspace": 0}
+_AS_IN_FORMAT_1 |= {"accumulate": 1, "shards": 1, "adaptive": False}
 _DEFAULTS_CHANGED_SINCE_FORMAT_1 = ("increment", "setting")
 
 

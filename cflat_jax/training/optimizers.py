@@ -19,7 +19,20 @@ from cflat_jax.optim.cache import Refresh
 from cflat_jax.optim.trigger import Spread
 from cflat_jax.options import Count, Decay, Fraction, NonNegative, Options, describe, or_object
 
-OptimizerName = Literal["vanilla", "sam", "looksam", "ae-sam", "ss-sam", "cflat", "turbo"]
+OptimizerName = Literal[
+    "vanilla",
+    "sam",
+    "looksam",
+    "ae-sam",
+    "ss-sam",
+    "gsam",
+    "msam",
+    "gam",
+    "cflat",
+    "cflat-pp",
+    "turbo",
+    "steady",
+]
 
 _FACTORIES: dict[str, Callable[..., optax.GradientTransformation]] = {
     "vanilla": optax.identity,
@@ -27,8 +40,15 @@ _FACTORIES: dict[str, Callable[..., optax.GradientTransformation]] = {
     "looksam": cflat_jax.looksam,
     "ae-sam": cflat_jax.ae_sam,
     "ss-sam": cflat_jax.ss_sam,
+    "gsam": cflat_jax.gsam,
+    "msam": cflat_jax.msam,
+    "gam": cflat_jax.gam,
     "cflat": cflat_jax.cflat,
+    "cflat-pp": cflat_jax.cflat_pp,
     "turbo": cflat_jax.cflat_turbo,
+    "steady": functools.partial(
+        cflat_jax.cflat_turbo, beta="auto", k=9, k_growth=0, trigger=None, compensate=True
+    ),
 }
 
 
@@ -39,14 +59,16 @@ def is_own_optimizer(value: Any) -> bool:
 
 class OptimizerOptions(Options):
     optimizer: Annotated[OptimizerName, or_object(is_own_optimizer)] = "turbo"
-    """What corrects the gradient before the base optimizer gets it; vanilla does not."""
+    """What corrects the gradient before the base optimizer gets it; vanilla does not. steady is
+    turbo with --beta auto --trigger none --k 9 --k-growth 0 --compensate."""
     rho: NonNegative = 0.05
-    """Radius of the perturbations."""
+    """Radius of the perturbations. Default: 0.05; 0.1 for gsam, 0.2 for gam and cflat-pp, 0.3 for
+    msam."""
     lam: NonNegative = 0.2
     """Weight of the flatness term."""
     beta: NonNegative | Literal["auto"] = 0.8
     """Length of a reused direction, relative to the gradient's; auto fits it to how well the
-    cache predicts. Default: 0.8; for looksam 0.7."""
+    cache predicts. Default: 0.8; for looksam 0.7. gam has another beta, of 0.5."""
     k: Count = 5
     """Steps between refreshes of a cache, in the first task."""
     k_growth: NonNegative = 10.0
@@ -63,9 +85,29 @@ class OptimizerOptions(Options):
     cache_decay: Decay = 0.0
     """Weight of the old direction at a refresh."""
     rho_probe: NonNegative | None = None
-    """Radius of the flatness probe. Default: rho."""
+    """Radius of the flatness probe. Default: rho; for gam 0.02."""
     probability: Fraction = 0.5
     """Share of the steps on which ss-sam runs SAM."""
+    compensate: bool = False
+    """turbo: multiply the radii of a refresh by the root of the interval."""
+    adaptive: bool = False
+    """sam, cflat, turbo: scale each weight's perturbation by its size."""
+    alpha: NonNegative = 0.2
+    """gsam: weight of the ascent. gam: share of the first probe. Default: 0.2; for gam 0.6."""
+    gamma: NonNegative = 0.03
+    """gam: weight of the projection."""
+    level: NonNegative = 5.0
+    """cflat-pp: the height that its threshold rises to."""
+    steepness: NonNegative = 0.01
+    """cflat-pp: how fast that rises."""
+    midpoint: NonNegative = 80
+    """cflat-pp: the step at which it is half way."""
+    rate: NonNegative = 0.005
+    """cflat-pp: how fast the level follows the gradient's norm."""
+
+
+RARELY_READ = {"alpha", "gamma", "level", "steepness", "midpoint", "rate"}
+"""A user's own method may have options of these names, unless the run's optimizer reads them."""
 
 
 _SUPPLIED = ("num_tasks", "key")
@@ -91,6 +133,8 @@ def optimizer_defaults(optimizer: Any) -> dict[str, Any]:
             raise ExperimentError(f"Give {describe(optimizer)}'s argument `{name}` a default.")
         if name not in (*_SUPPLIED, "mask") and isinstance(default, int | float | str | None):
             defaults[name] = default
+    if optimizer == "msam":
+        del defaults["momentum"]  # It takes the base optimizer's.
     return defaults
 
 
@@ -121,12 +165,20 @@ class OptimizerSettings:
     numbers: dict[str, Any]
 
     @classmethod
-    def of(cls, options: OptimizerOptions, num_tasks: int, key: jax.Array) -> Self:
-        name, offered = options.optimizer, dict(options) | {"num_tasks": num_tasks, "key": key}
-        wanted = _parameters(name).keys() & {*optimizer_defaults(name), *_SUPPLIED}
+    def of(cls, options: OptimizerOptions, num_tasks: int, key: Any, momentum: float = 0.9) -> Self:
+        name, supplied = options.optimizer, {"num_tasks": num_tasks, "key": key}
+        supplied |= {"momentum": momentum} if isinstance(name, str) else {}
+        offered = dict(options) | supplied
+        wanted = _parameters(name).keys() & {*optimizer_defaults(name), *supplied}
         static = str | bool if isinstance(name, str) else str | int | float
         choices = {n: offered[n] for n in sorted(wanted) if isinstance(offered[n], static)}
         return cls(name, tuple(choices.items()), {n: offered[n] for n in wanted - choices.keys()})
+
+    def check(self) -> None:
+        try:
+            self.build(Backend())
+        except ValueError as error:
+            raise ExperimentError(f"For {describe(self.name)}: {error}") from None
 
     def build(self, backend: Backend) -> optax.GradientTransformation:
         link = _factory(self.name)(**dict(self.choices), **self.numbers)
@@ -138,7 +190,7 @@ class OptimizerSettings:
         """Scalars about the step between two states of a chain that begins with this optimizer."""
         # Each counter includes the caller's gradient. The base optimizer may have one too.
         further = (b - a - 1 for a, b in zip(_counters(before), _counters(after), strict=True))
-        record = step_record(after[0]) if self.name == "turbo" else {}
+        record = step_record(after[0]) if isinstance(after[0], cflat_jax.TurboState) else {}
         return {"grad_evals": 1 + sum(further)} | record
 
 

@@ -31,6 +31,10 @@ class Recipe(Options):
     """Epochs in the first task. Default: as in the others."""
     batch_size: Count
     """Default: by method and data."""
+    accumulate: Count = 1
+    """Take each gradient in this many parts of the batch, one after another, to save memory."""
+    shards: Count = 1
+    """Perturb this many parts of the batch each along its own gradient (m-sharpness)."""
     base_optimizer: BaseOptimizer = "sgd"
     """What turns the corrected gradient into an update. Default: adam for l2p and dualprompt,
     otherwise sgd."""

@@ -5,11 +5,13 @@ import functools
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import numpy as np
 import optax
 
 from cflat_jax.backends import Backend
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
+from cflat_jax.optim.parts import Gradients, gradients
 from cflat_jax.training.optimizers import OptimizerSettings
 from cflat_jax.training.recipe import BaseOptimizer
 
@@ -50,12 +52,12 @@ class Turn(NamedTuple):
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    meta_fields=["objective", "base", "backend"],
+    meta_fields=["objective", "base", "backend", "accumulate", "shards"],
     data_fields=["frozen", "task", "optimizer", "momentum", "weight_decay", "rate_scales", "key"],
 )
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """What all steps of a phase share. A change in the first three needs a new compilation."""
+    """What all steps of a phase share. A change in a meta field needs a new compilation."""
 
     objective: Objective
     base: BaseOptimizer
@@ -69,6 +71,8 @@ class Problem:
     rate_scales: Any
     """Factors of the learning rate: a prefix of the parameter tree."""
     key: jax.Array
+    accumulate: int = 1
+    shards: int = 1
 
     def loss_on(self, turn: Turn, stats: Any) -> Any:
         """A function from the parameters to the loss and the new statistics."""
@@ -77,6 +81,25 @@ class Problem:
         return lambda params: self.objective.loss(
             params, stats, prepared, turn.batch, self.task, key
         )
+
+    def gradients(self, turn: Turn, params: Any, stats: Any) -> Gradients:
+        if (count := self.accumulate * self.shards) == 1:
+            loss = self.loss_on(turn, stats)
+            return gradients(lambda point, *_: loss(point), params, None)
+        size = len(turn.batch.valid)
+        rows = np.arange(-(-size // count) * count)
+        batch = jax.tree.map(lambda field: field[rows % size], turn.batch)
+        batch = batch._replace(valid=batch.valid & (rows < size))
+
+        def of_part(point: Any, part: Batch, number: Any) -> tuple[jax.Array, Any]:
+            # A part that is all padding weighs nothing, but still has to be finite.
+            weight = count * part.valid.sum() / batch.valid.sum()
+            part = part._replace(valid=part.valid | (weight == 0))
+            own = Turn(part, None, turn.number * count + number)
+            loss, new_stats = self.loss_on(own, stats)(point)
+            return weight * loss, new_stats
+
+        return gradients(of_part, params, batch, self.accumulate, self.shards)
 
     def chain(self, learning_rate: Any) -> optax.GradientTransformationExtraArgs:
         base: Any = self.base
@@ -88,7 +111,7 @@ class Problem:
         elif callable(base):
             base = base(learning_rate)
         return optax.chain(
-            self.optimizer.build(self.backend),
+            self.optimizer.build(self.backend if self.shards == 1 else Backend()),
             optax.add_decayed_weights(coupled),
             base,
         )
@@ -103,15 +126,13 @@ def start(problem: Problem, params: Any, stats: Any) -> Carry:
 
 def step(problem: Problem, carry: Carry, turn: Turn) -> tuple[Carry, jax.Array]:
     """The new carry, and the loss before the step."""
-    loss = problem.loss_on(turn, carry.stats)
-    (value, stats), grads = jax.value_and_grad(loss, has_aux=True)(carry.params)
+    value, stats, grads, keywords = problem.gradients(turn, carry.params, carry.stats)
     updates, optimizer_state = problem.chain(turn.learning_rate).update(
         problem.backend.layers.once(grads),  # So that all optimizers round the same gradient alike.
         carry.optimizer_state,
         carry.params,
-        grad_fn=jax.grad(lambda params: loss(params)[0]),
         task=problem.task.number,
-        value=value,
+        **keywords,
     )
     updates = jax.tree.map(optax.tree.scale, problem.rate_scales, updates)
     return Carry(optax.apply_updates(carry.params, updates), stats, optimizer_state), value

@@ -107,11 +107,13 @@ class Trainer:
             self._backend,
             frozen,
             self.task,
-            OptimizerSettings.of(options, self.num_tasks, optimizer_key),
+            OptimizerSettings.of(options, self.num_tasks, optimizer_key, recipe.momentum),
             momentum=np.float32(recipe.momentum),
             weight_decay=np.float32(recipe.decay(number)),
             rate_scales=scales,
             key=dropout_key,
+            accumulate=recipe.accumulate,
+            shards=recipe.shards,
         )
         return self._backend.devices.replicate(problem)
 

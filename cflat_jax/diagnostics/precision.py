@@ -1,0 +1,73 @@
+"""How much of C-Flat's terms survives a loop's precision. They are differences of gradients."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from cflat_jax.diagnostics.terms import cflat_terms
+from cflat_jax.optim.geometry import inner, unit
+
+_ENOUGH = 0.99
+
+
+@dataclasses.dataclass(frozen=True)
+class PrecisionCheck:
+    """Each term's cosine with its value in full float32. At 1, all of it survives."""
+
+    sharpness: float
+    flatness: float
+
+    @property
+    def is_sound(self) -> bool:
+        return self.sharpness >= _ENOUGH and self.flatness >= _ENOUGH
+
+    def __str__(self) -> str:
+        found = f"Cosines with the exact terms: {self.sharpness:.3f} and {self.flatness:.3f}."
+        remedy = (
+            'Rounding blurs them. Take the step within '
+            '`jax.default_matmul_precision("highest")`, with a model that '
+            "computes in float32; or raise rho."
+        )
+        return f"{found} {'That will do.' if self.is_sound else remedy}"
+
+
+def check_precision(
+    loss_fn: Callable[..., jax.Array],
+    params: Any,
+    *args: Any,
+    rho: float = 0.05,
+    exact_fn: Callable[..., jax.Array] | None = None,
+) -> PrecisionCheck:
+    """Takes the terms as your loop would, on this device, and again in full float32.
+
+    By default JAX multiplies float32 in TF32 on a GPU and in bfloat16 on a TPU.
+
+    Args:
+        loss_fn: `loss_fn(params, *args)` is the loss.
+        params: The trained parameters.
+        *args: Further arguments of `loss_fn`, such as a batch.
+        rho: The radius that you train with.
+        exact_fn: If `loss_fn` computes in half precision, the same loss in float32.
+    """
+    exact_fn = exact_fn or loss_fn
+    if re.search(r"\b(b?f16|f8\w*)\[", str(jax.make_jaxpr(exact_fn)(params, *args))):
+        raise ValueError(
+            "The loss computes in half precision, so there is nothing exact to compare with. Pass "
+            "the same loss with a float32 model and float32 inputs as `exact_fn`."
+        )
+
+    def terms(function: Callable[..., jax.Array]) -> list[jax.Array]:
+        @jax.jit
+        def directions(params: Any, args: Any) -> list[jax.Array]:
+            found = cflat_terms(jax.grad(lambda point: function(point, *args)), params, rho)
+            return [unit([term])[0] for term in (found["g_s"] - found["g"], found["g_f"])]
+
+        return directions(params, args)
+
+    ours = terms(loss_fn)
+    with jax.default_matmul_precision("highest"):
+        exact = terms(exact_fn)
+    return PrecisionCheck(*(float(inner([a], [b])) for a, b in zip(ours, exact, strict=True)))

@@ -1,0 +1,58 @@
+"""GAM."""
+
+import optax
+
+from cflat_jax.optim import validation
+from cflat_jax.optim.geometry import add_scaled, orthogonal, scale, subtract, unit
+from cflat_jax.optim.step import CounterState, Outcome, ScalarOrSchedule, Step
+from cflat_jax.optim.trained import Mask
+from cflat_jax.optim.transformation import transformation
+
+
+def gam(
+    rho: ScalarOrSchedule = 0.2,
+    alpha: float = 0.6,
+    beta: float = 0.5,
+    gamma: float = 0.03,
+    *,
+    rho_probe: ScalarOrSchedule | None = 0.02,
+    mask: Mask = None,
+) -> optax.GradientTransformationExtraArgs:
+    """GAM: penalises the steepest slope nearby, at four gradients a step.
+
+    This is the accelerated form, as its authors' code has it, with their settings for CIFAR-100.
+    It goes first in a chain, and `update` takes the same arguments as that of `cflat_turbo`.
+
+    Args:
+        rho: Distance to the proxy point, where the slope is steepest.
+        alpha: Share of the gradient probed from θ; the rest is that probed from the proxy point.
+        beta: What is projected out holds 1 − beta of the proxy's gradient. Unrelated to Turbo's.
+        gamma: Weight of that projection.
+        rho_probe: Radius of both probes; `rho` if None.
+        mask: Which leaves are trained, as for `cflat_turbo`.
+
+    Example:
+        >>> import cflat_jax, jax, jax.numpy as jnp
+        >>> tx, params = cflat_jax.gam(), jnp.array([1.0, 2.0])
+        >>> grad_fn = jax.grad(lambda w: (w[0] ** 2 + 3 * w[1] ** 2) / 2)
+        >>> updates, _ = tx.update(grad_fn(params), tx.init(params), params, grad_fn=grad_fn)
+        >>> print(f"{updates[0]:.3f} {updates[1]:.3f}")
+        1.007 6.299
+
+    References:
+        Zhang et al., "Gradient Norm Aware Minimization Seeks First-Order Flatness and Improves
+        Generalization", CVPR 2023, Algorithm 2.
+    """
+    probe_radius = rho if rho_probe is None else rho_probe
+    validation.radius(rho=rho, rho_probe=probe_radius)
+    validation.share(alpha=alpha, beta=beta)
+    validation.non_negative(gamma=gamma)
+
+    def rule(step: Step, state: CounterState) -> Outcome:
+        gradient, sharp = step.origin.gradient, step.probe(step.origin, probe_radius)
+        proxy = step.anchor(unit(subtract(sharp, gradient)), rho)
+        probed = add_scaled(scale(alpha, sharp), 1 - alpha, step.probe(proxy, probe_radius))
+        across = orthogonal(add_scaled(gradient, 1 - beta, proxy.gradient), probed)
+        return step.finish(add_scaled(probed, -gamma, across), 3)
+
+    return transformation(rule, mask)

@@ -1,0 +1,43 @@
+"""GSAM."""
+
+import optax
+
+from cflat_jax.optim import validation
+from cflat_jax.optim.geometry import add_scaled, orthogonal
+from cflat_jax.optim.step import CounterState, Outcome, ScalarOrSchedule, Step
+from cflat_jax.optim.trained import Mask
+from cflat_jax.optim.transformation import transformation
+
+
+def gsam(
+    rho: ScalarOrSchedule = 0.1, alpha: float = 0.2, *, mask: Mask = None
+) -> optax.GradientTransformationExtraArgs:
+    """GSAM: `sam`, which also narrows the gap between the perturbed and the plain loss.
+
+    It takes two gradients a step. It goes first in a chain, and `update` takes the same arguments
+    as that of `cflat_turbo`.
+
+    Args:
+        rho: Radius of the perturbation. Its paper lets it fall with the learning rate.
+        alpha: How far to ascend the plain loss, across SAM's gradient. With 0, this is `sam`.
+        mask: Which leaves are trained, as for `cflat_turbo`.
+
+    Example:
+        >>> import cflat_jax, jax, jax.numpy as jnp
+        >>> tx, params = cflat_jax.gsam(), jnp.array([1.0, 2.0])
+        >>> grad_fn = jax.grad(lambda w: (w[0] ** 2 + 3 * w[1] ** 2) / 2)
+        >>> updates, _ = tx.update(grad_fn(params), tx.init(params), params, grad_fn=grad_fn)
+        >>> print(f"{updates[0]:.3f} {updates[1]:.3f}")
+        1.010 6.297
+
+    References:
+        Zhuang et al., "Surrogate Gap Minimization Improves Sharpness-Aware Training", ICLR 2022.
+    """
+    validation.radius(rho=rho)
+    validation.non_negative(alpha=alpha)
+
+    def rule(step: Step, state: CounterState) -> Outcome:
+        sharp = step.probe(step.origin, rho)
+        return step.finish(add_scaled(sharp, -alpha, orthogonal(step.origin.gradient, sharp)), 1)
+
+    return transformation(rule, mask)
