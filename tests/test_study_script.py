@@ -1,21 +1,21 @@
 """The study in benchmarks/, at toy size."""
 
-import concurrent.futures
 import dataclasses
-import math
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from benchmarks.study import ledger
+from benchmarks.study import scores
 from benchmarks.study.images import Subset
 from benchmarks.study.protocol import study
 from benchmarks.study.settings import SETTINGS, Perceptron, Setting
 from benchmarks.study.tables import tables
 from cflat_jax.data.arrays import from_arrays
-from cflat_jax.errors import ExperimentError
+from cflat_jax.data.digits import load_digits
 from cflat_jax.report.formats import markdown
+from cflat_jax.training.loop import Diverged
 
 
 def test_validation_images_are_neither_trained_nor_tested_on():
@@ -34,30 +34,26 @@ def test_validation_images_are_neither_trained_nor_tested_on():
     assert set(noisy[1][:200]) == set(train[1][:200]) and (clean[1] == validation[1]).all()
 
 
-def test_choices_follow_validation_and_no_run_is_repeated(tmp_path, monkeypatch):
+def test_choices_follow_validation_and_no_run_is_repeated(tmp_path):
     options = {"method": "replay", "backbone": Perceptron(16), "increment": 2, "epochs": 6}
-    subset, arms = Subset("fashion", 2, train=16, scored=16, size=8), ("SGD", "SAM")
-    toy = Setting(subset, options, (1e30, 0.02), (0.05,), arms, seeds=2, tuning_seeds=1)
-    monkeypatch.setitem(SETTINGS, "toy", toy)
-    # Another process would not know the new setting.
-    monkeypatch.setattr(ledger, "_pool", concurrent.futures.ThreadPoolExecutor)
-    first = ledger.Ledger(tmp_path, {"fashion": "digits"}, 1)
-    found = study("toy", first)
-    assert found["SAM"].options == {"optimizer": "sam", "lr": 0.02, "rho": 0.05}
-    assert [score.gradients for arm in found.values() for score in arm.scores] == [1, 1, 2, 2]
-    diverged = ledger.Job.of("toy", "validation", {"optimizer": "vanilla", "lr": 1e30}, 1000)
-    assert math.isnan(first.scores([diverged])[0].avg)
-
-    again = study("toy", ledger.Ledger(tmp_path, {"fashion": None}, 1))
-    assert tables({"toy": again}) == tables({"toy": found})
-    monkeypatch.setitem(SETTINGS, "toy", dataclasses.replace(toy, options=options | {"epochs": 1}))
-    with pytest.raises(ExperimentError, match="still to do"):
-        study("toy", ledger.Ledger(tmp_path, {"fashion": None}, 1))
+    subset = Subset("fashion", 2, train=16, scored=16, size=8)
+    arms = "SGD", "Turbo", "SGD, Turbo's step length"
+    toy = Setting(subset, options | {"trigger": None}, (1e30, 0.02), (0.05,), arms, seeds=2)
+    found = study(toy, load_digits().held_out(0.2, 0), tmp_path, None)
+    assert [own[0].lr for own in found.values()] == pytest.approx(
+        # Four of six steps reuse both terms: 1 + 4/6 · (0.2806 + 0.2106).
+        [0.02, 0.02, 0.02 * 1.3275],
+        rel=1e-3,
+    )
+    assert [score.seed for score in found["Turbo"]] == [0, 1]
+    with mock.patch("cflat_jax.experiment.engine.execute", side_effect=Diverged):
+        again = study(toy, load_digits().held_out(0.2, 0), tmp_path, None)
+    np.testing.assert_equal(again, found)
 
 
 def test_the_page_shows_the_saved_results():
     root = Path(__file__).parents[1]
-    saved = ledger.Ledger(root / "benchmarks/study/results", {"fashion": None, "cifar": None}, 1)
+    saved = {name: scores.read(root / f"benchmarks/study/results/{name}.csv") for name in SETTINGS}
+    grids = [markdown(table).split("\n\n")[1].strip() for table in tables(saved)]
     page = (root / "docs/study.md").read_text("utf-8")
-    grids = [markdown(t).split("\n\n")[1] for t in tables({n: study(n, saved) for n in SETTINGS})]
     assert grids and [grid for grid in grids if grid not in page] == []

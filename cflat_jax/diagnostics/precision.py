@@ -27,7 +27,7 @@ class PrecisionCheck:
     def __str__(self) -> str:
         found = f"Cosines with the exact terms: {self.sharpness:.3f} and {self.flatness:.3f}."
         remedy = (
-            'Rounding blurs them. Take the step within '
+            "Rounding blurs them. Take the step within "
             '`jax.default_matmul_precision("highest")`, with a model that '
             "computes in float32; or raise rho."
         )

@@ -1,5 +1,6 @@
 """A conditional that skips its expensive side under `vmap` too."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -28,6 +29,13 @@ def _poll_members(axis_size: int, in_batched: list[bool], flags: jax.Array) -> A
 def select(flag: Flag, if_true: T, if_false: T) -> T:
     """`jnp.where` over two trees. A leaf that both share costs nothing."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), if_true, if_false)
+
+
+def repeat(count: int, body: Callable[[Any, T], T], first: T) -> T:
+    """`jax.lax.fori_loop`. Outside `jit`, that would be compiled anew at every step."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(first)):
+        return jax.lax.fori_loop(0, count, body, first)
+    return functools.reduce(lambda carry, turn: body(turn, carry), range(count), first)
 
 
 def when(flag: Flag, expensive: Callable[[], T], cheap: Callable[[], T]) -> T:

@@ -1,13 +1,13 @@
 """Stores the part of a gradient difference that is orthogonal to its gradient, for reuse."""
 
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from cflat_jax.optim.geometry import Vector, add_scaled, inner, norm, scale, unit, working_dtype
-from cflat_jax.optim.step import Anchor, Step
+from cflat_jax.optim.step import Step
 from cflat_jax.optim.trained import PyTree, TrainedLeaves
 
 Refresh = Literal["age", "step"]
@@ -15,6 +15,13 @@ _NEVER = -1
 # Rounding errors of a gradient and of the projection, in machine epsilons of the working precision.
 _ROUNDING_EPSILONS = 16
 _FIT_DECAY = 0.8
+
+
+class Gradient(NamedTuple):
+    """That which a term is measured against: g or g_0."""
+
+    vector: Vector
+    norm: jax.Array
 
 
 class Fit(NamedTuple):
@@ -55,18 +62,25 @@ class Cache(NamedTuple):
             stale = step.index % interval == 0
         return (self.filled_at == _NEVER) | stale
 
-    def store(self, step: Step, anchor: Anchor, change: Vector, decay: ArrayLike) -> Self:
-        """v ← decay·v + (1 − decay)·orth(change, the anchor's gradient) (Eq. 16)."""
+    def store(
+        self,
+        step: Step,
+        gradient: Gradient,
+        change: Vector,
+        decay: ArrayLike,
+        old_length: jax.Array,
+    ) -> Self:
+        """v ← decay·v + (1 − decay)·orth(change, gradient) (Eq. 16)."""
         old, structure = jax.tree.flatten(self.cached_component)
         weight = step.value_of(decay)  # type: ignore[arg-type]
-        part, length = _orthogonal_part(change, anchor, step.epsilon)
+        part, length = _orthogonal_part(change, gradient, step.epsilon)
         new = add_scaled(
             scale(1 - weight, part), jnp.where(self.filled_at == _NEVER, 0, weight), old
         )
         return self._replace(
             cached_component=jax.tree.unflatten(structure, new),
             filled_at=step.index,
-            fit=self._refitted(inner(part, unit(old)), length, anchor.gradient_norm),
+            fit=self._refitted(inner(part, unit(old, old_length)), length, gradient.norm),
         )
 
     def _refitted(self, along: jax.Array, length: jax.Array, gradient_norm: jax.Array) -> Fit:
@@ -81,20 +95,16 @@ class Cache(NamedTuple):
         beta = jnp.maximum(beta + (1 - _FIT_DECAY) * ratio(along, gradient_norm), 0)
         return Fit(was_filled, ratio(along, length), ratio(length, gradient_norm), beta)
 
-    def reuse(self, anchor: Anchor, beta: Any, weight: Any) -> tuple[Vector, Vector]:
-        """Returns weight·β·‖r‖·unit(v) for the anchor's gradient r, and unit(v)."""
-        heading = unit(jax.tree.leaves(self.cached_component))
-        beta = self.fit.fitted_beta if isinstance(beta, str) else beta
-        return scale(weight * beta * anchor.gradient_norm, heading), heading
 
-
-def _orthogonal_part(change: Vector, anchor: Anchor, epsilon: float) -> tuple[Vector, jax.Array]:
+def _orthogonal_part(
+    change: Vector, gradient: Gradient, epsilon: float
+) -> tuple[Vector, jax.Array]:
     """With its length. Zero if only rounding noise is left, which reuse would blow up to β·‖g‖."""
-    uphill = anchor.uphill
+    uphill = unit(*gradient)
     along = inner(change, uphill)
     across = add_scaled(change, -along, uphill)
     # Half-precision gradients are far coarser than the arithmetic here, so one epsilon covers them.
     tolerance = max(epsilon, _ROUNDING_EPSILONS * min(epsilon, float(jnp.finfo(jnp.float32).eps)))
     length = norm(across)
-    kept = jnp.where(length <= tolerance * (anchor.gradient_norm + jnp.abs(along)), 0, 1)
+    kept = jnp.where(length <= tolerance * (gradient.norm + jnp.abs(along)), 0, 1)
     return scale(kept, across), kept * length

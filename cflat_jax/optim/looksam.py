@@ -6,7 +6,8 @@ import jax
 import optax
 
 from cflat_jax.optim import validation
-from cflat_jax.optim.cache import Cache
+from cflat_jax.optim.cache import Cache, Gradient
+from cflat_jax.optim.geometry import add_scaled
 from cflat_jax.optim.step import Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.terms import Beta, CachedTerms
 from cflat_jax.optim.trained import Mask, TrainedLeaves
@@ -57,7 +58,9 @@ def looksam(
     def rule(step: Step, state: LookSAMState) -> Outcome:
         cache = state.sharpness_cache.current(step)
         refresh = cache.is_due(step, k)
-        sharp, _, cache = terms.sharpness(step, cache, refresh)
-        return step.finish(sharp, refresh, sharpness_cache=cache)
+        origin = step.origin
+        gradient = Gradient(origin.gradient, origin.gradient_norm)
+        term, cache = terms.term(step, cache, gradient, lambda: step.probe(origin, rho), refresh)
+        return step.finish(add_scaled(origin.gradient, 1, term), refresh, sharpness_cache=cache)
 
     return transformation(rule, mask, initial_state)

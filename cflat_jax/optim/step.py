@@ -90,15 +90,15 @@ class Step:
 
     def anchor(self, heading: Vector, radius: ScalarOrSchedule) -> Anchor:
         """Evaluates the gradient at θ + radius·heading."""
-        point = self._moved(self.origin.point, heading, radius)
+        point = self.moved(self.origin.point, heading, radius)
         gradient = self.gradient_at(point)
         return Anchor(point, gradient, norm(gradient))
 
     def probe(self, anchor: Anchor, radius: ScalarOrSchedule) -> Vector:
         """Evaluates the gradient at `radius` uphill from `anchor`."""
-        return self.gradient_at(self._moved(anchor.point, anchor.uphill, radius))
+        return self.gradient_at(self.moved(anchor.point, anchor.uphill, radius))
 
-    def _moved(self, point: Vector, heading: Vector, radius: ScalarOrSchedule) -> Vector:
+    def moved(self, point: Vector, heading: Vector, radius: ScalarOrSchedule) -> Vector:
         if self.adaptive:  # ASAM's |p|·unit(|p|·x).
             sizes = [jnp.abs(leaf) for leaf in point]
             heading = multiply(sizes, unit(multiply(sizes, heading)))

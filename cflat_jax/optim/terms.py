@@ -1,16 +1,16 @@
 """The sharpness and flatness terms, measured when a cache is due and recalled from it otherwise."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import jax
-import jax.numpy as jnp
 
 from cflat_jax.optim import validation
 from cflat_jax.optim.branching import Flag, when
-from cflat_jax.optim.cache import Cache
-from cflat_jax.optim.geometry import Vector, add_scaled, subtract, unit
-from cflat_jax.optim.step import Anchor, ScalarOrSchedule, Step
+from cflat_jax.optim.cache import Cache, Gradient
+from cflat_jax.optim.geometry import Vector, add_scaled, norm, scale, subtract, unit
+from cflat_jax.optim.step import ScalarOrSchedule, Step
 
 Beta: TypeAlias = float | Literal["auto"]
 
@@ -37,38 +37,30 @@ class CachedTerms:
         then = dataclasses.replace(step, index=cache.filled_at).value_of(radius)
         return step.value_of((step.value_of(radius) != 0) & (then != 0))
 
-    def sharpness(self, step: Step, cache: Cache, refresh: Flag) -> tuple[Vector, Vector, Cache]:
-        """Returns g_s, the unit heading from θ to the proxy point, and the cache."""
-
-        def measure() -> tuple[Vector, Vector, Cache]:
-            sharp = step.probe(step.origin, self.boosted(step, self.rho))  # Eq. 4
-            # orth(g_s − g, g) is orth(g_s, g), with less cancellation.
-            change = subtract(sharp, step.origin.gradient)
-            return sharp, unit(change), cache.store(step, step.origin, change, self.cache_decay)
-
-        def recall() -> tuple[Vector, Vector, Cache]:
-            across, heading = cache.reuse(
-                step.origin, self.beta, self._weight(step, cache, self.rho)
-            )
-            return add_scaled(step.origin.gradient, 1, across), heading, cache
-
-        return when(refresh, measure, recall)
-
-    def flatness(
-        self, step: Step, proxy: Anchor, cache: Cache, refresh: Flag
+    def term(
+        self,
+        step: Step,
+        cache: Cache,
+        gradient: Gradient,
+        probed: Callable[[], Vector],
+        refresh: Flag,
+        fired: Flag = True,
+        is_flatness: bool = False,
     ) -> tuple[Vector, Cache]:
-        """Returns g_f and the cache."""
+        """g_s − g or g_f, and the cache. `probed` gives the gradient uphill from `gradient`."""
+        length = norm(cached := jax.tree.leaves(cache.cached_component))
 
         def measure() -> tuple[Vector, Cache]:
-            probed = step.probe(proxy, self.boosted(step, self.rho_probe))
-            flat = subtract(probed, proxy.gradient)  # Eq. 15
-            return flat, cache.store(step, proxy, flat, self.cache_decay)
+            # orth(g_s − g, g) is orth(g_s, g), with less cancellation.
+            change = subtract(probed(), gradient.vector)
+            return change, cache.store(step, gradient, change, self.cache_decay, length)
 
         def recall() -> tuple[Vector, Cache]:
-            weight = self._weight(step, cache, self.rho_probe)
-            flat = cache.reuse(proxy, self.beta, weight)[0]
+            weight = fired * self._weight(step, cache, self.rho_probe if is_flatness else self.rho)
+            beta = cache.fit.fitted_beta if isinstance(self.beta, str) else self.beta
+            across = scale(weight * beta * gradient.norm, unit(cached, length))
             # Algorithm 1 adds g_0, which the exact g_f does not hold; "auto" leaves it out.
-            is_fitted = isinstance(self.beta, str)
-            return flat if is_fitted else add_scaled(flat, weight, proxy.gradient), cache
+            adds = is_flatness and not isinstance(self.beta, str)
+            return add_scaled(across, weight, gradient.vector) if adds else across, cache
 
         return when(refresh, measure, recall)

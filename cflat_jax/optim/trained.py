@@ -68,7 +68,8 @@ class TrainedLeaves:
         for (path, param), leaf in self._keep(list(pairs)):
             if leaf is None:
                 raise ValueError(
-                    f"{name} is None for {jax.tree_util.keystr(path)}, a trained leaf."
+                    f"{name} must have the tree structure of `params`, but has None for "
+                    f"{jax.tree_util.keystr(path)}, which is trained."
                 )
             if jnp.shape(leaf) != jnp.shape(param):
                 raise ValueError(

@@ -9,10 +9,10 @@ import optax
 
 from cflat_jax.optim import validation
 from cflat_jax.optim.branching import Flag, when
-from cflat_jax.optim.cache import Cache, Refresh
-from cflat_jax.optim.geometry import Vector, add_scaled, working_dtype
+from cflat_jax.optim.cache import Cache, Gradient, Refresh
+from cflat_jax.optim.geometry import add_scaled, working_dtype
+from cflat_jax.optim.probing import probe
 from cflat_jax.optim.step import (
-    Anchor,
     Outcome,
     ScalarOrSchedule,
     Step,
@@ -166,9 +166,9 @@ def cflat_turbo(
         # A fitted reuse has no g_0 in it, so only a refresh is worth that gradient.
         wants_proxy = flat_cache.is_due(step, interval, refresh) if isinstance(beta, str) else True
 
-        def flatness_trigger(proxy: Anchor) -> tuple[Flag, jax.Array, dict[str, Any]]:
+        def flatness_trigger(proxy_norm: jax.Array) -> tuple[Flag, jax.Array, dict[str, Any]]:
             """Whether flatness fires and refreshes; the state's small fields, now all known."""
-            fired, moments = gate.observe(step, state.flatness_moments, proxy.gradient_norm)
+            fired, moments = gate.observe(step, state.flatness_moments, proxy_norm)
             refreshed = fired & flat_cache.is_due(step, interval, refresh)
             record = TurboRecord(
                 sharpness_fired=jnp.asarray(sharp_fired),
@@ -177,35 +177,31 @@ def cflat_turbo(
                 flatness_refreshed=refreshed,
                 reuse_interval=interval,
                 gradient_norm=origin.gradient_norm,
-                proxy_gradient_norm=proxy.gradient_norm,
+                proxy_gradient_norm=proxy_norm,
             )
             fields = {"sharpness_moments": sharp_moments, "flatness_moments": moments}
             return fired, refreshed, fields | {"last_step": record}
 
-        def add_sharpness() -> tuple[Vector, Anchor, Cache]:
-            sharp, heading, cache = terms.sharpness(step, sharp_cache, sharp_refresh)
-            proxy = when(
-                wants_proxy, lambda: step.anchor(heading, terms.boosted(step, rho)), lambda: origin
-            )
-            return sharp, proxy, cache  # Eq. 11 and 13
+        def wanted(proxy_norm: jax.Array) -> list[Flag]:
+            # Without the sharpness term, the proxy point is θ itself and g_0 = g is free.
+            return [sharp_refresh, sharp_fired & wants_proxy, flatness_trigger(proxy_norm)[1]]
 
         def regularise() -> Outcome:
-            # Without the sharpness term, the proxy point is θ itself and g_0 = g is free.
-            sharp, proxy, new_sharp_cache = when(
-                sharp_fired, add_sharpness, lambda: (origin.gradient, origin, sharp_cache)
+            radii = [terms.boosted(step, radius) for radius in (rho, rho, terms.rho_probe)]
+            found = probe(step, wanted, radii, jax.tree.leaves(sharp_cache.cached_component))
+            flat_fired, flat_refresh, fields = flatness_trigger(found.proxy_norm)
+            plain = Gradient(origin.gradient, origin.gradient_norm)
+            sharp, new_sharp_cache = terms.term(
+                step, sharp_cache, plain, lambda: found.sharp, sharp_refresh, sharp_fired
             )
-            flat_fired, flat_refresh, fields = flatness_trigger(proxy)
-
-            def add_flatness() -> tuple[Vector, Cache]:
-                flat, cache = terms.flatness(step, proxy, flat_cache, flat_refresh)
-                return add_scaled(sharp, lam, flat), cache
-
-            direction, new_flat_cache = when(flat_fired, add_flatness, lambda: (sharp, flat_cache))
-            taken = sharp_refresh, sharp_fired & wants_proxy, flat_refresh
+            proxy = Gradient(found.proxy, found.proxy_norm)
+            flat, new_flat_cache = terms.term(
+                step, flat_cache, proxy, lambda: found.last, flat_refresh, flat_fired, True
+            )
             return step.finish(
-                direction,
-                sum(jnp.int32(flag) for flag in taken),
-                finite=jnp.isfinite(origin.gradient_norm) & jnp.isfinite(proxy.gradient_norm),
+                add_scaled(add_scaled(origin.gradient, 1, sharp), lam, flat),
+                sum(jnp.int32(flag) for flag in wanted(found.proxy_norm)),
+                finite=jnp.isfinite(origin.gradient_norm) & jnp.isfinite(found.proxy_norm),
                 sharpness_cache=new_sharp_cache,
                 flatness_cache=new_flat_cache,
                 **fields,
@@ -213,7 +209,7 @@ def cflat_turbo(
 
         # On most steps neither trigger fires. Deciding that first keeps them clear of all
         # arithmetic on the caches.
-        flat_fires_alone, _, idle_fields = flatness_trigger(origin)
+        flat_fires_alone, _, idle_fields = flatness_trigger(origin.gradient_norm)
         return when(
             sharp_fired | flat_fires_alone,
             regularise,

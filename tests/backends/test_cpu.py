@@ -74,7 +74,7 @@ def test_tuned_vit_has_flaxs_values_and_gradients():
 
 
 def test_packing_changes_no_update():
-    params = {"large": jnp.linspace(-1, 1, 2**16 + 1), "small": (jnp.ones((2, 3)), jnp.float32(2))}
+    params = {"large": jnp.linspace(-1, 1, 2**20 + 1), "small": (jnp.ones((2, 3)), jnp.float32(2))}
     grad_fn = jax.grad(lambda p: sum(jnp.sum(jnp.sin(3 * x)) for x in jax.tree.leaves(p)))
 
     def descend(tx):

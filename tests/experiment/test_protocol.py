@@ -3,17 +3,18 @@
 import json
 
 import numpy as np
+import optax
 import pytest
 
 from cflat_jax.cli import main
-from cflat_jax.experiment import Comparison, ExperimentError, reproduce, run
+from cflat_jax.experiment import Comparison, ExperimentError, compare, reproduce, run
 from cflat_jax.experiment.plan import Planner
 from cflat_jax.experiment.presets import Preset, entries, load_preset
 from cflat_jax.progress import Progress
 from cflat_jax.report.comparisons import comparison_tables
 from tests.experiment.test_grid import SMALL
 from tests.images import write_folder
-from tests.runs import curves
+from tests.runs import curves, losses
 
 
 def planned(**options):
@@ -221,3 +222,31 @@ def test_memory_table_gives_each_run_a_process(images):
 def test_wrong_table(table, options, message):
     with pytest.raises(ExperimentError, match=message):
         reproduce(table, **options)
+
+
+def test_accumulation_changes_nothing_but_rounding(tmp_path):
+    """The 40 images of a task leave a last batch of one, so three parts are all padding."""
+    options = SMALL | {"method": "finetune", "optimizer": "sam", "batch_size": 13, "rho": 0.5}
+    for name, more in {"whole": {}, "parts": {"accumulate": 4}, "shards": {"shards": 2}}.items():
+        run(out=tmp_path / name, **options, **more)
+    whole, parts, shards = (losses(tmp_path / name) for name in ("whole", "parts", "shards"))
+    assert parts == pytest.approx(whole, rel=1e-4) and shards != pytest.approx(whole, rel=1e-3)
+
+
+def test_adamw_decays_apart_from_the_gradient(tmp_path):
+    options = SMALL | {"method": "finetune", "optimizer": "vanilla", "lr": 0.01}
+    run(out=tmp_path / "ours", base_optimizer="adamw", weight_decay=0.5, **options)
+    run(
+        out=tmp_path / "own", base_optimizer=lambda lr: optax.adamw(lr, weight_decay=0.5), **options
+    )
+    assert losses(tmp_path / "ours") == pytest.approx(losses(tmp_path / "own"), rel=1e-4)
+
+
+def test_newer_optimizers_in_a_comparison():
+    names = "gsam,gam,msam,cflat-pp:level=0,sam:adaptive=true,steady"
+    runs = compare(method="finetune", optimizers=names, **SMALL | {"epochs": 9}).runs.values()
+    assert [r.grad_evals_per_step for (r,) in runs] == pytest.approx(
+        [2, 4, 1, 4, 2, 4 / 3], abs=0.2
+    )
+    with pytest.raises(ExperimentError, match="For gam: `beta` must be between 0 and 1"):
+        planned(optimizer="gam", beta="auto")

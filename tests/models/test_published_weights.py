@@ -43,7 +43,7 @@ def test_features_match_pytorch(reference, monkeypatch):
     features = features_of(*source.build(None, size), image)[0]
     np.testing.assert_allclose(features[::32], reference["every_32nd"], rtol=0, atol=1e-3)
     np.testing.assert_allclose(np.linalg.norm(features), reference["norm"], rtol=0, atol=1e-3)
-    assert source.pretrained.mean[0] == (0.5 if "google" in reference["name"] else 0.485)
+    assert source.pretrained.mean[0] == (0.5 if "vit" in reference["name"] else 0.485)
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert open_backbone(reference["name"]).pretrained.sha256 == source.pretrained.sha256

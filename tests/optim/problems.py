@@ -17,6 +17,10 @@ OPTIMIZERS = {
     "looksam": functools.partial(cflat_jax.looksam, k=3),
     "ae_sam": cflat_jax.ae_sam,
     "ss_sam": lambda **options: cflat_jax.ss_sam(key=jax.random.key(1), **options),
+    "gsam": cflat_jax.gsam,
+    "gam": cflat_jax.gam,
+    "cflat_pp": functools.partial(cflat_jax.cflat_pp, level=2.0),
+    "msam": cflat_jax.msam,
 }
 every_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
 

@@ -32,6 +32,8 @@ class Reference:
     cache_decay: float = 0.0
     rho_probe: object = None
     flatness: bool = True
+    adaptive: bool = False
+    compensate: bool = False
 
     task = None
     grad_evals = 0
@@ -83,23 +85,28 @@ class Reference:
         self.k_t = self.k + growth
         rho = self.now(self.rho)
         rho_probe = rho if self.rho_probe is None else self.now(self.rho_probe)
+        if self.compensate:
+            rho, rho_probe = rho * self.k_t**0.5, rho_probe * self.k_t**0.5
+
+        def towards(point, x):
+            return np.abs(point) * unit(np.abs(point) * x) if self.adaptive else unit(x)
 
         g = grad(theta)
         g_s, theta_p, g_0, g_f = g, theta, g, 0.0
         sharp = flat = "off"
         if self.fires("s", g @ g):
             if self.due("s"):
-                sharp, g_s = "refresh", grad(theta + rho * unit(g))
+                sharp, g_s = "refresh", grad(theta + rho * towards(theta, g))
                 self.store("s", orth(g_s, g), g)
-                theta_p = theta + rho * unit(g_s - g)
+                theta_p = theta + rho * towards(theta, g_s - g)
             else:
                 sharp, g_s = "reuse", g + self.recall("s", g)
-                theta_p = theta + rho * unit(self.v["s"])
+                theta_p = theta + rho * towards(theta, self.v["s"])
             if self.flatness and (self.beta != "auto" or self.due("f")):
                 g_0 = grad(theta_p)
         if self.flatness and self.fires("f", g_0 @ g_0):
             if self.due("f"):
-                flat, g_f = "refresh", grad(theta_p + rho_probe * unit(g_0)) - g_0
+                flat, g_f = "refresh", grad(theta_p + rho_probe * towards(theta_p, g_0)) - g_0
                 self.store("f", orth(g_f, g_0), g_0)
             else:
                 flat, g_f = "reuse", self.recall("f", g_0) + (0 if self.beta == "auto" else g_0)

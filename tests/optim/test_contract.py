@@ -1,4 +1,4 @@
-"""What all six optimizers promise alike."""
+"""What all the optimizers promise alike."""
 
 import functools
 import inspect
@@ -35,9 +35,14 @@ from tests.optim.problems import (
     {
         "cflat_turbo": "(rho=0.05, lam=0.2, beta=0.8, k=5, *, k_growth=10, num_tasks=None, "
         "trigger=1.0, trigger_decay=0.9, spread='std', refresh='age', cache_decay=0.0, "
+        "rho_probe=None, compensate=False, adaptive=False, mask=None)",
+        "cflat": "(rho=0.05, lam=0.2, *, rho_probe=None, adaptive=False, mask=None)",
+        "sam": "(rho=0.05, *, adaptive=False, mask=None)",
+        "gsam": "(rho=0.1, alpha=0.2, *, mask=None)",
+        "gam": "(rho=0.2, alpha=0.6, beta=0.5, gamma=0.03, *, rho_probe=0.02, mask=None)",
+        "cflat_pp": "(rho=0.2, lam=0.2, *, level=5.0, steepness=0.01, midpoint=80, rate=0.005, "
         "rho_probe=None, mask=None)",
-        "cflat": "(rho=0.05, lam=0.2, *, rho_probe=None, mask=None)",
-        "sam": "(rho=0.05, *, mask=None)",
+        "msam": "(rho=0.3, momentum=0.9, *, mask=None)",
         "looksam": "(rho=0.05, beta=0.7, k=5, *, mask=None)",
         "ae_sam": "(rho=0.05, trigger=0.0, *, trigger_decay=0.9, mask=None)",
         "ss_sam": "(rho=0.05, probability=0.5, *, key, mask=None)",
@@ -82,17 +87,20 @@ def test_learns_with_one_compilation_and_donated_buffers(make):
 @pytest.mark.parametrize("loop", ["eager", "jit", "scan"])
 def test_grad_evals_counts_the_gradients_that_ran(make, loop):
     tx, params, calls, data = with_sgd(make()), initial_params(), Calls(), batches(30)
+    is_msam = make is cflat_jax.msam
 
     def step(params, state, batch):
         grad_fn = calls.watch(jax.grad(lambda p: loss(p, batch)))
-        updates, state = tx.update(grad_fn(params), state, params, grad_fn=grad_fn)
+        # MSAM counts on the caller's gradient being dropped, which watching it would prevent.
+        grads = jax.grad(loss)(params, batch) if is_msam else grad_fn(params)
+        updates, state = tx.update(grads, state, params, grad_fn=grad_fn)
         return optax.apply_updates(params, updates), state
 
     if loop == "scan":
         result, _ = jax.lax.scan(lambda c, b: (step(*c, b), None), (params, tx.init(params)), data)
     else:
         result = drive(jax.jit(step) if loop == "jit" else step, params, tx.init(params), data)
-    assert 30 < grad_evals(result[1]) == len(calls.points)
+    assert grad_evals(result[1]) == len(calls.points) and (len(calls.points) > 30) != is_msam
     chex.assert_trees_all_close(result[0], train(tx, steps=30)[0], atol=1e-4)
 
 

@@ -109,7 +109,9 @@ def on_cpu():
 def test_compiled_layouts_are_fast_and_values_equal(model):
     params, loss = model()
     (updates, state), layouts = compile_update(params, loss)
-    with mock.patch("cflat_jax.optim.step.with_fast_convolutions", lambda function: function):
+    with mock.patch(
+        "cflat_jax.optim.transformation.with_fast_convolutions", lambda function: function
+    ):
         (expected, _), uncured_layouts = compile_update(params, loss)
     assert layouts and layouts <= FAST_LAYOUTS
     assert uncured_layouts - FAST_LAYOUTS, "XLA no longer needs the cure for this model."
@@ -172,7 +174,9 @@ def test_training_step_lowers_for_accelerators_untouched(platform):
         return re.findall(r"stablehlo\.\w+|dim_numbers = [^{]*|batch_group_count = \d+", module)
 
     module, for_cpu = export(platform), export("cpu")
-    with mock.patch("cflat_jax.optim.step.with_fast_convolutions", lambda function: function):
+    with mock.patch(
+        "cflat_jax.optim.transformation.with_fast_convolutions", lambda function: function
+    ):
         uncured = export(platform)
     assert sorted(operations(module)) == sorted(operations(uncured)) != sorted(operations(for_cpu))
     assert module.count("stablehlo.case") == 5

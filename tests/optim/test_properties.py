@@ -111,6 +111,32 @@ class Properties(chex.TestCase):
         np.testing.assert_allclose(updates, expected, atol=1e-12)
 
     @variants
+    @given(seeds, layouts(), radii)
+    def test_relatives_reduce_to_sam_and_cflat(self, seed, layout, rho):
+        problem, always = Problem(seed, layout), {"k": 1, "trigger": None, "compensate": True}
+        for general, special in [
+            (cflat_jax.gsam(rho, alpha=0), cflat_jax.sam(rho)),
+            (cflat_jax.gam(alpha=1, gamma=0, rho_probe=rho), cflat_jax.sam(rho)),
+            (cflat_jax.cflat_pp(rho, level=0), cflat_jax.cflat(rho)),
+            (
+                cflat_jax.cflat_turbo(rho, adaptive=True, **always),
+                cflat_jax.cflat(rho, adaptive=True),
+            ),
+        ]:
+            found, expected = (
+                self.updates_of(tx, problem, steps=1)[0] for tx in (general, special)
+            )
+            np.testing.assert_allclose(found, expected, atol=1e-12)
+
+    @variants
+    @given(seeds, layouts(), radii)
+    def test_msam_looks_ahead_by_its_radius(self, seed, layout, rho):
+        problem = Problem(seed, layout)
+        (first, second), _ = self.updates_of(cflat_jax.msam(rho), problem, steps=2)
+        ahead = problem.gradient(problem.theta - rho * unit(first))
+        np.testing.assert_allclose(second, problem.weights[1] * ahead, atol=1e-12)
+
+    @variants
     @given(seeds, layouts())
     def test_leaves_do_not_matter(self, seed, layout):
         tx = cflat_jax.cflat_turbo(k=2, trigger=0.3)

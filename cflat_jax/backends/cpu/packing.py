@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-_SMALL = 2**16
+_SMALL = 2**20
 
 
 class _Packed(NamedTuple):
