@@ -7,10 +7,12 @@ Each is a method, with any options after a colon. Test images play no part.
 
 import argparse
 import time
+from typing import Any
 
 from benchmarks.markdown import row
 from cflat_jax.backends.cpu import keep_scratch_memory
 from cflat_jax.experiment import ExperimentError, run
+from cflat_jax.experiment.grid import variants
 
 # Images are small, so that a CPU can train all three.
 BACKBONES = {
@@ -30,9 +32,9 @@ def main() -> None:
     args = parser.parse_args()
     keep_scratch_memory()
     for setting in args.settings:
-        (method, _, listed), began = setting.partition(":"), time.monotonic()
-        options = PROTOCOL | BACKBONES[args.backbone] | {"data": args.data, "method": method}
-        options |= dict(pair.split("=") for pair in listed.split(",") if pair)
+        ((method, own),), began = variants(setting), time.monotonic()
+        options: Any = PROTOCOL | BACKBONES[args.backbone] | {"data": args.data, "method": method}
+        options |= own
         try:
             results = run(preset=None, out=None, progress=False, **options)
             cells = [f"{results.avg:.1f}", f"{results.last:.1f}"]

@@ -109,7 +109,9 @@ def main() -> int:
     parser.add_argument("--uncured", action="store_true", help="leave the layouts to XLA")
     args = parser.parse_args()
 
-    uncured = mock.patch("cflat_jax.optim.step.with_fast_convolutions", lambda function: function)
+    uncured = mock.patch(
+        "cflat_jax.optim.transformation.with_fast_convolutions", lambda function: function
+    )
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, batch {args.batch_size}")
     print(f"{'model':<12}{'plain ms':>10}{'full ms':>10}{'ratio':>8}")
     worst = 0.0

@@ -70,6 +70,7 @@ def train_step(
         return output[0] if has_aux else output, output
 
     _, output, grads, keywords = gradients(evaluate, state.params, batch, accumulate, shards)
+    params: Any
     params, scales, of_all = state.params, {}, keywords["grad_fn"]
     if has_scales:
         scales = {OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}

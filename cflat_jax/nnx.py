@@ -28,7 +28,7 @@ def train_step(
     """Does what `nnx.value_and_grad` and `optimizer.update` do, passing `grad_fn` on.
 
     The model and the optimizer change in place. BatchNorm statistics and random streams advance
-    once for each part of the batch, and all its passes share one dropout mask. Call this inside `nnx.jit`.
+    once, and all passes of the step share their dropout masks. Call this inside `nnx.jit`.
 
     Args:
         model: The model. The variables that `optimizer.wrt` selects are trained.

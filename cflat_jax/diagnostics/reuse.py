@@ -79,7 +79,7 @@ class ReuseSummary:
                     f"{beta:g} of the gradient's length along the cached {name} direction. The "
                     f"true component has {term.relative_size:.2f} of that length, and a cosine of "
                     f"{term.cosine:.2f} with the cache. Set beta to auto, which scales reuse by "
-                    "how well the cache predicts."
+                    "how well the cache predicts, as --optimizer steady does."
                 )
         return None
 

@@ -113,7 +113,7 @@ class TrainedLeaves:
 
 
 def _narrowed(x: jax.Array, dtype: Any) -> jax.Array:
-    """What is finite stays so: a corrected gradient may exceed float16 where the gradient did not."""
+    """What is finite stays so: a correction may take a gradient beyond float16."""
     if dtype == jnp.float16:
         most = float(jnp.finfo(dtype).max)
         x = jnp.where(jnp.isfinite(x), jnp.clip(x, -most, most), x)

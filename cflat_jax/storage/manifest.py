@@ -95,9 +95,8 @@ class Manifest(Description):
         if self.tasks != in_a_row or edges != sorted(edges) or edges[-1] != len(self.label_names):
             raise ValueError("its tasks do not share out its label_names")
         if self.format_version == 1:  # It tested at its training batch size.
-            self.config.update(
-                _AS_IN_FORMAT_1 | {"eval_batch_size": self.config["batch_size"]} | self.config
-            )
+            implied = {"eval_batch_size": self.config["batch_size"], "compensate": False}
+            self.config.update(_AS_IN_FORMAT_1 | implied | self.config)
         return self
 
     def defaults(self) -> dict[str, Any]:

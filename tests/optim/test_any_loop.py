@@ -136,6 +136,15 @@ def test_equal_shards_decide_as_one_batch(name):
     np.testing.assert_allclose(trained(2), trained(1), rtol=1e-3, atol=1e-5)
 
 
+def test_shards_on_their_own_devices():
+    mesh = jax.sharding.Mesh(jax.devices(), "data")
+    whole, split = (jax.NamedSharding(mesh, jax.P(*axes)) for axes in ((), ("data",)))
+    state = TrainState.create(apply_fn=None, params=initial_params(), tx=with_sgd(cflat_jax.sam()))
+    step = jax.jit(lambda s, b: cflat_jax.linen.train_step(s, loss, b, shards=mesh.size)[0])
+    spread = step(jax.device_put(state, whole), jax.device_put((X, Y), split))
+    np.testing.assert_allclose(flat(spread), flat(step(state, (X, Y))), atol=1e-6)
+
+
 def test_fp8_scales_are_taken_over_as_flax_does():
     model = nn.Dense(4, dot_general_cls=nn.Fp8DirectDotGeneralOp)
     variables = model.init(jax.random.key(0), X)

@@ -1,0 +1,17 @@
+"""Takes a step with every optimizer, where only JAX and Optax are installed. .ci/run calls it."""
+
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+
+import cflat_jax
+from cflat_jax import diagnostics
+
+assert not importlib.util.find_spec("flax") and not importlib.util.find_spec("pydantic")
+params, grad_fn = jnp.ones(2), jax.grad(lambda w: jnp.sum(w**4))
+for name in filter(str.islower, cflat_jax.__all__):
+    tx = getattr(cflat_jax, name)(**{"key": jax.random.key(0)} if name == "ss_sam" else {})
+    step = jax.jit(lambda p, tx=tx: tx.update(grad_fn(p), tx.init(p), p, grad_fn=grad_fn)[0])
+    assert (step(params) >= 4).all(), name
+assert diagnostics.check_precision(lambda w: jnp.sum(w**4), params).is_sound
