@@ -91,6 +91,7 @@ class Engine:
             for name, plan in plans.items()
         }
         parcel, futures = _Parcel(self.planner, orders, Path.cwd(), uuid.uuid4()), {}
+        self.progress.note(f"handing {len(plans)} run(s) to the workers")
         with reusing_compiled_programs():  # Threads would each change JAX's settings otherwise.
             try:
                 for name in plans:

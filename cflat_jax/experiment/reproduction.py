@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
+import jax
 import pydantic
 
 from cflat_jax.backends.devices import is_first_host
@@ -85,7 +86,8 @@ def reproduce(
     """
     paper, own = _paper_table(table), check_group(ReproductionOptions, options)
     where, is_memory = check_group(WorkerOptions, options), paper.measures == "memory"
-    if is_memory and not (executor or where.scheduler):  # A peak is that of a whole process.
+    # A peak is that of a whole process. But a TPU serves only this one.
+    if is_memory and not (executor or where.scheduler) and jax.default_backend() != "tpu":
         where = where.model_copy(update={"workers": where.workers or 1})
     where.prepare(executor)
     display, output = Progress(progress and is_first_host()), _output(out, options)

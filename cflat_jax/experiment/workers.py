@@ -18,6 +18,8 @@ from cflat_jax.errors import ExperimentError, reason_for
 from cflat_jax.options import Count, Options
 
 _CONNECTION_SECONDS = 10
+# Loky would take a worker's images and programs for a leak, and restart it after every run.
+_KEEP_RUNNING = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
 
 
 class WorkerOptions(Options):
@@ -118,7 +120,7 @@ class Workers(concurrent.futures.ThreadPoolExecutor):
                     1,
                     initializer=_settle_in,
                     initargs=(os.getpid(), slot, self._count),
-                    env=gpu_environment(self._gpus, slot, self._count),
+                    env=_KEEP_RUNNING | gpu_environment(self._gpus, slot, self._count),
                 )
             self._busy[slot] = self._pools[slot].submit(os.getpid).result()
             if self._is_stopping:

@@ -69,8 +69,12 @@ class Cache(NamedTuple):
         change: Vector,
         decay: ArrayLike,
         old_length: jax.Array,
+        most: float,
     ) -> Self:
-        """v ← decay·v + (1 − decay)·orth(change, gradient) (Eq. 16)."""
+        """v ← decay·v + (1 − decay)·orth(change, gradient) (Eq. 16).
+
+        `most` bounds the β that this refresh enters into the fit.
+        """
         old, structure = jax.tree.flatten(self.cached_component)
         weight = step.value_of(decay)  # type: ignore[arg-type]
         part, length = _orthogonal_part(change, gradient, step.epsilon)
@@ -80,10 +84,12 @@ class Cache(NamedTuple):
         return self._replace(
             cached_component=jax.tree.unflatten(structure, new),
             filled_at=step.index,
-            fit=self._refitted(inner(part, unit(old, old_length)), length, gradient.norm),
+            fit=self._refitted(inner(part, unit(old, old_length)), length, gradient.norm, most),
         )
 
-    def _refitted(self, along: jax.Array, length: jax.Array, gradient_norm: jax.Array) -> Fit:
+    def _refitted(
+        self, along: jax.Array, length: jax.Array, gradient_norm: jax.Array, most: float
+    ) -> Fit:
         """`along` is the new component's extent in the old one's direction."""
         was_filled, dtype = self.filled_at != _NEVER, self.fit.cosine.dtype
         along = jnp.where(was_filled, along, 0)
@@ -92,7 +98,8 @@ class Cache(NamedTuple):
             return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), 0).astype(dtype)
 
         beta = _FIT_DECAY * jnp.where(was_filled, self.fit.fitted_beta, 0)
-        beta = jnp.maximum(beta + (1 - _FIT_DECAY) * ratio(along, gradient_norm), 0)
+        best = jnp.clip(ratio(along, gradient_norm), -most, most)
+        beta = jnp.maximum(beta + (1 - _FIT_DECAY) * best, 0)
         return Fit(was_filled, ratio(along, length), ratio(length, gradient_norm), beta)
 
 

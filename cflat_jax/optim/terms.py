@@ -1,6 +1,7 @@
 """The sharpness and flatness terms, measured when a cache is due and recalled from it otherwise."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
@@ -23,6 +24,9 @@ class CachedTerms:
     cache_decay: float = 0.0
     boost: Any = 1
     """Multiplies the radii of a refresh."""
+    most_beta: float = math.inf
+    """Near a loss of 0, a boosted term can be hundreds of times its gradient. Fitted to that, the
+    reuse on the next ordinary batch would throw the weights away."""
 
     def __post_init__(self) -> None:
         validation.radius(rho=self.rho, rho_probe=self.rho_probe)
@@ -53,7 +57,9 @@ class CachedTerms:
         def measure() -> tuple[Vector, Cache]:
             # orth(g_s − g, g) is orth(g_s, g), with less cancellation.
             change = subtract(probed(), gradient.vector)
-            return change, cache.store(step, gradient, change, self.cache_decay, length)
+            return change, cache.store(
+                step, gradient, change, self.cache_decay, length, self.most_beta
+            )
 
         def recall() -> tuple[Vector, Cache]:
             weight = fired * self._weight(step, cache, self.rho_probe if is_flatness else self.rho)

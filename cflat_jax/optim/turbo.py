@@ -153,9 +153,9 @@ def cflat_turbo(
         origin = step.origin
         growth = 0 if num_tasks is None else k_growth * step.task // num_tasks
         interval = jnp.asarray(k + growth).astype(jnp.int32)
-        # Successive steps' terms are nearly orthogonal, so k of them add up to √k times one.
-        boost = jnp.sqrt(step.value_of(interval)) if compensate else 1
-        terms = dataclasses.replace(plain_terms, boost=boost)
+        terms = plain_terms
+        if compensate:  # Steps' terms are nearly orthogonal, so k of them add up to √k times one.
+            terms = dataclasses.replace(terms, boost=jnp.sqrt(step.value_of(interval)), most_beta=1)
         sharp_cache = state.sharpness_cache.current(step)
         flat_cache = state.flatness_cache.current(step)
 

@@ -86,10 +86,10 @@ class Problem:
         if (count := self.accumulate * self.shards) == 1:
             loss = self.loss_on(turn, stats)
             return gradients(lambda point, *_: loss(point), params, None)
-        size = len(turn.batch.valid)
-        rows = np.arange(-(-size // count) * count)
-        batch = jax.tree.map(lambda field: field[rows % size], turn.batch)
-        batch = batch._replace(valid=batch.valid & (rows < size))
+        if (size := len((batch := turn.batch).valid)) % count:
+            rows = np.arange(-(-size // count) * count)
+            batch = jax.tree.map(lambda field: field[rows % size], batch)
+            batch = batch._replace(valid=batch.valid & (rows < size))
 
         def of_part(point: Any, part: Batch, number: Any) -> tuple[jax.Array, Any]:
             # A part that is all padding weighs nothing, but still has to be finite.

@@ -13,6 +13,7 @@ from cflat_jax.experiment.presets import Preset, entries, load_preset
 from cflat_jax.progress import Progress
 from cflat_jax.report.comparisons import comparison_tables
 from tests.experiment.test_grid import SMALL
+from tests.experiment.test_study import Small
 from tests.images import write_folder
 from tests.runs import curves, losses
 
@@ -200,12 +201,14 @@ def test_small_table_is_no_reproduction(images, tmp_path, capsys, monkeypatch):
     assert float(row[3]) == pytest.approx(results.avg - 89.16, abs=0.0051)
 
 
-def test_memory_table_gives_each_run_a_process(images):
-    options = TOY | {"backbone": "resnet8", "methods": "icarl", "optimizers": "cflat"}
+def test_memory_table_gives_each_run_a_process(images, monkeypatch):
+    monkeypatch.setitem(entries("tables.toml")["table7"], "presets", ["cifar100-icarl-resnet18"])
+    options = TOY | {"backbone": Small(), "optimizers": "cflat"}
     held = np.ones(2**30, np.uint8)
     found = reproduce("table7", data=images, **options | {"max_classes": 3})
-    row = comparison_tables(found)[0].rows[0]
-    assert row[1:3] == ["0.07", "11.17"] and 0 < float(row[5]) < held.nbytes / 2**30
+    (row,), ((results,),) = comparison_tables(found)[0].rows, found.runs.values()
+    assert results.trained_parameters == 8 * 193 + 3 * 9
+    assert row[1:3] == ["0.00", "11.17"] and 0 < float(row[5]) < held.nbytes / 2**30
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,9 @@ class Reference:
 
     def store(self, term, new, gradient):
         along = new @ unit(self.v[term]) if term in self.filled else 0
-        self.b[term] = max(0, 0.8 * self.b[term] + 0.2 * along / np.linalg.norm(gradient))
+        best = along / np.linalg.norm(gradient)
+        best = min(1, max(-1, best)) if self.compensate else best
+        self.b[term] = max(0, 0.8 * self.b[term] + 0.2 * best)
         self.fits[term] = (
             along / np.linalg.norm(new),
             np.linalg.norm(new) / np.linalg.norm(gradient),

@@ -104,6 +104,18 @@ def test_first_step_on_a_quadratic(tx, expected):
     np.testing.assert_allclose(found, expected, atol=5e-7)
 
 
+def test_a_tiny_gradient_does_not_inflate_the_compensated_beta():
+    """At θ ≈ 0 on a quadratic, the term is 10⁴ times the gradient, and the same at each refresh."""
+    tx, params = (
+        cflat_jax.cflat_turbo(beta="auto", trigger=None, k=1, compensate=True),
+        jnp.full(2, 1e-7),
+    )
+    state = tx.init(params)
+    for _ in range(3):
+        _, state = update(tx, lambda w: w[0] ** 2 + 3 * w[1] ** 2, params, state)
+    assert state.sharpness_cache.fit.fitted_beta == pytest.approx(0.8 * 0.2 + 0.2)
+
+
 def test_msam_costs_one_gradient_under_jit():
     params, x = [jnp.eye(64)] * 6, jnp.ones((256, 64))
 
