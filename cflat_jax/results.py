@@ -1,16 +1,14 @@
-"""What a run and a comparison measured, and their JSON files."""
+"""What a run and a comparison measured."""
 
-import json
 import math
-import os
 from collections.abc import Callable
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal
 
 import pydantic
 
 from cflat_jax.diagnostics.reuse import ReuseSummary
 from cflat_jax.errors import ExperimentError
+from cflat_jax.records import Record, Saved
 
 Percent = Annotated[float, pydantic.BeforeValidator(lambda v: math.nan if v is None else v)]
 """NaN, and null in a file, for what could not be measured."""
@@ -23,49 +21,6 @@ def checked_by(by: str) -> str:
     if by not in ("classifier", "nearest-mean"):
         raise ExperimentError(f"--by cannot be {by!r}: it should be classifier or nearest-mean.")
     return by
-
-
-class NewerFormat(ExperimentError):
-    """The file is sound, and must not be taken for a damaged one."""
-
-
-class Record(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True)
-
-
-class Saved(Record):
-    file_name: ClassVar[str]
-    format_version: int = 1
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Reads the file, or the folder that holds it."""
-        file = Path(path) / cls.file_name if Path(path).is_dir() else Path(path)
-        try:
-            return cls.parse(file.read_bytes(), file)
-        except OSError as error:
-            raise ExperimentError(f"Cannot read {file} as a {cls.file_name}: {error}.") from None
-
-    @classmethod
-    def parse(cls, text: bytes, file: Path) -> Self:
-        newest = cls.model_fields["format_version"].default
-        try:
-            content = json.loads(text)
-            version = content["format_version"]
-            if version <= newest:
-                return cls.model_validate(content)
-        except pydantic.ValidationError as error:
-            problem = error.errors()[0]
-            reason = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
-        except (ValueError, RecursionError) as error:
-            reason = str(error)
-        except (KeyError, TypeError):
-            reason = "it has no format_version"
-        else:
-            raise NewerFormat(
-                f"{file} has format {version}, newer than {newest}: upgrade cflat_jax."
-            )
-        raise ExperimentError(f"Cannot read {file} as a {cls.file_name}: {reason}.")
 
 
 class Stage(Record):

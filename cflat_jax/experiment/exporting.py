@@ -10,7 +10,7 @@ from cflat_jax.data.pixels import Depth, Range
 from cflat_jax.errors import ExperimentError, reason_for
 from cflat_jax.experiment.model import By, Model
 from cflat_jax.paths import user_path
-from cflat_jax.results import Saved
+from cflat_jax.records import Saved
 from cflat_jax.storage import folder
 
 PROGRAM_NAME = "model.jaxexport"

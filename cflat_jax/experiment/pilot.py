@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from cflat_jax.errors import ExperimentError
+from cflat_jax.experiment.config import convert
 from cflat_jax.methods import METHODS
+from cflat_jax.training.recipe import Milestones
 
 _SCHEDULED = ("finetune", "replay", "icarl", "memo")
 """In these, keys that begin with init_ are about the first task. In the others, about all."""
@@ -98,7 +100,7 @@ def _data(rest: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     first, *further = seeds if isinstance(seeds, list) and seeds else [seeds]
     if further:  # A run has one. --orders and --seeds make more.
         rest["seed"] = further
-    order = {"order_seed": first} if rest.pop("shuffle", True) else {"class_order": "sorted"}
+    order = {"order_seed": first} if _switch(rest, "shuffle", True) else {"class_order": "sorted"}
     return found | order | {"seed": first}
 
 
@@ -114,7 +116,9 @@ def _backbone(rest: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any
 
 def _memory(rest: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     total, each = rest.pop("memory_size", 0), rest.pop("memory_per_class", 0)
-    found = {"memory_per_class": each} if rest.pop("fixed_memory", False) else {"memory": total}
+    found = (
+        {"memory_per_class": each} if _switch(rest, "fixed_memory", False) else {"memory": total}
+    )
     return found if "memory" in METHODS[options["method"]].options_type.model_fields else {}
 
 
@@ -141,21 +145,25 @@ def _schedule(rest: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any
     return reached
 
 
-def _before(milestones: Any, epochs: Any) -> Any:
-    try:
-        return [epoch for epoch in milestones or () if epoch < epochs]
-    except TypeError:  # The check of the options names it.
-        return milestones
+def _before(milestones: Any, epochs: Any) -> list[int]:
+    count = convert("epochs", epochs, int)
+    return [epoch for epoch in convert("milestones", milestones or (), Milestones) if epoch < count]
+
+
+def _switch(rest: dict[str, Any], key: str, default: bool) -> bool:
+    return convert(key, rest.pop(key, default), bool)
 
 
 def _of_the_method(rest: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     match options["method"]:
         case "l2p" | "dualprompt" as method:
-            found = {"prompt_choice": "batch" if rest.pop("batchwise_prompt", True) else "image"}
+            found = {
+                "prompt_choice": "batch" if _switch(rest, "batchwise_prompt", True) else "image"
+            }
             return found | ({"top_k": rest.pop("top_k", 5)} if method == "l2p" else {})
         case "ease":
             weight = rest.pop("beta", 0)
-            return {"untouched_subspace": weight if rest.pop("use_init_ptm", False) else 0}
+            return {"untouched_subspace": weight if _switch(rest, "use_init_ptm", False) else 0}
         case "memo":
             return {"random_branch": "/" in options["backbone"]}
         case "duct":

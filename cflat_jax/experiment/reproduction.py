@@ -23,8 +23,9 @@ from cflat_jax.experiment.workers import WorkerOptions
 from cflat_jax.options import CommaSeparated, Count, Options, flag
 from cflat_jax.paths import user_path
 from cflat_jax.progress import Progress
+from cflat_jax.records import Record
 from cflat_jax.report.page import report
-from cflat_jax.results import Arm, Comparison, Record, Reproduction
+from cflat_jax.results import Arm, Comparison, Reproduction
 from cflat_jax.storage.folder import OutputOptions
 from cflat_jax.storage.manifest import Request
 

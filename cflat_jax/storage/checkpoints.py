@@ -18,7 +18,8 @@ import numpy as np
 
 from cflat_jax.errors import ExperimentError, reason_for
 from cflat_jax.progress import Progress
-from cflat_jax.results import NewerFormat, Record, Saved, Stage
+from cflat_jax.records import NewerFormat, Record, Saved
+from cflat_jax.results import Stage
 from cflat_jax.storage import arrays as stored
 from cflat_jax.storage import folder, migrations
 from cflat_jax.training.journal import Cost, Phase

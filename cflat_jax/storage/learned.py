@@ -13,7 +13,7 @@ from cflat_jax.data.dataset import Split
 from cflat_jax.data.image_files import decode
 from cflat_jax.data.reading import each_image
 from cflat_jax.errors import ExperimentError, reason_for
-from cflat_jax.results import Saved
+from cflat_jax.records import Saved
 from cflat_jax.storage import folder
 
 _KEPT_SIDES = 2

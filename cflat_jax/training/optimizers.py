@@ -4,10 +4,9 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 import jax
-import jax.numpy as jnp
 import optax
 import pydantic
 
@@ -18,6 +17,7 @@ from cflat_jax.errors import ExperimentError
 from cflat_jax.optim.cache import Refresh
 from cflat_jax.optim.trigger import Spread
 from cflat_jax.options import Count, Decay, Fraction, NonNegative, Options, describe, or_object
+from cflat_jax.training.counting import counting, gradients_between
 
 OptimizerName = Literal[
     "vanilla",
@@ -183,43 +183,10 @@ class OptimizerSettings:
     def build(self, backend: Backend) -> optax.GradientTransformation:
         link = _factory(self.name)(**dict(self.choices), **self.numbers)
         if not isinstance(self.name, str):
-            return _counting(link)
+            return counting(link)
         return link if self.name == "vanilla" else backend.tuned(link)
 
     def report(self, before: Any, after: Any) -> dict[str, Any]:
         """Scalars about the step between two states of a chain that begins with this optimizer."""
-        # Each counter includes the caller's gradient. The base optimizer may have one too.
-        further = (b - a - 1 for a, b in zip(_counters(before), _counters(after), strict=True))
         record = step_record(after[0]) if isinstance(after[0], cflat_jax.TurboState) else {}
-        return {"grad_evals": 1 + sum(further)} | record
-
-
-def _counters(state: Any) -> list[jax.Array]:
-    return [count for _, count in optax.tree.get_all_with_path(state, "grad_evals")]
-
-
-class _Counted(NamedTuple):
-    grad_evals: jax.Array
-    inner: Any
-
-
-def _counting(link: Any) -> optax.GradientTransformationExtraArgs:
-    """Unless `link` counts for itself, each call of `grad_fn` in its code counts as taken."""
-    if not isinstance(link, optax.GradientTransformation):
-        raise ExperimentError(f"An optimizer must be an Optax transformation, not {link!r:.80}.")
-    link = optax.with_extra_args_support(link)
-
-    def update(updates: Any, state: _Counted, params: Any = None, **extra: Any) -> Any:
-        points: list[None] = []
-
-        def grad_fn(point: Any) -> Any:
-            points.append(None)
-            return extra["grad_fn"](point)
-
-        updates, inner = link.update(updates, state.inner, params, **extra | {"grad_fn": grad_fn})
-        taken = 1 if _counters(inner) else 1 + len(points)
-        return updates, _Counted(state.grad_evals + taken, inner)
-
-    return optax.GradientTransformationExtraArgs(
-        lambda params: _Counted(jnp.zeros((), jnp.int32), link.init(params)), update
-    )
+        return {"grad_evals": gradients_between(before, after)} | record

@@ -129,6 +129,11 @@ def test_pilot_configuration(tmp_path):
     assert set(preset.unhonoured) == unhonoured
 
 
+def test_pilot_values_may_be_quoted(tmp_path):
+    quoted = {"epochs": "12", "milestones": ["4", "8", "100"], "fixed_memory": "false"}
+    assert load_preset(pilot(tmp_path, PILOT | quoted)) == load_preset(pilot(tmp_path, PILOT))
+
+
 def test_pilot_names_mean_what_they_mean_there(tmp_path, capsys):
     ease = {"model_name": "ease", "backbone_type": "vit_base_patch16_224_ease", "shuffle": False}
     ease |= {"optimizer": "adam", "beta": 0.5, "use_init_ptm": True, "use_diagonal": True}

@@ -1,0 +1,53 @@
+"""Frozen records, and their versioned JSON files."""
+
+import json
+import os
+from pathlib import Path
+from typing import ClassVar, Self
+
+import pydantic
+
+from cflat_jax.errors import ExperimentError
+
+
+class NewerFormat(ExperimentError):
+    """The file is sound, and must not be taken for a damaged one."""
+
+
+class Record(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True)
+
+
+class Saved(Record):
+    file_name: ClassVar[str]
+    format_version: int = 1
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads the file, or the folder that holds it."""
+        file = Path(path) / cls.file_name if Path(path).is_dir() else Path(path)
+        try:
+            return cls.parse(file.read_bytes(), file)
+        except OSError as error:
+            raise ExperimentError(f"Cannot read {file} as a {cls.file_name}: {error}.") from None
+
+    @classmethod
+    def parse(cls, text: bytes, file: Path) -> Self:
+        newest = cls.model_fields["format_version"].default
+        try:
+            content = json.loads(text)
+            version = content["format_version"]
+            if version <= newest:
+                return cls.model_validate(content)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            reason = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+        except (ValueError, RecursionError) as error:
+            reason = str(error)
+        except (KeyError, TypeError):
+            reason = "it has no format_version"
+        else:
+            raise NewerFormat(
+                f"{file} has format {version}, newer than {newest}: upgrade cflat_jax."
+            )
+        raise ExperimentError(f"Cannot read {file} as a {cls.file_name}: {reason}.")
