@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.study.scores import Arms, Score
-from benchmarks.study.settings import ARMS, CFLAT, SETTINGS, STEADY, VANILLA
+from benchmarks.study.settings import ARMS, CFLAT, STEADY, TURBO, VANILLA
 from cflat_jax.report.cells import Number, Table
 from cflat_jax.report.differences import Estimate
 from cflat_jax.report.plots import new_figure
@@ -38,7 +38,7 @@ def _costs(found: Mapping[str, Arms], name: str) -> str:
 
 
 def _compared(found: Mapping[str, Arms]) -> dict[str, Arms]:
-    return {name: arms for name, arms in found.items() if STEADY in arms}
+    return {name: arms for name, arms in found.items() if TURBO in arms}
 
 
 def _optimizers(found: Mapping[str, Arms]) -> Table:
@@ -65,7 +65,7 @@ def _cflat_alone(found: Mapping[str, Arms]) -> Table:
     rows = [
         [name, _cell(arms, VANILLA), _cell(arms, CFLAT)]
         for name, arms in found.items()
-        if CFLAT in arms and STEADY not in arms
+        if CFLAT in arms and TURBO not in arms
     ]
     return Table("cflat", "C-Flat in further settings", ["Setting", VANILLA, CFLAT], rows)
 
@@ -78,7 +78,7 @@ def _chosen(found: Mapping[str, Arms]) -> Table:
     columns |= {"Fewer epochs": ("SGD, fewer epochs", "epochs")}
     columns |= {"Matched rate": ("SGD, Turbo's step length", "lr")}
     rows = [
-        [name, str(SETTINGS[name].seeds), *(value(arms, *column) for column in columns.values())]
+        [name, str(len(arms[VANILLA])), *(value(arms, *column) for column in columns.values())]
         for name, arms in found.items()
     ]
     return Table("chosen", "What was chosen", ["Setting", "Seeds", *columns], rows)
