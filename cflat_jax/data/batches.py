@@ -19,6 +19,25 @@ class Batch(NamedTuple):
     """bool (B,). False for padding, which repeats the batch's examples."""
 
 
+class ExtendedBatch(NamedTuple):
+    """A `Batch` with its step's `Extras`. Every array has a row for each of its images."""
+
+    images: Any
+    labels: Any
+    valid: Any
+    others: tuple[Batch, ...]
+    notes: Any
+
+
+class Extras(NamedTuple):
+    """What the steps of a phase get besides their batches. Every array begins (steps, B)."""
+
+    indices: tuple[np.ndarray, ...]
+    """Of further batches, which are augmented afresh. -1 is padding, after the real images."""
+    notes: Any
+    """A tree of arrays, passed on as they are."""
+
+
 class Picks(NamedTuple):
     """Some rows of a batch, before any image is read."""
 
@@ -37,6 +56,7 @@ class Epochs:
     count: int = 1
     seed: tuple[int, ...] | None = None
     """None keeps the order, and takes test views."""
+    extras: Extras = Extras((), None)  # noqa: RUF009  It is immutable.
 
     @property
     def steps_per_epoch(self) -> int:
@@ -46,14 +66,20 @@ class Epochs:
     def steps(self) -> int:
         return self.count * self.steps_per_epoch
 
-    def picks(self, step: int, rows: np.ndarray) -> Picks:
+    def members(self, step: int) -> np.ndarray:
         epoch, position = divmod(step, self.steps_per_epoch)
-        members = self._order(epoch)[position * self.batch_size :][: self.batch_size]
-        sources, draws = rows % len(members), None
+        return self._order(epoch)[position * self.batch_size :][: self.batch_size]
+
+    def picks(self, step: int, rows: np.ndarray, part: int = 0) -> Picks:
+        """Part 0 is the step's own batch, and the others are its extras."""
+        members = self.extras.indices[part - 1][step] if part else self.members(step)
+        count = int((members >= 0).sum())
+        sources, draws = rows % max(count, 1), None
         if self.seed is not None:
+            epoch, position = divmod(step, self.steps_per_epoch)
             rng = np.random.default_rng([1 + position, *self.seed, epoch])
-            draws = rng.random((self.batch_size, DRAWS))[sources]
-        return Picks(members[sources], rows < len(members), draws)
+            draws = rng.random((part + 1, self.batch_size, DRAWS))[part, sources]
+        return Picks(np.maximum(members[sources], 0), rows < count, draws)
 
     @functools.cached_property
     def _order(self) -> Callable[[int], np.ndarray]:

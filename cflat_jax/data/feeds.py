@@ -17,7 +17,7 @@ import numpy as np
 
 from cflat_jax.backends.devices import Devices
 from cflat_jax.data import views
-from cflat_jax.data.batches import Batch, Epochs, Picks
+from cflat_jax.data.batches import Batch, Epochs, ExtendedBatch, Picks
 from cflat_jax.data.dataset import Split
 from cflat_jax.data.pipeline import Jitter, Kernel, Pipeline, Window
 from cflat_jax.data.reading import ahead, each_image
@@ -58,20 +58,26 @@ class Feed(abc.ABC):
         batch_bytes = -(-batch_size // self.devices.count) * self.pipeline.image_size**2 * 3
         return max(1, min(_BLOCK_STEPS, _BLOCK_BYTES // batch_bytes))
 
-    def blocks(self, epochs: Epochs, skip: int = 0) -> Generator[Batch]:
+    def blocks(self, epochs: Epochs, skip: int = 0) -> Generator[Batch | ExtendedBatch]:
         """All steps but the first `skip`. The last block is filled up with zeros."""
-        length = self.block_length(epochs.batch_size)
+        parts, viewer = range(1 + len(epochs.extras.indices)), self._viewer(epochs)
+        length = self.block_length(epochs.batch_size * len(parts))
         rows = self.devices.own_rows(epochs.batch_size)
 
-        def load(first: int) -> _Rows:
+        def load(first: int) -> tuple[list[_Rows], Any]:
             steps = range(first, min(first + length, epochs.steps))
-            block = self._load([epochs.picks(step, rows) for step in steps])
-            return jax.tree.map(functools.partial(_filled_up, length), block)
+            loaded = [self._load([epochs.picks(s, rows, part) for s in steps]) for part in parts]
+            own = np.ix_(steps, rows % epochs.batch_size)
+            notes = jax.tree.map(lambda note: note[own], epochs.extras.notes)
+            return jax.tree.map(functools.partial(_filled_up, length), (loaded, notes))
 
         firsts = range(skip, epochs.steps, length)
         for first, block in zip(firsts, ahead(load, firsts, threads=1), strict=True):
             count = np.int32(min(length, epochs.steps - first))
-            yield _block(self._viewer(epochs), self.stored, self.devices.shard(block), count)
+            loaded, notes = self.devices.shard(block)
+            own, *others = (_block(viewer, self.stored, part, count) for part in loaded)
+            is_extended = others or notes is not None
+            yield ExtendedBatch._make((*own, tuple(others), notes)) if is_extended else own
 
     def in_order(self, indices: np.ndarray, batch_size: int) -> Generator[Batch]:
         """Normalised test views."""

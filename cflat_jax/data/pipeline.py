@@ -41,22 +41,25 @@ class Jitter(NamedTuple):
 class Pipeline(Options):
     image_size: Annotated[int, pydantic.Field(ge=4, le=2048)]
     """Side of the square that the network sees. Default: by backbone and data."""
-    augment: Literal["cifar", "resized-crop", "shift", "flip", "none"]
-    """cifar: shift, flip and brightness. resized-crop: a random region and a flip. Default: shift
-    for the digits, cifar up to 64 px, resized-crop beyond and for pretrained backbones."""
+    augment: Literal["cifar", "resized-crop", "bright-crop", "shift", "flip", "none"]
+    """cifar: shift, flip and brightness. resized-crop: a random region and a flip. bright-crop:
+    that, by --interpolation, and brightness. Default: shift for the digits, cifar up to 64 px,
+    resized-crop beyond and for pretrained backbones."""
     mean: Annotated[tuple[float, float, float], CommaSeparated]
     """R,G,B subtracted from pixels in [0, 1]. Default: the checkpoint's; else CIFAR-100's up to
     64 px, ImageNet's beyond."""
     std: Annotated[tuple[Positive, Positive, Positive], CommaSeparated]
     """R,G,B by which pixels are then divided. Default: as for the mean."""
     min_crop_area: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.05
-    """The smallest share of an image that resized-crop takes."""
+    """The smallest share of an image that a random crop takes."""
+    test_crop_share: Annotated[float, pydantic.Field(ge=0.25, le=1)] = 224 / 256
+    """With random crops in training, the share of its shorter side that a test image keeps."""
     interpolation: Kernel = "bicubic"
     """How images are resized, other than in resized-crop's training views."""
 
     @property
     def crops_at_random(self) -> bool:
-        return self.augment == "resized-crop"
+        return self.augment in ("resized-crop", "bright-crop")
 
     @property
     def reach(self) -> int:
@@ -70,10 +73,10 @@ class Pipeline(Options):
     @property
     def shorter_side(self) -> int:
         """Of an image that is resized for its test view."""
-        return self.image_size * 256 // 224 if self.crops_at_random else self.image_size
+        return int(self.image_size / (self.test_crop_share if self.crops_at_random else 1))
 
     def kernel(self, training: bool) -> Kernel:
-        return "bilinear" if training and self.crops_at_random else self.interpolation
+        return "bilinear" if training and self.augment == "resized-crop" else self.interpolation
 
     def centre(self, sizes: np.ndarray) -> Window:
         """The test view of images whose heights and widths are `sizes` (…, 2)."""
@@ -89,14 +92,21 @@ class Pipeline(Options):
             return self.centre(sizes), Jitter()
         if self.crops_at_random:
             start, length, flip = _random_region(sizes, self.min_crop_area, draws)
-            return _window(start, length, self.image_size, 0), Jitter(flip=flip)
+            # The region reads this last draw only if nine attempts have failed.
+            brightness = _brightness(draws[..., -1]) if self.augment == "bright-crop" else None
+            return _window(start, length, self.image_size, 0), Jitter(None, flip, brightness)
         if self.augment == "flip":
             return self.centre(sizes), Jitter(flip=draws[..., 2] < 0.5)
         jitter = Jitter(shift=(draws[..., :2] * (2 * self.reach + 1)).astype(np.int32))
         if self.augment == "cifar":
-            brightness = (1 + 63 / 255 * (2 * draws[..., 3] - 1)).astype(np.float32)
-            jitter = jitter._replace(flip=draws[..., 2] < 0.5, brightness=brightness)
+            jitter = jitter._replace(
+                flip=draws[..., 2] < 0.5, brightness=_brightness(draws[..., 3])
+            )
         return self.centre(sizes), jitter
+
+
+def _brightness(draws: np.ndarray) -> np.ndarray:
+    return (1 + 63 / 255 * (2 * draws - 1)).astype(np.float32)
 
 
 def _window(*fields: Any) -> Window:

@@ -3,27 +3,45 @@
 from typing import Any
 
 from cflat_jax.methods.base import Method
+from cflat_jax.methods.coda_prompt import CodaPrompt
+from cflat_jax.methods.der import Der
+from cflat_jax.methods.derpp import DerPP
 from cflat_jax.methods.dualprompt import DualPrompt
 from cflat_jax.methods.duct import Duct
 from cflat_jax.methods.ease import Ease
+from cflat_jax.methods.ewc import EWC
 from cflat_jax.methods.finetune import Finetune
+from cflat_jax.methods.foster import Foster
 from cflat_jax.methods.icarl import ICaRL
+from cflat_jax.methods.joint import Joint
 from cflat_jax.methods.l2p import L2P
+from cflat_jax.methods.lwf import LwF
 from cflat_jax.methods.memo import Memo
 from cflat_jax.methods.ranpac import RanPac
 from cflat_jax.methods.replay import Replay
 from cflat_jax.methods.simplecil import SimpleCIL
+from cflat_jax.methods.slca import Slca
+from cflat_jax.methods.wa import WeightAlignment
 
 METHODS: dict[str, type[Method]] = {
     "finetune": Finetune,
+    "joint": Joint,
+    "lwf": LwF,
+    "ewc": EWC,
     "replay": Replay,
     "icarl": ICaRL,
+    "wa": WeightAlignment,
+    "derpp": DerPP,
+    "der": Der,
+    "foster": Foster,
     "memo": Memo,
     "simplecil": SimpleCIL,
     "l2p": L2P,
     "dualprompt": DualPrompt,
+    "coda-prompt": CodaPrompt,
     "ranpac": RanPac,
     "ease": Ease,
+    "slca": Slca,
     "duct": Duct,
 }
 

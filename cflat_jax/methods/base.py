@@ -12,7 +12,7 @@ import numpy as np
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.models.backbones import Backbone, Variables
+from cflat_jax.models.backbones import Backbone, Variables, features_of
 from cflat_jax.models.vit import ViT
 from cflat_jax.options import Options
 from cflat_jax.training.trainer import Trainer
@@ -141,15 +141,24 @@ def _laid_over(old: Any, fresh: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class ViTMethod(Method):
-    """A method that keeps a ViT frozen, and trains what it passes into it."""
+    """A method that keeps a ViT frozen, and trains what it passes into it.
+
+    Its state has the ViT's variables as `backbone`.
+    """
 
     backbone: ViT
 
     wants_pretrained = True
+    least_depth: ClassVar[int] = 1
 
     def check(self) -> None:
-        if not isinstance(self.backbone, ViT):
+        if not isinstance(self.backbone, ViT) or self.backbone.depth < self.least_depth:
+            depth = f" of {self.least_depth} blocks or more" * (self.least_depth > 1)
             raise ExperimentError(
-                f"{type(self).__name__.lower()} needs a ViT. Choose a --backbone such as "
+                f"This --method needs a ViT{depth}. Choose a --backbone such as "
                 "google/vit-base-patch16-224, or vit-micro for a quick trial."
             )
+
+    def untouched(self, state: Any, batch: Batch, once: Once = afresh) -> jax.Array:
+        """The ViT's features with nothing passed into it."""
+        return once(UNTOUCHED, lambda: features_of(self.backbone, state.backbone, batch.images))

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 
 from cflat_jax.data.stream import Task
-from cflat_jax.errors import ExperimentError
 from cflat_jax.methods.prompting import RECIPE, Prompting, PromptOptions, State, choose, uniform
 from cflat_jax.models.backbones import Variables
 from cflat_jax.training.trainer import Trainer
@@ -28,11 +27,7 @@ class Prompts(NamedTuple):
 class DualPrompt(Prompting):
     options_type = PromptOptions
     recipe: ClassVar = RECIPE | {"lr": 0.001, "batch_size": 24}
-
-    def check(self) -> None:
-        super().check()
-        if self.backbone.depth <= _EXPERT_BLOCKS[-1]:
-            raise ExperimentError("dualprompt needs a --backbone with five blocks or more.")
+    least_depth = _EXPERT_BLOCKS[-1] + 1
 
     def room_for(self, tasks: int, options: Mapping[str, Any]) -> dict[str, Any]:
         """An expert for each task."""

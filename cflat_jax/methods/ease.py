@@ -12,10 +12,10 @@ import scipy.special
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.adapter_tuning import AdapterOptions, adapted_features, tune_adapters
-from cflat_jax.methods.base import UNTOUCHED, Once, Scores, ViTMethod, afresh
+from cflat_jax.methods.base import Once, Scores, ViTMethod, afresh
 from cflat_jax.methods.prototypes import class_means
 from cflat_jax.models.adapters import Adapters
-from cflat_jax.models.backbones import Variables, features_of
+from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import cosines
 from cflat_jax.options import NonNegative
 from cflat_jax.training.trainer import Trainer
@@ -73,9 +73,6 @@ class Ease(ViTMethod):
             for number, adapters in enumerate(state.adapters)
         ]
 
-    def _plain_features(self, state: State, batch: Batch, once: Once = afresh) -> jax.Array:
-        return once(UNTOUCHED, lambda: features_of(self.backbone, state.backbone, batch.images))
-
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
         task, size = trainer.task, self.options.adapter_size
         adapters = tune_adapters(
@@ -87,7 +84,7 @@ class Ease(ViTMethod):
         prototypes[: task.number + 1, task.start : task.stop] = means
         synthesise(prototypes, self.tasks[: task.number + 1])
         if state.untouched is not None:
-            means = class_means(trainer, lambda batch: self._plain_features(state, batch))
+            means = class_means(trainer, lambda batch: self.untouched(state, batch))
             state = state._replace(untouched=state.untouched.at[task.start : task.stop].set(means))
         return state._replace(prototypes=jnp.asarray(prototypes))
 
@@ -104,7 +101,7 @@ class Ease(ViTMethod):
         for number, features in enumerate(subspaces):
             scores = _with_subspace(scores, features, state.prototypes, weights, number)
         if state.untouched is not None:
-            plain = cosines(self._plain_features(state, batch, once), state.untouched)
+            plain = cosines(self.untouched(state, batch, once), state.untouched)
             scores += self.options.untouched_subspace * plain
         return Scores(scores)
 

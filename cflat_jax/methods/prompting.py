@@ -1,4 +1,4 @@
-"""What L2P and DualPrompt share: a frozen ViT whose own features pick prompts from a pool."""
+"""What the prompt methods share: a frozen ViT whose own features pick prompts from a pool."""
 
 import abc
 import dataclasses
@@ -13,11 +13,12 @@ import optax
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.base import UNTOUCHED, Once, Scores, ViTMethod, afresh
+from cflat_jax.methods.base import Once, Scores, ViTMethod, afresh
 from cflat_jax.methods.losses import batch_mean, cross_entropy
 from cflat_jax.methods.prototypes import HeadOptions, imprinted
-from cflat_jax.models.backbones import Variables, features_of
+from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import LinearHead, cosines
+from cflat_jax.models.vit import ViT
 from cflat_jax.options import Count, NonNegative
 from cflat_jax.training.trainer import Trainer
 
@@ -30,11 +31,14 @@ RECIPE = {
 }
 
 
-class PromptOptions(HeadOptions):
+class PoolOptions(HeadOptions):
     pool_size: Count = 10
-    """l2p, dualprompt: prompts in the pool."""
+    """Prompts in the pool. Default: 10; for coda-prompt 100."""
     prompt_length: Count = 5
-    """l2p, dualprompt: tokens in a prompt."""
+    """Tokens in a prompt. Default: 5; for coda-prompt 8."""
+
+
+class PromptOptions(PoolOptions):
     prompt_scale: NonNegative = 1.0
     """l2p, dualprompt: multiplies the prompts' first values, from ±1, and their learning rate."""
     key_weight: NonNegative = 0.1
@@ -65,6 +69,13 @@ def choose(similarity: jax.Array, count: int, voters: jax.Array | None) -> jax.A
         return own
     votes = jnp.sum(jax.nn.one_hot(own, similarity.shape[1]), (0, 1), where=voters[:, None, None])
     return jnp.broadcast_to(jax.lax.top_k(votes, count)[1], own.shape)
+
+
+def queried(vit: ViT, variables: Variables, images: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The images' tokens, and their queries: the features without any prompt."""
+    tokens: Any = vit.apply(variables, images, method="embed")
+    encoded: Any = vit.apply(variables, tokens, keep=1, method="encode")
+    return tokens, encoded[:, 0]
 
 
 def uniform(key: jax.Array, *shape: int) -> jax.Array:
@@ -112,9 +123,7 @@ class Prompting(ViTMethod):
         return State(variables, Weights(prompts, keys, head))
 
     def prepare(self, frozen: Variables, batch: Batch, task: Task) -> Any:
-        tokens = self.backbone.apply(frozen, batch.images, method="embed")
-        encoded: Any = self.backbone.apply(frozen, tokens, keep=1, method="encode")
-        return frozen, tokens, encoded[:, 0]
+        return frozen, *queried(self.backbone, frozen, batch.images)
 
     def _forward(
         self, weights: Weights, prepared: Any, voters: jax.Array | None, task: Task | None
@@ -150,17 +159,14 @@ class Prompting(ViTMethod):
         return Scores(state.weights.head.logits(self.represent(state, batch, once)))
 
     def represent(self, state: State, batch: Batch, once: Once = afresh) -> jax.Array:
-        query = self._query(state, batch, once)
+        query = self.untouched(state, batch, once)
         return dataclasses.replace(self, tasks=())._prompted(state, batch, query)
 
     def choices(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> jax.Array:
         """(B, pool): whether each test image uses each prompt."""
-        similarity = cosines(self._query(state, batch, once), state.weights.keys)
+        similarity = cosines(self.untouched(state, batch, once), state.weights.keys)
         picked = self.pick(similarity, self._voters(batch), None)
         return (picked[..., None] == jnp.arange(self.options.pool_size)).any(1)
-
-    def _query(self, state: State, batch: Batch, once: Once) -> jax.Array:
-        return once(UNTOUCHED, lambda: features_of(self.backbone, state.backbone, batch.images))
 
     def _voters(self, batch: Batch) -> jax.Array | None:
         return batch.valid if self.options.prompt_choice == "batch" else None

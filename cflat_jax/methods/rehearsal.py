@@ -1,13 +1,13 @@
-"""What replay and iCaRL share: a classifier that trains on new images and exemplars together."""
+"""What replay, iCaRL and WA share: a classifier that trains on new images and exemplars."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.base import Scores
-from cflat_jax.methods.classifier import ClassifierObjective, Network, infer
+from cflat_jax.methods.classifier import ClassifierObjective, Network, OneNetwork, infer
 from cflat_jax.methods.memory import Memory, WithMemory
 from cflat_jax.models.backbones import Variables
 from cflat_jax.training.trainer import Trainer
@@ -18,7 +18,7 @@ class RehearsalState(NamedTuple):
     memory: Memory
 
 
-class Rehearsal(WithMemory):
+class Rehearsal(WithMemory, OneNetwork):
     objective_type: ClassVar[type[ClassifierObjective]]
 
     def init(self, variables: Variables, key: jax.Array) -> RehearsalState:
@@ -27,7 +27,7 @@ class Rehearsal(WithMemory):
 
     def learn(self, state: RehearsalState, trainer: Trainer, key: jax.Array) -> RehearsalState:
         indices = state.memory.with_new_images(trainer)
-        objective = self.objective_type(self.backbone, not self.options.freeze_statistics)
+        objective = self.objective(self.objective_type)
         network = objective.fit(state.network, trainer, indices, key, self.options)
         memory = state.memory.rebuild(
             trainer, self.options, lambda batch: infer(self.backbone, network, batch.images)[0]
@@ -37,9 +37,3 @@ class Rehearsal(WithMemory):
     def predict(self, state: RehearsalState, batch: Batch, task: Task) -> Scores:
         features, logits = infer(self.backbone, state.network, batch.images)
         return Scores(logits, state.memory.nearness(features))
-
-    def represent(self, state: RehearsalState, batch: Batch) -> jax.Array:
-        return infer(self.backbone, state.network, batch.images)[0]
-
-    def model_parameters(self, state: RehearsalState) -> Any:
-        return state.network.params

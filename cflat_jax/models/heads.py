@@ -43,6 +43,13 @@ class LinearHead(NamedTuple):
     def zeros(cls, classes: int, features: int) -> Self:
         return cls(jnp.zeros((classes, features), jnp.float32), jnp.zeros(classes, jnp.float32))
 
+    @classmethod
+    def uniform(cls, key: jax.Array, classes: int, features: int) -> Self:
+        """All rows at once, as PyTorch draws a linear layer."""
+        bound = features**-0.5
+        drawn = jax.random.uniform(key, (classes, features + 1), jnp.float32, -bound, bound)
+        return cls(drawn[:, 1:], drawn[:, 0])
+
     def grow(self, key: jax.Array, start: int, stop: int, features: int = 0) -> Self:
         """Adds the classes [start, stop), and columns for `features` more features."""
         weight = _grown(self.weight, key, start, stop, features, gain=3)
@@ -54,6 +61,8 @@ class LinearHead(NamedTuple):
 
     def aligned(self, start: int, stop: int) -> Self:
         """Weight alignment: scales the rows [start, stop) to the mean norm of the older ones."""
+        if not 0 < start < stop:
+            return self
         norms = jnp.linalg.norm(self.weight, axis=1)
         factor = norms[:start].mean() / norms[start:stop].mean()
         return self._replace(weight=self.weight.at[start:stop].multiply(factor))

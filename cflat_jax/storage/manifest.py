@@ -26,6 +26,7 @@ _AS_IN_FORMAT_1: dict[str, Any] = {
 }
 _AS_IN_FORMAT_1 |= {"class_order": None, "first_lr": None, "untouched_subspace": 0}
 _AS_IN_FORMAT_1 |= {"accumulate": 1, "shards": 1, "adaptive": False}
+_AS_IN_FORMAT_1 |= {"milestone_factor": 0.1, "test_crop_share": 224 / 256}
 _DEFAULTS_CHANGED_SINCE_FORMAT_1 = ("increment", "setting")
 
 

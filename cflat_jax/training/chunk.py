@@ -1,12 +1,13 @@
 """Many steps in one compiled program, so that the device need not wait for the host. It is pure."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from cflat_jax.data.batches import Batch
+from cflat_jax.data.batches import Batch, ExtendedBatch
 from cflat_jax.data.views import normalised
 from cflat_jax.training.step import Carry, Problem, Turn, step
 
@@ -14,7 +15,7 @@ from cflat_jax.training.step import Carry, Problem, Turn, step
 class Chunk(NamedTuple):
     """The steps [start, stop) of a feed's block. The bounds are arrays, so one program serves."""
 
-    block: Batch
+    block: Batch | ExtendedBatch
     scaling: Any
     learning_rates: Any
     """One for each step of the block."""
@@ -24,9 +25,10 @@ class Chunk(NamedTuple):
     stop: Any
 
     def turn(self, at: Any) -> Turn:
-        images, labels, valid = (field[at] for field in self.block)
-        batch = Batch(normalised(images, self.scaling), labels, valid)
-        return Turn(batch, self.learning_rates[at], self.first_number + at)
+        def row(field: jax.Array) -> jax.Array:
+            return normalised(field[at], self.scaling) if field.dtype == jnp.uint8 else field[at]
+
+        return Turn(jax.tree.map(row, self.block), self.learning_rates[at], self.first_number + at)
 
 
 @functools.partial(jax.jit, donate_argnames="carry")
@@ -47,3 +49,25 @@ def train_chunk(problem: Problem, carry: Carry, chunk: Chunk) -> tuple[Carry, di
     table = jnp.zeros((len(chunk.learning_rates), len(names)), jnp.float32)
     carry, table = jax.lax.fori_loop(chunk.start, chunk.stop, body, (carry, table))
     return problem.backend.devices.constrain((carry, dict(zip(names, table.T, strict=True))))
+
+
+@functools.partial(jax.jit, static_argnames="function", donate_argnames="total")
+def add_gradients(
+    function: Callable[[jax.Array], jax.Array],
+    problem: Problem,
+    at: Carry,
+    chunk: Chunk,
+    total: Any,
+) -> Any:
+    """Adds `function` of each leaf of each step's gradient to `total`. Nothing is updated."""
+
+    def added(problem: Problem, total: Any, turn: Turn) -> Any:
+        grads = problem.gradients(turn, at.params, at.stats).grads
+        return jax.tree.map(lambda sum, leaf: sum + function(leaf), total, grads)
+
+    def body(number: jax.Array, total: Any) -> Any:
+        return problem.backend.looped(added)(problem, total, chunk.turn(number))
+
+    return problem.backend.devices.constrain(
+        jax.lax.fori_loop(chunk.start, chunk.stop, body, total)
+    )

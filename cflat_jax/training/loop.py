@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from cflat_jax.backends.devices import on_all_hosts
-from cflat_jax.data.batches import Batch, Epochs
+from cflat_jax.data.batches import Epochs
 from cflat_jax.data.feeds import Feed
 from cflat_jax.errors import ExperimentError
 from cflat_jax.training.chunk import Chunk, train_chunk
@@ -62,6 +62,16 @@ class _Clock:
         self.chunk_steps = max(1, min(on_all_hosts(fitting)))
 
 
+def whole_blocks(feed: Feed, epochs: Epochs, rates: list[float], first: int = 0) -> Iterator[Chunk]:
+    """The steps from `first` on, in chunks as long as the feed's blocks. `rates` are by epoch."""
+    for block in feed.blocks(epochs, skip=first):
+        numbers = first + np.arange(len(block.valid))
+        own = np.take(rates, numbers // epochs.steps_per_epoch, mode="clip").astype(np.float32)
+        bounds = np.array([first, 0, min(len(own), epochs.steps - first)], np.int32)
+        yield Chunk(block, feed.pipeline.scaling, own, *bounds)
+        first += len(own)
+
+
 @dataclasses.dataclass(frozen=True)
 class Loop:
     """The steps of one phase."""
@@ -75,16 +85,8 @@ class Loop:
     observer: Observer
 
     def compile(self, carry: Carry) -> jax.stages.Compiled:
-        one_step = dataclasses.replace(self.epochs, indices=self.epochs.indices[:1], count=1)
-        chunk = self.chunk(next(self.feed.blocks(one_step)), 0)
+        (chunk,) = whole_blocks(self.feed, self.epochs, self.learning_rates, self.epochs.steps - 1)
         return self.problem.backend.compile(train_chunk.lower(self.problem, carry, chunk))
-
-    def chunk(self, block: Batch, first: int) -> Chunk:
-        """All of a block that begins at step `first`."""
-        epochs = (first + np.arange(len(block.valid))) // self.epochs.steps_per_epoch
-        rates = np.take(self.learning_rates, epochs, mode="clip").astype(np.float32)
-        bounds = np.array([first, 0, min(len(rates), self.epochs.steps - first)], np.int32)
-        return Chunk(block, self.feed.pipeline.scaling, rates, *bounds)
 
     def run(
         self, program: jax.stages.Compiled, phase: Phase, carry: Carry, advance: Callable[..., None]
@@ -126,14 +128,12 @@ class Loop:
         return carry._replace(optimizer_state=state)
 
     def _chunks(self, first: int, clock: _Clock) -> Generator[Chunk]:
-        for block in self.feed.blocks(self.epochs, skip=first):
-            whole = self.chunk(block, first)
+        for whole in whole_blocks(self.feed, self.epochs, self.learning_rates, first):
             start = whole.start
             while start < whole.stop:
                 stop = np.int32(min(int(start) + clock.chunk_steps, int(whole.stop)))
                 yield whole._replace(start=start, stop=stop)
                 start = stop
-            first += int(whole.stop)
 
     def _after(self, phase: Phase, reports: list[Report]) -> Phase:
         """Counts the steps in, and logs each epoch that they end."""

@@ -9,6 +9,7 @@ from cflat_jax.options import (
     CommaSeparated,
     Count,
     Decay,
+    Fraction,
     Index,
     NonNegative,
     Options,
@@ -36,8 +37,8 @@ class Recipe(Options):
     shards: Count = 1
     """Perturb this many parts of the batch each along its own gradient (m-sharpness)."""
     base_optimizer: BaseOptimizer = "sgd"
-    """What turns the corrected gradient into an update. Default: adam for l2p and dualprompt,
-    otherwise sgd."""
+    """What turns the corrected gradient into an update. Default: adam for prompts and under
+    --defaults gentle, otherwise sgd."""
     lr: Positive
     """Learning rate at the start of each task. Default: by method, backbone and batch size."""
     first_lr: Positive | None = None
@@ -49,11 +50,13 @@ class Recipe(Options):
     instead. Default: by method; 0.01 for adamw."""
     first_weight_decay: NonNegative
     """Weight decay in the first task. Default: 0.0005, or as in the others if that is given."""
-    schedule: Literal["cosine", "step", "constant"]
+    schedule: Literal["cosine", "step", "constant", "quarter-cosine"]
     """How the learning rate falls by epoch. Default: by method, or step if milestones are
     given."""
     milestones: Milestones = ()
-    """Epochs, from 0, at which the step schedule divides the learning rate by 10."""
+    """Epochs, from 0, at which the step schedule lowers the learning rate."""
+    milestone_factor: Fraction = 0.1
+    """What it is then multiplied by."""
     first_milestones: Milestones
     """Milestones in the first task. Default: as in the others."""
     plain_first_task: bool = False
@@ -67,9 +70,14 @@ class Recipe(Options):
         lr = self.lr if task else self.first_lr or self.lr
         if self.schedule == "cosine":
             return [lr * (1 + math.cos(math.pi * e / epochs)) / 2 for e in range(epochs)]
+        if self.schedule == "quarter-cosine":  # CODA-Prompt's, which starts an epoch late.
+            angle = 0.495 * math.pi / max(epochs - 1, 1)
+            return [lr * math.cos(angle * max(e - 1, 0)) for e in range(epochs)]
         milestones = self.milestones if task else self.first_milestones
         drops = np.array(milestones if self.schedule == "step" else ())
-        return [lr * 0.1 ** int((drops <= epoch).sum()) for epoch in range(epochs)]
+        return [
+            lr * self.milestone_factor ** int((drops <= epoch).sum()) for epoch in range(epochs)
+        ]
 
     def stretched(self, factor: float) -> dict[str, Any]:
         """The options that make training `factor` times as long, in whole epochs."""

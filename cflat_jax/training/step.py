@@ -17,7 +17,11 @@ from cflat_jax.training.recipe import BaseOptimizer
 
 
 class Objective(Protocol):
-    """What a method minimises. It holds no arrays: equal objectives share a compiled step."""
+    """What a method minimises. It holds no arrays: equal objectives share a compiled step.
+
+    If it has `next_stats(stats, output, batch)`, that makes the new statistics of the loss's second
+    output. Unlike `loss`, it sees the whole batch even where that is taken in parts.
+    """
 
     def prepare(self, frozen: Any, batch: Batch, task: Task) -> Any:
         """All that does not depend on trained parameters, such as a teacher's logits.
@@ -45,7 +49,8 @@ class Carry(NamedTuple):
 class Turn(NamedTuple):
     """What each step has of its own."""
 
-    batch: Batch
+    batch: Any
+    """A `Batch` or an `ExtendedBatch`."""
     learning_rate: Any
     number: Any
 
@@ -83,13 +88,19 @@ class Problem:
         )
 
     def gradients(self, turn: Turn, params: Any, stats: Any) -> Gradients:
+        """With the new statistics as `aux`."""
         if (count := self.accumulate * self.shards) == 1:
             loss = self.loss_on(turn, stats)
-            return gradients(lambda point, *_: loss(point), params, None)
-        if (size := len((batch := turn.batch).valid)) % count:
-            rows = np.arange(-(-size // count) * count)
-            batch = jax.tree.map(lambda field: field[rows % size], batch)
-            batch = batch._replace(valid=batch.valid & (rows < size))
+            found = gradients(lambda point, *_: loss(point), params, None)
+        else:
+            turn = turn._replace(batch=_padded(turn.batch, count))
+            found = self._in_parts(turn, params, stats)
+        if next_stats := getattr(self.objective, "next_stats", None):
+            return found._replace(aux=next_stats(stats, found.aux, turn.batch))
+        return found
+
+    def _in_parts(self, turn: Turn, params: Any, stats: Any) -> Gradients:
+        batch, count = turn.batch, self.accumulate * self.shards
 
         def of_part(point: Any, part: Batch, number: Any) -> tuple[jax.Array, Any]:
             # A part that is all padding weighs nothing, but still has to be finite.
@@ -115,6 +126,17 @@ class Problem:
             optax.add_decayed_weights(coupled),
             base,
         )
+
+
+def _padded(batch: Any, multiple: int) -> Any:
+    if not (size := len(batch.valid)) % multiple:
+        return batch
+    rows = np.arange(-(-size // multiple) * multiple)
+
+    def padded(field: jax.Array) -> jax.Array:
+        return field[rows % size] & (rows < size) if field.dtype == bool else field[rows % size]
+
+    return jax.tree.map(padded, batch)
 
 
 @jax.jit

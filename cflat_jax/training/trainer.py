@@ -10,12 +10,13 @@ import numpy as np
 import optax
 
 from cflat_jax.backends.base import Backend, reserved_bytes
-from cflat_jax.data.batches import Batch, Epochs
+from cflat_jax.data.batches import Batch, Epochs, Extras
 from cflat_jax.data.stream import Task
 from cflat_jax.progress import Progress
+from cflat_jax.training.chunk import add_gradients
 from cflat_jax.training.inference import Reader
 from cflat_jax.training.journal import Cost, Journal, Phase
-from cflat_jax.training.loop import Loop
+from cflat_jax.training.loop import Loop, whole_blocks
 from cflat_jax.training.optimizers import OptimizerOptions, OptimizerSettings
 from cflat_jax.training.probes import DiagnosticOptions, Diagnostics
 from cflat_jax.training.recipe import Recipe
@@ -81,24 +82,76 @@ class Trainer:
         *,
         epochs: int | None = None,
         rate_scales: Any = 1.0,
+        weight_decay: float | None = None,
+        plain: bool = False,
+        extras: Extras | None = None,
     ) -> tuple[Any, Any]:
         """Minimises `objective` over the images at `indices`; returns `params` and `stats`.
 
-        `epochs` replaces the recipe's, and `rate_scales` multiplies its learning rate for subtrees
-        of `params`. Each call has a fresh optimizer.
+        `epochs` and `weight_decay` replace the recipe's, and `rate_scales` multiplies its learning
+        rate for subtrees of `params`. `plain` takes the base optimizer alone. With `extras`, made
+        for these `batches`, the objective gets an `ExtendedBatch`. Each call has a fresh optimizer.
         """
         journal = self._journal
         if (phase := journal.saved_phase()) and phase.is_finished:
             carry = self._backend.devices.replicate(journal.saved_carry(Carry(params, stats, None)))
         else:
-            problem = self._problem(objective, frozen, key, rate_scales)
-            phase, carry = self._train(problem, params, stats, indices, epochs)
+            problem = self._problem(objective, frozen, key, rate_scales, weight_decay, plain)
+            steps = self._epochs(indices, epochs)
+            steps = dataclasses.replace(steps, extras=extras) if extras else steps
+            phase, carry = self._train(problem, params, stats, steps)
         journal.finished.append((phase, carry._replace(optimizer_state=None)))
         return carry.params, carry.stats
 
-    def _problem(self, objective: Objective, frozen: Any, key: jax.Array, scales: Any) -> Problem:
+    def batches(self, indices: np.ndarray, epochs: int | None = None) -> np.ndarray:
+        """(steps, B): the images that the next `fit` will take at each step, and -1 for padding."""
+        steps = self._epochs(indices, epochs)
+        taken = np.full((steps.steps, steps.batch_size), -1, np.int32)
+        for step, row in enumerate(taken):
+            members = steps.members(step)
+            row[: len(members)] = members
+        return taken
+
+    def mean_over_gradients(
+        self,
+        function: Callable[[jax.Array], jax.Array],
+        objective: Objective,
+        params: Any,
+        stats: Any,
+        frozen: Any,
+        indices: np.ndarray,
+        key: jax.Array,
+    ) -> Any:
+        """The mean of `function` of each leaf of the batches' gradients, in one training epoch.
+
+        Nothing is updated, so the results count no steps and no gradients for it.
+        """
+        problem, steps = self._problem(objective, frozen, key, plain=True), self._epochs(indices, 1)
+        at, total = self._backend.devices.replicate(
+            (Carry(params, stats, None), optax.tree.zeros_like(params))
+        )
+        with self._progress.bar("  reading gradients", steps.steps) as advance:
+            for chunk in whole_blocks(self._reader.feed, steps, [0]):
+                total = add_gradients(function, problem, at, chunk, total)
+                advance("", int(chunk.stop))
+        return optax.tree.scale(1 / steps.steps, total)
+
+    def _epochs(self, indices: np.ndarray, count: int | None) -> Epochs:
         recipe, number = self._recipe, self.task.number
-        is_plain = recipe.plain_first_task and number == 0
+        seed = recipe.seed, number, len(self._journal.finished)
+        return Epochs(indices, recipe.batch_size, len(recipe.learning_rates(number, count)), seed)
+
+    def _problem(
+        self,
+        objective: Objective,
+        frozen: Any,
+        key: jax.Array,
+        scales: Any = 1.0,
+        decay: float | None = None,
+        plain: bool = False,
+    ) -> Problem:
+        recipe, number = self._recipe, self.task.number
+        is_plain = plain or (recipe.plain_first_task and number == 0)
         options = OptimizerOptions(optimizer="vanilla") if is_plain else self._optimizer
         optimizer_key, dropout_key = jax.random.split(key)
         problem = Problem(
@@ -109,7 +162,7 @@ class Trainer:
             self.task,
             OptimizerSettings.of(options, self.num_tasks, optimizer_key, recipe.momentum),
             momentum=np.float32(recipe.momentum),
-            weight_decay=np.float32(recipe.decay(number)),
+            weight_decay=np.float32(recipe.decay(number) if decay is None else decay),
             rate_scales=scales,
             key=dropout_key,
             accumulate=recipe.accumulate,
@@ -118,12 +171,10 @@ class Trainer:
         return self._backend.devices.replicate(problem)
 
     def _train(
-        self, problem: Problem, params: Any, stats: Any, indices: np.ndarray, count: int | None
+        self, problem: Problem, params: Any, stats: Any, epochs: Epochs
     ) -> tuple[Phase, Carry]:
         recipe, journal, feed = self._recipe, self._journal, self._reader.feed
-        rates, number = recipe.learning_rates(self.task.number, count), len(journal.finished)
-        seed = recipe.seed, self.task.number, number
-        epochs = Epochs(indices, recipe.batch_size, len(rates), seed)
+        rates, number = recipe.learning_rates(self.task.number, epochs.count), len(journal.finished)
         diagnostics = Diagnostics(self._diagnostics, problem, self._optimizer.rho)
         loop = Loop(problem, feed, epochs, rates, journal, diagnostics)
 
@@ -133,7 +184,7 @@ class Trainer:
             carry = self._backend.devices.replicate(self._restored(loop, carry) if saved else carry)
             program = loop.compile(jax.block_until_ready(carry))
         preparation = Cost(
-            images=0 if saved else len(rates) * len(indices),
+            images=0 if saved else epochs.count * len(epochs.indices),
             compile_seconds=time.perf_counter() - began,
             trained_parameters=optax.tree.size(params),
             step_bytes=reserved_bytes(program),

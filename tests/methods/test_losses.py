@@ -6,9 +6,8 @@ import pytest
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.finetune import NewClassesObjective
+from cflat_jax.methods.classifier import NewClassesObjective, SeenClassesObjective
 from cflat_jax.methods.icarl import DistillationObjective
-from cflat_jax.methods.replay import SeenClassesObjective
 
 LOGITS, TEACHER = np.random.default_rng(0).normal(0, 3, (2, 4, 6)).astype("f")
 BATCH = Batch(None, np.array([2, 3, 3, 2]), np.array([True, True, True, False]))

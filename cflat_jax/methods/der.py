@@ -1,0 +1,16 @@
+"""DER (Yan et al., CVPR 2021): a whole new backbone for each task, and weight alignment.
+
+This is PyCIL's and C-Flat's version, without the paper's masks and pruning.
+"""
+
+import jax
+
+from cflat_jax.methods.branches import Branching, BranchObjective, State
+from cflat_jax.training.trainer import Trainer
+
+
+class Der(Branching):
+    def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
+        indices, objective = state.memory.with_new_images(trainer), self.objective(BranchObjective)
+        network = self.extended(state.network, trainer, indices, key, objective)
+        return self.ended(state, network, trainer, aligns=True)

@@ -1,0 +1,135 @@
+"""FOSTER (Wang et al., ECCV 2022): boosts the network with a second, then distils both into one.
+
+As in the references, the boosted pair predicts, and the student only starts the next task.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cflat_jax.data.batches import Batch
+from cflat_jax.data.stream import Task
+from cflat_jax.methods import classifier
+from cflat_jax.methods.base import Once, Scores, afresh
+from cflat_jax.methods.branches import (
+    Branching,
+    BranchObjective,
+    Network,
+    Part,
+    Trained,
+    branch_features,
+)
+from cflat_jax.methods.losses import cross_entropy, distillation
+from cflat_jax.methods.memory import Memory, MemoryOptions
+from cflat_jax.models.backbones import Variables
+from cflat_jax.options import Count, Decay
+from cflat_jax.training.trainer import Trainer
+
+
+class FosterOptions(MemoryOptions):
+    compression_epochs: Count | None = None
+    """Epochs for the student. Default: as --epochs."""
+    boosting_balance: Decay = 0.96
+    """How far boosting favours classes with few images; 0 treats all alike."""
+    compression_balance: Decay = 0.97
+    """The same for compression."""
+
+
+class State(NamedTuple):
+    network: Network
+    student: Network
+    """With one branch."""
+    memory: Memory
+
+
+def class_weights(counts: np.ndarray, seen: int, balance: float) -> np.ndarray:
+    """Inverse to the effective number of images, with a mean of 1. Unseen classes have 1."""
+    weights = np.ones(len(counts), np.float32)
+    inverse = 1 / (1 - balance ** np.maximum(counts[:seen], 1))
+    weights[:seen] = inverse / inverse.mean()
+    return weights
+
+
+class BoostingObjective(BranchObjective):
+    def prepare(self, frozen: Any, batch: Batch, task: Task) -> Any:
+        *parts, old_head, weights = frozen
+        images, old = super().prepare(parts, batch, task)
+        return (images, old), old_head.logits(old[0]), weights
+
+    def loss(
+        self, params: Trained, stats: Any, prepared: Any, batch: Batch, task: Task, key: jax.Array
+    ) -> tuple[jax.Array, Any]:
+        assert params.auxiliary
+        inputs, old_logits, weights = prepared
+        features, stats = self.features(params, stats, inputs, batch, key)
+        logits = params.head.logits(jnp.concatenate(features, 1))
+        loss = cross_entropy(logits / weights, batch, 0, task.stop)
+        loss += cross_entropy(params.auxiliary.logits(features[-1]), batch, 0, task.stop)
+        return loss + distillation(logits, old_logits, batch, task.start), stats
+
+
+class CompressionObjective(classifier.ClassifierObjective):
+    def prepare(self, frozen: Any, batch: Batch, task: Task) -> jax.Array:
+        teacher, weights = frozen
+        features = jnp.hstack(branch_features(self.backbone, teacher, batch.images))
+        # At temperature 2, this multiplies the teacher's probabilities by the weights.
+        return teacher.head.logits(features) + 2 * jnp.log(weights)
+
+    def logit_loss(self, logits: jax.Array, prepared: Any, batch: Batch, task: Task) -> jax.Array:
+        return distillation(logits, prepared, batch, task.stop)
+
+
+class Foster(Branching):
+    options_type = FosterOptions
+
+    def init(self, variables: Variables, key: jax.Array) -> State:
+        network, memory = super().init(variables, key)
+        return State(network, network, memory)
+
+    def layout(self, first_state: State, tasks_done: int) -> State:
+        return super().layout(first_state, min(tasks_done, 2))
+
+    def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
+        options, task, indices = self.options, trainer.task, state.memory.with_new_images(trainer)
+        old, (boosting_key, compression_key) = state.student, jax.random.split(key)
+        if task.number == 0:
+            new = self.extended(old, trainer, indices, key, self.objective(BranchObjective))
+            return self.ended(state._replace(student=new), new, trainer, aligns=False)
+
+        counts = np.bincount(trainer.labels[indices], minlength=self.num_classes)
+        boosted = self.extended(
+            old,
+            trainer,
+            indices,
+            boosting_key,
+            self.objective(BoostingObjective),
+            (self.num_classes, task.stop),
+            old.head,
+            class_weights(counts, task.stop, options.boosting_balance),
+        )
+        (branch,) = old.branches
+        (params, head), stats = self.objective(CompressionObjective).fit(
+            classifier.Network(classifier.Weights(branch.params, old.head), branch.stats),
+            trainer,
+            indices,
+            compression_key,
+            options,
+            frozen=(boosted, class_weights(counts, task.stop, options.compression_balance)),
+            epochs=options.compression_epochs,
+            weight_decay=0,
+            plain=True,  # As in the C-Flat code.
+        )
+        student = Network(None, (Part(params, stats),), head)
+        return self.ended(state._replace(student=student), boosted, trainer, aligns=False)
+
+    def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
+        ((images, _),) = super().phases(task, counts)
+        return [(images, None), *[(images, self.options.compression_epochs)] * bool(task.number)]
+
+    def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
+        return super().predict(state, batch, task)  # Each task replaces both branches.
+
+    def for_prediction(self, state: State) -> Any:
+        return state._replace(student=None)  # type: ignore[arg-type]
