@@ -5,7 +5,7 @@ the command-line flag, the help text and the check.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +21,16 @@ class Options(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+
+def within(values: Mapping[str, Any], *groups: type[Options]) -> dict[str, Any]:
+    """Those of the values that are these groups' options."""
+    return {n: v for n, v in values.items() if any(n in group.model_fields for group in groups)}
+
+
+def without(values: Mapping[str, Any], *groups: type[Options]) -> dict[str, Any]:
+    """The others."""
+    return {n: v for n, v in values.items() if all(n not in group.model_fields for group in groups)}
 
 
 def flag(name: str) -> str:

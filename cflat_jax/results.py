@@ -82,10 +82,10 @@ class Accuracy(Record):
 
 
 class PaperFigures(Record):
-    """What the paper reports for the same experiment. We did not measure these."""
+    """What is published for the same experiment, or NaN. We did not measure these."""
 
-    avg: float
-    last: float
+    avg: Percent
+    last: Percent
 
 
 class Results(Accuracy, Saved):
@@ -209,7 +209,7 @@ class Reproduction(Record):
 
     title: str
     measures: Literal["accuracy", "memory"]
-    paper: dict[str, list[float]]
+    paper: dict[str, list[Percent]]
     """For an arm, the paper's figures. We did not measure these."""
     departures: list[str]
     """The arms whose data or options are not the paper's."""

@@ -25,6 +25,9 @@ from cflat_jax.options import flag
         ("run --method icral", "'icarl'"),
         ("run --backbone resnet9", "resnet8"),
         ("run --method ease --backbone resnet8", "needs a ViT"),
+        ("run --method coda-prompt --backbone vit2", "5 blocks or more"),
+        ("run --method coda-prompt --pool-size 4", "5 at least"),
+        ("run --method coda-prompt --prompt-length 5", "must be even"),
         ("run --method l2p --top-k 11", "--pool-size"),
         ("run --backbone vit-micro --image-size 20", "multiple of 8"),
         ("run --setting dil", "data with domains"),
@@ -93,13 +96,29 @@ def test_refused_in_one_line_that_names_the_remedy(command, remedy, tmp_path, mo
 @pytest.mark.parametrize("command", ["run", "compare"])
 def test_help_explains_every_option(command, capsys):
     with pytest.raises(SystemExit, match="0"):
-        main([command, "--help"])
+        main([command, "--help", "all"])
     # An entry starts with its flag, after two spaces, and goes on in deeper lines.
     entries = dict(re.findall(r"^  (--[\w-]+)(.*(?:\n   .*)*)", capsys.readouterr().out, re.M))
     own = FIELDS | ComparisonOptions.model_fields if command == "compare" else FIELDS
     assert ("--optimizer" in entries) == (command == "run")
     for name in own.keys() - ({"optimizer"} if command == "compare" else set()):
         assert "".join(own[name].description.split()) in "".join(entries[flag(name)].split())
+
+
+@pytest.mark.parametrize(
+    ("topic", "shown", "hidden", "most"),
+    [
+        ([], "--data", "--milestones", 16),
+        (["training"], "--milestones", "--data", 22),
+        (["ewc"], "--ewc-weight", "--top-k", 7),
+        (["gsam"], "--alpha", "--beta", 5),
+    ],
+)
+def test_help_is_short_and_has_topics(topic, shown, hidden, most, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["run", "--help", *topic])
+    flags = re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.M)
+    assert shown in flags and hidden not in flags and len(flags) <= most
 
 
 def test_ctrl_c_during_the_imports():

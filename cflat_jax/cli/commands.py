@@ -29,12 +29,12 @@ from cflat_jax.experiment.assessment import CONFUSION_NAME
 from cflat_jax.experiment.config import check_group
 from cflat_jax.experiment.presets import built_in_presets, load_preset
 from cflat_jax.experiment.workers import WorkerOptions
-from cflat_jax.options import flag
+from cflat_jax.options import flag, without
 from cflat_jax.paths import user_path
 from cflat_jax.report.cells import Table
 from cflat_jax.report.comparisons import comparison_tables
 from cflat_jax.report.formats import terminal
-from cflat_jax.report.tables import evaluation_table, run_tables
+from cflat_jax.report.tables import evaluation_table, published, run_tables
 from cflat_jax.results import Comparison
 from cflat_jax.storage.manifest import Manifest, Request
 
@@ -48,8 +48,7 @@ def _presets(name: str | None) -> str:
     for option, value in sorted(preset.options.items()):
         text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
         lines.append(f"{preset.origins[option]:<10} {flag(option)} {text}")
-    for optimizer, (avg, last) in preset.figures.items():
-        lines.append(f"The paper's figures for {optimizer}: Avg {avg:.2f}, Last {last:.2f}")
+    lines += [published(optimizer, *figures) for optimizer, figures in preset.figures.items()]
     return "\n".join([*lines, *(f"Not honoured: {key}" for key in preset.unhonoured)])
 
 
@@ -92,7 +91,7 @@ def _train(command: str, options: dict[str, Any], argv: list[str]) -> None:
         connect(check_group(ClusterOptions, options))
         check_group(WorkerOptions, options).prepare(None)
         keep_scratch_memory()
-        options = {k: v for k, v in options.items() if k not in ClusterOptions.model_fields}
+        options = without(options, ClusterOptions)
         found = train(out=out, progress=progress, **options)
     except KeyboardInterrupt:
         # Until then the folder holds nothing of this experiment, and perhaps another.

@@ -9,28 +9,26 @@ from typing import Any, NoReturn
 from pydantic.fields import FieldInfo
 
 import cflat_jax
-from cflat_jax.backends.devices import ClusterOptions
+from cflat_jax.cli.help import SECTIONS, Help, owners
 from cflat_jax.cli.own import with_objects
 from cflat_jax.errors import ExperimentError, did_you_mean
-from cflat_jax.experiment.config import SECTIONS, fields_for
+from cflat_jax.experiment.config import fields_for
 from cflat_jax.experiment.grid import ComparisonOptions
 from cflat_jax.experiment.reproduction import ReproductionOptions
 from cflat_jax.experiment.workers import WorkerOptions
-from cflat_jax.options import Options, flag
-from cflat_jax.storage.folder import OutputOptions
+from cflat_jax.options import flag, without
 
-_SECTIONS: dict[str, tuple[type[Options], ...]] = {
-    "saving": (OutputOptions,),
-    **SECTIONS,
-    "several hosts": (ClusterOptions,),
-}
-FIELDS = {n: f for groups in _SECTIONS.values() for g in groups for n, f in g.model_fields.items()}
+FIELDS = {n: f for groups in SECTIONS.values() for g in groups for n, f in g.model_fields.items()}
 
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **kwargs: Any) -> None:
         # An abbreviation that works today would break as soon as a longer flag is added.
-        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **kwargs)
+        kwargs |= {"allow_abbrev": False, "add_help": False}
+        super().__init__(argument_default=argparse.SUPPRESS, **kwargs)
+        self.add_argument(
+            "-h", "--help", action=Help, nargs="?", metavar="TOPIC", help="Show this."
+        )
         self._negative_number_matcher = re.compile(r"-\.?\d")  # -1,1 is a value, not a flag.
 
     def error(self, message: str) -> NoReturn:
@@ -38,7 +36,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _add_option(section: argparse._ActionsContainer, name: str, field: FieldInfo) -> None:
-    text = " ".join((field.description or "").split())
+    text = owners(name) + " ".join((field.description or "").split())
     if not field.is_required() and field.default not in (None, ()) and "Default" not in text:
         text += "" if field.annotation is bool else f" Default: {field.default}."
     text = text.replace("%", "%%")
@@ -47,8 +45,8 @@ def _add_option(section: argparse._ActionsContainer, name: str, field: FieldInfo
     elif name == "sweep":
         section.add_argument(flag(name), action="extend", nargs="+", metavar="NAME=A,B", help=text)
     elif typing.get_origin(field.annotation) is typing.Literal:
-        choices = "{" + ",".join(typing.get_args(field.annotation)) + "}"
-        section.add_argument(flag(name), metavar=choices, help=text)
+        choices = ", ".join(typing.get_args(field.annotation))
+        section.add_argument(flag(name), metavar="NAME", help=f"{text} One of: {choices}.")
     else:
         section.add_argument(
             flag(name), metavar="N" if "_per_" in name else name.split("_")[-1].upper(), help=text
@@ -62,7 +60,7 @@ def _add_common(command: argparse.ArgumentParser, *without: str) -> None:
         )
     command.add_argument("--out", help="Folder for the results. Default: a new one under runs/.")
     command.add_argument("--quiet", action="store_true", help="Show no progress.")
-    for title, groups in _SECTIONS.items():
+    for title, groups in SECTIONS.items():
         section = command.add_argument_group(title)
         for name in dict.fromkeys(name for group in groups for name in group.model_fields):
             if name not in without:
@@ -92,11 +90,13 @@ def build_parser() -> argparse.ArgumentParser:
         "compare", "Run a grid of methods and optimizers, paired by order and seed."
     )
     reproducing = add_command(
-        "reproduce", "Run a table of the paper, and show its figures beside ours."
+        "reproduce", "Run a published table, and show its figures beside ours."
     )
     reproducing.usage = "%(prog)s TABLE [options]"
     reproducing.epilog = "Further options override the presets. It goes on with what --out holds."
-    reproducing.add_argument("table", metavar="TABLE", help="From table1 to table11.")
+    reproducing.add_argument(
+        "table", metavar="TABLE", help="From table1 to table11; or cflat, cflat-5 or cflat-20."
+    )
     reproducing.add_argument(
         "--data",
         action="extend",
@@ -166,7 +166,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     reporting.add_argument("--out", help="Default: DIR/report; for several, ./report.")
     _add_by(reporting)
-    listing = add_command("presets", "List the paper's experiments, or show one's options.")
+    listing = add_command("presets", "List the published experiments, or show one's options.")
     listing.usage = "%(prog)s [NAME]"
     listing.add_argument("name", nargs="?", default=None, help="A preset, or a file of one.")
     return parser
@@ -178,7 +178,8 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     typed = vars(parser.parse_known_args(argv)[0])
     own = subparsers(parser)[command := typed["command"]]
     known = own._option_string_actions
-    named = with_objects(typed) if command != "reproduce" else {}
+    # A table's --methods and --optimizers only narrow it.
+    named = with_objects(without(typed, ReproductionOptions) if command == "reproduce" else typed)
     for kind in ("method", "optimizer"):
         for choice in (named.get(kind), *(variant.choice for variant in named.get(f"{kind}s", ()))):
             for name, field in fields_for({kind: choice}).items():

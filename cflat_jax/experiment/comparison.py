@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 from cflat_jax.backends.devices import is_first_host
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.arms import Arms, Finished, Repeats, in_turns
-from cflat_jax.experiment.config import as_json, check_group, check_options, fields_for
+from cflat_jax.experiment.config import (
+    FIELDS,
+    as_json,
+    check_group,
+    check_options,
+    fields_for,
+    refuse_collisions,
+)
 from cflat_jax.experiment.engine import Engine, Plans
 from cflat_jax.experiment.grid import ComparisonOptions, Variant
 from cflat_jax.experiment.notes import announce
@@ -19,6 +26,7 @@ from cflat_jax.experiment.plan import Planner
 from cflat_jax.experiment.presets import override
 from cflat_jax.experiment.resuming import merge
 from cflat_jax.experiment.workers import WorkerOptions
+from cflat_jax.options import within, without
 from cflat_jax.progress import Progress
 from cflat_jax.report.plots import comparison_figure, png
 from cflat_jax.results import Arm, Comparison, Results, Trial
@@ -58,12 +66,15 @@ def compare(
             comparison may add methods, optimizers, orders and seeds.
     """
     (where := check_group(WorkerOptions, options)).prepare(executor)
-    options = {k: v for k, v in options.items() if k not in WorkerOptions.model_fields}
+    of_the_grid = within(options, WorkerOptions, ComparisonOptions)
+    options = without(options, WorkerOptions)
     display = Progress(progress and is_first_host())
     output, preset, options, settled = merge(Request, out, preset, options, callback)
     own = check_group(ComparisonOptions, options)
-    shared = {k: v for k, v in options.items() if k not in ComparisonOptions.model_fields}
-    own.check(shared)
+    own.check(shared := without(options, ComparisonOptions))
+    choices = [("method", shared.get("method")), *(("method", v.choice) for v in own.methods)]
+    for kind, choice in (*choices, *(("optimizer", v.choice) for v in own.optimizers)):
+        refuse_collisions(choice, fields_for({kind: choice}).keys() - FIELDS.keys(), of_the_grid)
 
     named = ["method"] * bool(own.methods) + ["order"] * (own.orders > 1)
     if output.folder and (saved := output.saved(Request)) and folder.work_in(output.folder):

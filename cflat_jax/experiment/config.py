@@ -3,7 +3,7 @@
 import dataclasses
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 from pydantic.fields import FieldInfo
@@ -16,11 +16,11 @@ from cflat_jax.data.stream import StreamOptions
 from cflat_jax.errors import ExperimentError, did_you_mean
 from cflat_jax.methods import METHODS, is_method
 from cflat_jax.models.backbones import BackboneOptions
-from cflat_jax.options import OWN_PREFIX, Options, describe, flag, or_object
+from cflat_jax.options import OWN_PREFIX, Options, describe, flag, or_object, within
 from cflat_jax.storage.folder import OutputOptions
 from cflat_jax.training.optimizers import (
+    OPTIMIZERS,
     RARELY_READ,
-    OptimizerName,
     OptimizerOptions,
     is_own_optimizer,
     optimizer_defaults,
@@ -94,7 +94,7 @@ def as_json(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def pick(group: type[Group], values: Mapping[str, Any]) -> Group:
     """The group's own options out of `values`."""
-    return group(**{name: values[name] for name in group.model_fields if name in values})
+    return group(**within(values, group))
 
 
 def convert(name: str, value: Any, annotation: Any) -> Any:
@@ -120,20 +120,24 @@ def convert(name: str, value: Any, annotation: Any) -> Any:
 def fields_for(options: Mapping[str, Any]) -> dict[str, FieldInfo]:
     """Our options, and those that the method and the optimizer bring if they are a user's own."""
     brought: dict[str, FieldInfo] = {}
+    general = FIELDS.keys() - {
+        n for kind in METHODS.values() for n in kind.options_type.model_fields
+    }
     if is_own_optimizer(optimizer := options.get("optimizer")):
         fields = options_type(optimizer).model_fields
         brought = {name: fields[name] for name in optimizer_defaults(optimizer)}
-        _refuse_collisions(optimizer, brought, FIELDS.keys() - OptimizerOptions.model_fields)
+        ours = METHODS.get(str(options.get("method", MethodChoice().method)))
+        taken = general | (ours.options_type.model_fields.keys() if ours else set())
+        refuse_collisions(optimizer, brought, taken - OptimizerOptions.model_fields.keys())
     if is_method(options.get("method")):
         fields = (method := options["method"]).options_type.model_fields
-        of_methods = {name for kind in METHODS.values() for name in kind.options_type.model_fields}
-        read = optimizer_defaults(optimizer) if optimizer in get_args(OptimizerName) else brought
-        _refuse_collisions(method, fields, (FIELDS.keys() - of_methods - RARELY_READ) | read.keys())
+        read = optimizer_defaults(optimizer) if optimizer in tuple(OPTIMIZERS) else brought
+        refuse_collisions(method, fields, (general - RARELY_READ) | read.keys())
         brought |= fields
     return FIELDS | brought
 
 
-def _refuse_collisions(owner: Any, names: Iterable[str], taken: set[str]) -> None:
+def refuse_collisions(owner: Any, names: Iterable[str], taken: Iterable[str]) -> None:
     for name in sorted({*names} & {*taken, *OutputOptions.model_fields}):
         raise ExperimentError(
             f"{describe(owner).removeprefix(OWN_PREFIX)}'s option `{name}` collides with "

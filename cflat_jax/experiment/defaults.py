@@ -31,7 +31,6 @@ from cflat_jax.training.recipe import Recipe
 # Up to this side, images are treated like CIFAR's; beyond it, like photographs.
 _SMALL_IMAGE = 64
 _EXEMPLARS_PER_CLASS = 20
-_FINE_TUNING = {"epochs": 20, "lr": 1e-3, "batch_size": 32, "schedule": "constant"}  # Table 4.
 _RATES = ("base_optimizer", "lr", "backbone_lr_scale")
 
 
@@ -77,7 +76,7 @@ def resolve(
     if backbone.pretrained and values.get("defaults", "gentle") == "gentle":
         values = _gentle(method.gentle_recipe, values) | values
     if method.recipe or backbone.pretrained:
-        values = (method.recipe or _FINE_TUNING) | values
+        values = (method.recipe or method.pretrained_recipe) | values
     elif isinstance(backbone.module, ViT):
         values.setdefault("base_optimizer", "adam")  # SGD is poor at a ViT from scratch.
     _recipe_defaults(values, stream, is_digits)

@@ -8,16 +8,16 @@ from cflat_jax.experiment.config import convert
 from cflat_jax.methods import METHODS
 from cflat_jax.training.recipe import Milestones
 
-_SCHEDULED = ("finetune", "replay", "icarl", "memo")
-"""In these, keys that begin with init_ are about the first task. In the others, about all."""
+_STEPPED = ("finetune", "lwf", "ewc", "replay", "icarl", "wa", "der", "memo", "slca", "duct")
+"""These have milestones, unless they name a scheduler."""
 _RENAMED = {
     "init_cls": "base_classes",
     "increment": "increment",
     "batch_size": "batch_size",
     "optimizer": "base_optimizer",
-    **dict.fromkeys(("epochs", "tuned_epoch", "later_epochs"), "epochs"),
+    **dict.fromkeys(("epochs", "tuned_epoch", "later_epochs", "boosting_epochs"), "epochs"),
     **dict.fromkeys(("init_epoch", "init_epochs", "epc_init"), "first_epochs"),
-    **dict.fromkeys(("lrate", "later_lr"), "lr"),
+    **dict.fromkeys(("lrate", "later_lr", "lr"), "lr"),
     "weight_decay": "weight_decay",
     "init_weight_decay": "first_weight_decay",
     "train_base": "train_trunk",
@@ -31,10 +31,15 @@ _RENAMED = {
     "head_merge_ratio": "transport_weight",
     "epc_re": "retrain_epochs",
     "bcb_lr_scale": "backbone_lr_scale",
+    "compression_epochs": "compression_epochs",
+    "beta1": "boosting_balance",
+    "beta2": "compression_balance",
+    "ca_epochs": "alignment_epochs",
 }
 _WITHOUT_EFFECT = {
     *("prefix", "device", "num_workers", "debug", "csv_name", "t_max", "vpt_type"),
     *("prompt_token_num", "get_original_backbone", "predefined_key", "use_simplecil"),
+    *("model_postfix", "wa_value"),
 }
 _OURS = {
     **dict.fromkeys(("skip", "train_adaptive", "shared_prompt_key", "same_key_value"), False),
@@ -44,6 +49,8 @@ _OURS = {
     **dict.fromkeys(("use_prefix_tune_for_g_prompt", "use_prefix_tune_for_e_prompt"), True),
     **dict.fromkeys(("initializer", "prompt_key_init"), "uniform"),
     **dict.fromkeys(("drop", "drop_path"), 0),
+    **dict.fromkeys(("is_teacher_wa", "is_student_wa"), False),
+    **{"oofc": "ft", "lambda_okd": 1, "ca_with_logit_norm": 0.1},
     **{"T": 2, "alpha_aux": 1, "adapter_num": -1, "ot_reg": 0.01, "embedding_key": "cls"},
     **{"global_pool": "token", "g_prompt_layer_idx": [0, 1], "e_prompt_layer_idx": [2, 3, 4]},
     "freeze": ["blocks", "patch_embed", "cls_token", "norm", "pos_embed"],
@@ -72,6 +79,8 @@ def translate(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         for name in ("epochs", "lr", "weight_decay", "base_optimizer"):
             options.pop(name, None)
         rest.pop("min_lr", None)
+    elif not options.keys() & {"epochs", "first_epochs"}:  # PyCIL keeps these in its code.
+        rest["epochs and rates"] = "not in the file"
     for part in (_data, _backbone, _memory, _schedule, _of_the_method):
         options |= part(rest, options)
 
@@ -123,8 +132,10 @@ def _memory(rest: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _schedule(rest: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    is_stepped = options["method"] in (*_SCHEDULED, "duct")
+    is_stepped = options["method"] in _STEPPED
     kind, floor = rest.pop("scheduler", "steplr" if is_stepped else "cosine"), rest.get("min_lr")
+    if kind == "cosine" and options["method"] == "coda-prompt":
+        kind = "quarter-cosine"
     if kind != "cosine" or not floor:
         rest.pop("min_lr", None)
     first, factor = rest.pop("init_milestones", None), rest.pop("init_lr_decay", 0.1)
@@ -141,6 +152,8 @@ def _schedule(rest: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any
     if not any(reached.values()):
         return {"schedule": "constant"}
     factors = {"init_lr_decay": factor, "lrate_decay": later_factor}
+    if later_factor == factor or first is None:
+        return reached | {"milestone_factor": later_factor}
     rest |= {key: value for key, value in factors.items() if value != 0.1}
     return reached
 
@@ -166,6 +179,14 @@ def _of_the_method(rest: dict[str, Any], options: Mapping[str, Any]) -> dict[str
             return {"untouched_subspace": weight if _switch(rest, "use_init_ptm", False) else 0}
         case "memo":
             return {"random_branch": "/" in options["backbone"]}
+        case "der":  # PILOT, which has only ViTs, leaves the alignment out.
+            return {"weight_alignment": "/" not in options["backbone"]}
+        case "coda-prompt":
+            sizes = convert(
+                "prompt_param", rest.pop("prompt_param", (100, 8, 0)), tuple[int, int, float]
+            )
+            rest |= {"prompt_param[2]": sizes[2]} if sizes[2] else {}
+            return {"pool_size": sizes[0], "prompt_length": sizes[1]}
         case "duct":
             return {"merge_by_similarity": True}
     return {}

@@ -1,4 +1,4 @@
-"""Named sets of options: the paper's experiments, users' own TOML files, and PILOT's JSON."""
+"""Named sets of options: published experiments, users' own TOML files, and PILOT's JSON."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 _SIZE_LIMIT_BYTES = 2**20
 # Setting an option withdraws what a lower layer said about these.
 _DISPLACES = {
-    "epochs": ("first_epochs",),
+    "epochs": ("first_epochs", "compression_epochs"),
     "order_seed": ("class_order",),
     "lr": ("first_lr",),
     "weight_decay": ("first_weight_decay",),
@@ -53,11 +53,11 @@ class Preset:
     name: str
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     origins: dict[str, str] = dataclasses.field(default_factory=dict)
-    """For each option: "paper", "inferred", or the user's file."""
+    """For each option: "paper", "published", "inferred", or the user's file."""
     description: str = ""
     data: PaperData | None = None
     figures: dict[str, list[float]] = dataclasses.field(default_factory=dict)
-    """The paper's Avg and Last, by optimizer."""
+    """The published Avg and Last, by optimizer. One that is missing is NaN."""
     unhonoured: tuple[str, ...] = ()
     """Keys of a PILOT configuration."""
 
@@ -82,8 +82,12 @@ def entries(file: str) -> dict[str, Any]:
     return tomllib.loads(resource.read_text("utf-8"))
 
 
+def _offered() -> dict[str, Any]:
+    return entries("paper.toml") | entries("baselines.toml")
+
+
 def built_in_presets() -> list[Preset]:
-    return [_built_in(name) for name in entries("paper.toml")]
+    return [_built_in(name) for name in _offered()]
 
 
 def _layered(name: str, layers: list[Preset]) -> Preset:
@@ -102,21 +106,21 @@ def _layer(options: Mapping[str, Any], origin: str) -> Preset:
 
 @functools.cache
 def _built_in(name: str) -> Preset:
-    entry = (entries("parts.toml") | entries("paper.toml"))[name]
+    entry = (entries("parts.toml") | _offered())[name]
     data = PaperData(**entry["data"]) if "data" in entry else None
     layers = [*map(_built_in, entry.get("extends", ())), Preset("", data=data)]
-    layers += [_layer(entry.get(origin, {}), origin) for origin in ("paper", "inferred")]
+    layers += [_layer(entry.get(key, {}), key) for key in ("paper", "published", "inferred")]
     own = {key: entry[key] for key in ("description", "figures") if key in entry}
     return dataclasses.replace(_layered(name, layers), **own)
 
 
 def load_preset(preset: str | os.PathLike[str], ancestors: tuple[Path, ...] = ()) -> Preset:
     """A built-in preset by name, or a file. `ancestors` are the files that extend it."""
-    if isinstance(preset, str) and preset in entries("paper.toml"):
+    if isinstance(preset, str) and preset in _offered():
         return _built_in(preset)
     file = (ancestors[-1].parent if ancestors else Path()) / user_path(preset)
     if not file.is_file():
-        hint = did_you_mean(str(preset), entries("paper.toml")) or " See `cflat presets`."
+        hint = did_you_mean(str(preset), _offered()) or " See `cflat presets`."
         raise ExperimentError(f"{str(preset)!r} is neither a preset nor a file.{hint}")
     if file.resolve() in ancestors:
         raise ExperimentError(f"{file} extends itself. Remove that `extends`.")

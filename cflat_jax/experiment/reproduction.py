@@ -20,7 +20,7 @@ from cflat_jax.experiment.output import Output
 from cflat_jax.experiment.plan import Planner
 from cflat_jax.experiment.presets import Preset, entries, load_preset, override
 from cflat_jax.experiment.workers import WorkerOptions
-from cflat_jax.options import CommaSeparated, Count, Options, flag
+from cflat_jax.options import CommaSeparated, Count, Options, flag, within, without
 from cflat_jax.paths import user_path
 from cflat_jax.progress import Progress
 from cflat_jax.records import Record
@@ -38,7 +38,8 @@ Names = Annotated[tuple[str, ...], CommaSeparated]
 
 class _PaperTable(Record):
     title: str
-    presets: list[str]
+    presets: list[str] = pydantic.Field(default_factory=list)
+    """Without any, those that it has figures for."""
     optimizers: list[str] = pydantic.Field(default_factory=list)
     measures: Literal["accuracy", "memory"] = "accuracy"
     orders: int = 1
@@ -76,7 +77,8 @@ def reproduce(
     """Runs the presets of one of the paper's tables, or goes on with what `out` holds of them.
 
     Args:
-        table: From "table1" to "table11". Table 4 has only settings.
+        table: From "table1" to "table11", of which Table 4 has only settings; or "cflat", "cflat-5"
+            or "cflat-20" for CIFAR-100 in the first C-Flat paper.
         data: Each data set's place, as in `{"cub": "images/cub"}`; or the place of the only one.
             Otherwise they are looked for by name in `data_dir`, and CIFAR-100 is downloaded.
         out: The folder for the runs, `comparison.json` and `report/`.
@@ -93,9 +95,7 @@ def reproduce(
     where.prepare(executor)
     display, output = Progress(progress and is_first_host()), _output(out, options)
     groups = ReproductionOptions, WorkerOptions, OutputOptions
-    given = check_options(
-        {k: v for k, v in options.items() if not any(k in group.model_fields for group in groups)}
-    )
+    given = check_options(without(options, *groups))
     for name in given.keys() & {"method", "optimizer"}:
         raise ExperimentError(f"A table is narrowed by {flag(name)}s, not {flag(name)}.")
 
@@ -149,7 +149,8 @@ def reproduce(
 
 
 def _paper_table(name: str) -> _PaperTable:
-    tables, key = entries("tables.toml"), "table" + str(name).lower().removeprefix("table").strip()
+    tables, key = entries("tables.toml"), str(name).lower().removeprefix("table").strip()
+    key = key if key in tables else "table" + key
     if key == "table4":
         raise ExperimentError("Table 4 has only settings. See `cflat presets cifar100-ease`.")
     if key not in tables:
@@ -159,7 +160,7 @@ def _paper_table(name: str) -> _PaperTable:
 
 def _output(out: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> Output:
     """Each run checks for itself that it goes on as it began, so a table always resumes."""
-    saving = {name: options[name] for name in OutputOptions.model_fields if name in options}
+    saving = within(options, OutputOptions)
     if check_group(OutputOptions, saving).overwrite:
         raise ExperimentError(
             "A table goes on with what --out holds. To start anew, choose another."
@@ -178,7 +179,7 @@ def _cells(paper: _PaperTable, own: ReproductionOptions) -> list[tuple[Preset, s
     """Each preset with each optimizer, and the paper's figures."""
     cells = [
         (preset, optimizer, figures)
-        for preset in map(load_preset, paper.presets)
+        for preset in map(load_preset, paper.presets or paper.figures)
         for optimizer, figures in paper.figures.get(preset.name, preset.figures).items()
         if optimizer in (paper.optimizers or [optimizer])
     ]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cflat_jax.experiment.config import (
+    FIELDS,
     TAKE_OBJECTS,
     as_json,
     check_group,
@@ -13,7 +14,7 @@ from cflat_jax.experiment.config import (
 )
 from cflat_jax.experiment.grid import ComparisonOptions
 from cflat_jax.experiment.output import Output
-from cflat_jax.options import flag
+from cflat_jax.options import flag, within, without
 from cflat_jax.storage import folder
 from cflat_jax.storage.curves import Callback
 from cflat_jax.storage.folder import OutputOptions
@@ -37,8 +38,7 @@ def merge(
     callback: Callback | None = None,
 ) -> Asked:
     """Saved options come first, then those given. One that conflicts with saved work is refused."""
-    saving = {name: options[name] for name in OutputOptions.model_fields if name in options}
-    given = {name: value for name, value in options.items() if name not in saving}
+    saving, given = within(options, OutputOptions), without(options, OutputOptions)
     output = Output.at(out, saving, kind).watched(callback)
     if output.folder is None or (saved := output.saved(kind)) is None:
         return Asked(output, preset, given, {})
@@ -74,7 +74,8 @@ def _extended(saved: Request, given: dict[str, Any], out: Path) -> dict[str, Any
         options["methods"] = [options.pop("method")]
     old, new = (check_group(ComparisonOptions, side) for side in (before, options))
     fixed = {"sweep": [old.swept(), new.swept()]}
-    for name, default in (("seed", 0), ("order_seed", 1993)):
+    for name in ("seed", "order_seed"):
+        default = FIELDS[name].default
         fixed[name] = [check_options({name: s.get(name, default)})[name] for s in (before, options)]
     for name, (then, now) in fixed.items():
         if then != now:

@@ -19,7 +19,7 @@ from cflat_jax.training.trainer import Trainer
 
 class AdapterOptions(Options):
     adapter_size: Count = 64
-    """ranpac, ease: width of the adapters' bottleneck."""
+    """Width of the adapters' bottleneck."""
 
 
 @dataclasses.dataclass(frozen=True)

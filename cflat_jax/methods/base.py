@@ -56,8 +56,15 @@ class Method(abc.ABC):
     """Whether its loss sees only the task's own classes, so that a single one teaches nothing."""
     recipe: ClassVar[dict[str, Any]] = {}
     """Default training options, where the method has its own."""
+    pretrained_recipe: ClassVar[dict[str, Any]] = {
+        "epochs": 20,
+        "lr": 1e-3,
+        "batch_size": 32,
+        "schedule": "constant",
+    }
+    """Otherwise, those on a pretrained backbone. These are the paper's Table 4."""
     gentle_recipe: ClassVar[dict[str, Any]] = {}
-    """Those that take their place on a pretrained backbone."""
+    """What --defaults gentle changes in either, on a pretrained backbone."""
     learns_later: ClassVar[Literal["new classes", "any classes"] | None] = None
     """What a finished run may be given. With any classes, `trainer.new_indices` has known ones."""
     fixed_options: ClassVar[tuple[str, ...]] = ()

@@ -6,11 +6,18 @@ This is PyCIL's and C-Flat's version, without the paper's masks and pruning.
 import jax
 
 from cflat_jax.methods.branches import Branching, BranchObjective, State
+from cflat_jax.methods.memory import MemoryOptions
 from cflat_jax.training.trainer import Trainer
 
 
+class DerOptions(MemoryOptions):
+    weight_alignment: bool = True
+
+
 class Der(Branching):
+    options_type = DerOptions
+
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
         indices, objective = state.memory.with_new_images(trainer), self.objective(BranchObjective)
         network = self.extended(state.network, trainer, indices, key, objective)
-        return self.ended(state, network, trainer, aligns=True)
+        return self.ended(state, network, trainer, self.options.weight_alignment)

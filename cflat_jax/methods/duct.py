@@ -29,18 +29,18 @@ from cflat_jax.training.trainer import Trainer
 
 class DuctOptions(HeadOptions):
     backbone_lr_scale: NonNegative = 0.01
-    """The backbone's learning rate, relative to the head's. Default: 0.01 for duct; for other
-    methods that train a backbone, 1 unless --defaults gentle lowers it."""
+    """The backbone's learning rate, relative to the head's. Default: 0.01 for duct, slca and under
+    --defaults gentle; otherwise 1."""
     merge_weight: NonNegative = 0.25
-    """duct: how much of each task's change to the backbone is kept."""
+    """How much of each task's change to the backbone is kept."""
     merge_by_similarity: bool = False
-    """duct: scale that by the cosine of the class means before and after tuning, as PILOT does."""
+    """Scale that by the cosine of the class means before and after tuning, as PILOT does."""
     retrain_epochs: Index = 5
-    """duct: epochs for the head alone, on the merged backbone."""
+    """Epochs for the head alone, on the merged backbone."""
     transport_weight: Fraction = 0.25
-    """duct: how far old classes' weights move to those transported from the new classes."""
+    """How far old classes' weights move to those transported from the new classes."""
     rescale_transport: bool = False
-    """duct: transport a weighted mean of the new weights. The original's is smaller by the number
+    """Transport a weighted mean of the new weights. The original's is smaller by the number
     of classes."""
 
 

@@ -23,9 +23,9 @@ from cflat_jax.training.trainer import Trainer
 
 class EaseOptions(AdapterOptions):
     other_subspaces: NonNegative = 0.1
-    """ease: the weight that other tasks' subspaces share in a class's score."""
+    """The weight that other tasks' subspaces share in a class's score."""
     untouched_subspace: NonNegative = 0.0
-    """ease: the weight of the pretrained network's own features, as one more subspace."""
+    """The weight of the pretrained network's own features, as one more subspace."""
 
 
 class State(NamedTuple):

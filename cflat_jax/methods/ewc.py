@@ -4,7 +4,7 @@ Importance is the square of a batch's gradient, with a cap. That is not the Fish
 it depends on the batch size, but the published weight goes with it.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from cflat_jax.methods.classifier import (
     TuningOptions,
     Weights,
 )
+from cflat_jax.methods.finetune import Finetune
 from cflat_jax.models.backbones import Variables
 from cflat_jax.options import NonNegative
 from cflat_jax.training.trainer import Trainer
@@ -61,6 +62,7 @@ def _mixed(old: Weights, new: Weights, cap: float, task: Task) -> Weights:
 
 class EWC(OneNetwork):
     options_type = EWCOptions
+    pretrained_recipe: ClassVar = Finetune.pretrained_recipe
     needs_rivals = True
     learns_later = "new classes"
 

@@ -1,5 +1,7 @@
 """Fine-tuning: nothing is done against forgetting, so this is the lower baseline."""
 
+from typing import ClassVar
+
 import jax
 
 from cflat_jax.methods.classifier import (
@@ -12,6 +14,8 @@ from cflat_jax.training.trainer import Trainer
 
 
 class Finetune(OneNetwork):
+    # PILOT's batch. At Table 4's, four times as many steps forget more.
+    pretrained_recipe: ClassVar = OneNetwork.pretrained_recipe | {"batch_size": 128}
     needs_rivals = True
     learns_later = "new classes"
 

@@ -13,7 +13,7 @@ from cflat_jax.options import Count
 
 class L2POptions(PromptOptions):
     top_k: Count = 5
-    """l2p: prompts used at a time."""
+    """Prompts used at a time."""
 
 
 class L2P(Prompting):

@@ -20,11 +20,12 @@ from cflat_jax.training.trainer import Trainer
 
 class MemoOptions(MemoryOptions):
     train_trunk: bool | None = None
-    """memo: keep training the trunk after the first task. Default: for a ResNet, not for a ViT."""
+    """Keep training the trunk after the first task. Default: for a ResNet, not for a ViT."""
     weight_alignment: bool = False
-    """memo: scale the new classes' weights to the old ones' norm, as the C-Flat code does."""
+    """Scale the new classes' weights to the old ones' norm, as the C-Flat code does and PILOT
+    does not. Default: for der, not for memo."""
     random_branch: bool = False
-    """memo: start a ViT's first branch from random weights, as PILOT does, not its last block's."""
+    """Start a ViT's first branch from random weights, as PILOT does, not its last block's."""
 
 
 def _redrawn(block: dict[str, Any], key: jax.Array) -> dict[str, Any]:

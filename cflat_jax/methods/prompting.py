@@ -40,11 +40,11 @@ class PoolOptions(HeadOptions):
 
 class PromptOptions(PoolOptions):
     prompt_scale: NonNegative = 1.0
-    """l2p, dualprompt: multiplies the prompts' first values, from ±1, and their learning rate."""
+    """Multiplies the prompts' first values, from ±1, and their learning rate."""
     key_weight: NonNegative = 0.1
-    """l2p, dualprompt: weight of the term that pulls chosen keys to their queries."""
+    """Weight of the term that pulls chosen keys to their queries."""
     prompt_choice: Literal["image", "batch"] = "image"
-    """l2p, dualprompt: whether each test image picks its prompts, or its batch votes as in PILOT.
+    """Whether each test image picks its prompts, or its batch votes as in PILOT.
     Test batches are sorted by class, so the vote leaks the task."""
 
 

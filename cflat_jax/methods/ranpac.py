@@ -26,9 +26,9 @@ _RIDGES = 10.0 ** np.arange(-8, 9)
 
 class RanPacOptions(AdapterOptions):
     projection_size: Count = 10_000
-    """ranpac: number of random features."""
+    """Number of random features."""
     cosine_scores: bool = True
-    """ranpac: normalise each class's weights, as PILOT does and the original code does not."""
+    """Normalise each class's weights, as PILOT does and the original code does not."""
 
 
 class State(NamedTuple):

@@ -175,7 +175,7 @@ def _beside_the_paper(comparison: Comparison, paper: Reproduction) -> Table:
                 statistics.mean(getattr(run, metric) for run in runs) if is_comparable else math.nan
             )
             gap = Number(ours - published, "+.2f", absent="")
-            rows[-1] += [_mean(runs, metric), Number(published), gap]
+            rows[-1] += [_mean(runs, metric), Number(published, absent=""), gap]
         rows[-1] += [_mean(runs, "grad_evals_per_step", False), speed(runs) if runs else _FAILED]
     head = [f"{m}{part}" for m in ("Avg", "Last") for part in (" %", ": paper", " − paper")]
     notes = [f"Mean ± standard deviation over {_repeats(comparison)[0]}."]

@@ -17,6 +17,13 @@ MORE_METRICS = {
 _COLLAPSE = 0.9
 
 
+def published(optimizer: str, avg: float, last: float) -> str:
+    figures = (
+        f"{name} {Number(v, absent='not given')}" for name, v in (("Avg", avg), ("Last", last))
+    )
+    return f"Published figures for {optimizer}: {', '.join(figures)}"
+
+
 def describe(results: Results, method: bool = True) -> str:
     config, tasks = results.config, len(results.task_sizes)
     unit = "domain" if config["setting"] == "dil" else "task"
@@ -32,8 +39,7 @@ def describe(results: Results, method: bool = True) -> str:
 def remarks(run: Results) -> list[str]:
     found = []
     if run.paper:
-        figures = f"Avg {run.paper.avg:.2f}, Last {run.paper.last:.2f}"
-        found.append(f"The paper's figures for {run.config['optimizer']}: {figures}")
+        found.append(published(run.config["optimizer"], run.paper.avg, run.paper.last))
     if run.reuse and (warning := run.reuse.warning(run.config["beta"])):
         found.append(warning)
     if run.untested_classes:

@@ -27,7 +27,6 @@ _AS_IN_FORMAT_1: dict[str, Any] = {
 _AS_IN_FORMAT_1 |= {"class_order": None, "first_lr": None, "untouched_subspace": 0}
 _AS_IN_FORMAT_1 |= {"accumulate": 1, "shards": 1, "adaptive": False}
 _AS_IN_FORMAT_1 |= {"milestone_factor": 0.1, "test_crop_share": 224 / 256}
-_DEFAULTS_CHANGED_SINCE_FORMAT_1 = ("increment", "setting")
 
 
 def changed(out: Path | None, change: str) -> ExperimentError:
@@ -156,7 +155,8 @@ class Request(Description):
             return request
         runs = folder.runs_in(Path(path))
         config = Manifest.load(runs[0]).config if runs else {}
-        kept = {name: config[name] for name in _DEFAULTS_CHANGED_SINCE_FORMAT_1 if name in config}
+        names = ["increment", "setting", *["batch_size"] * (config.get("method") == "finetune")]
+        kept = {name: config[name] for name in names if name in config}  # Their defaults changed.
         return request.model_copy(update={"settled": _AS_IN_FORMAT_1 | kept})
 
     def defaults(self) -> dict[str, Any]:

@@ -19,22 +19,7 @@ from cflat_jax.optim.trigger import Spread
 from cflat_jax.options import Count, Decay, Fraction, NonNegative, Options, describe, or_object
 from cflat_jax.training.counting import counting, gradients_between
 
-OptimizerName = Literal[
-    "vanilla",
-    "sam",
-    "looksam",
-    "ae-sam",
-    "ss-sam",
-    "gsam",
-    "msam",
-    "gam",
-    "cflat",
-    "cflat-pp",
-    "turbo",
-    "steady",
-]
-
-_FACTORIES: dict[str, Callable[..., optax.GradientTransformation]] = {
+OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "vanilla": optax.identity,
     "sam": cflat_jax.sam,
     "looksam": cflat_jax.looksam,
@@ -58,7 +43,7 @@ def is_own_optimizer(value: Any) -> bool:
 
 
 class OptimizerOptions(Options):
-    optimizer: Annotated[OptimizerName, or_object(is_own_optimizer)] = "turbo"
+    optimizer: Annotated[Literal[tuple(OPTIMIZERS)], or_object(is_own_optimizer)] = "turbo"  # type: ignore[valid-type]
     """What corrects the gradient before the base optimizer gets it; vanilla does not. steady is
     turbo with --beta auto --trigger none --k 9 --k-growth 0 --compensate."""
     rho: NonNegative = 0.05
@@ -116,7 +101,7 @@ _SUPPLIED = ("num_tasks", "key")
 
 def _factory(optimizer: Any) -> Callable[..., optax.GradientTransformation]:
     if isinstance(optimizer, str):
-        return _FACTORIES[optimizer]
+        return OPTIMIZERS[optimizer]
     return optimizer if callable(optimizer) else lambda: optimizer
 
 

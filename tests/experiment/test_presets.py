@@ -72,7 +72,7 @@ def test_summary_prints_the_papers_figure(domains, tmp_path, monkeypatch, capsys
     toy = Preset("toy", options, data=data, figures={"turbo": [12.34, 5.6]})
     monkeypatch.setattr("cflat_jax.experiment.plan.load_preset", lambda _: toy)
     assert main(["run", "--preset", "toy", "--data", str(domains), "--out", str(tmp_path)]) == 0
-    assert "paper's figures for turbo: Avg 12.34, Last 5.60" in capsys.readouterr().out
+    assert "Published figures for turbo: Avg 12.34, Last 5.60" in capsys.readouterr().out
 
 
 def test_an_option_displaces_its_relatives():

@@ -171,14 +171,17 @@ TOY = {"scale": "small", "backbone": "vit2", "image_size": 8, "progress": False}
 
 @pytest.mark.parametrize(
     ("table", "count"),
-    {1: 15, 2: 36, 3: 30, 5: 9, 6: 6, 7: 8, 8: 6, 9: 3, 10: 6, 11: 5}.items(),
+    [
+        *{1: 15, 2: 36, 3: 30, 5: 9, 6: 6, 7: 8, 8: 6, 9: 3, 10: 6, 11: 5}.items(),
+        *dict.fromkeys(("cflat", "cflat-5", "cflat-20"), 12).items(),
+    ],
 )
 def test_each_table_is_a_grid(table, count, images, tmp_path):
-    assert len(entries("tables.toml")) == 10
+    assert len(entries("tables.toml")) == 13
     if table == 9:
         images = write_folder(tmp_path / "only", classes=6, train=2, test=1).parent
     options = TOY | {"backbone": "vit-micro", "data": {"cifar100": images, "domainnet": images}}
-    assert len(reproduce(f"table{table}", dry_run=True, **options).planned) == count
+    assert len(reproduce(table, dry_run=True, **options).planned) == count
 
 
 def test_small_table_is_no_reproduction(images, tmp_path, capsys, monkeypatch):
