@@ -77,10 +77,10 @@ def transport_plan(cost: np.ndarray, regularisation: float = 0.01) -> np.ndarray
     It runs on logarithms, because exp(−cost / 0.01) underflows for ordinary feature distances.
     """
     log_plan, (rows, columns) = -cost.astype(np.float64) / regularisation, cost.shape
-    for _ in range(1000):
-        log_plan -= logsumexp(log_plan, axis=1, keepdims=True) + np.log(rows)
+    for _ in range(1000):  # It often stops unconverged, so the order is that of POT's.
         log_plan -= logsumexp(log_plan, axis=0, keepdims=True) + np.log(columns)
-        if np.linalg.norm(np.exp(log_plan).sum(1) - 1 / rows) < 1e-9:
+        log_plan -= logsumexp(log_plan, axis=1, keepdims=True) + np.log(rows)
+        if np.linalg.norm(np.exp(log_plan).sum(0) - 1 / columns) < 1e-9:
             break
     return np.exp(log_plan)
 
