@@ -1,0 +1,323 @@
+"""Small runs of the methods, which their authors' PyTorch code has been given too.
+
+Images, first weights and every random draw come from NumPy's legacy generator, whose stream never
+changes. The files in references/ hold only for these inputs, so none of them may change.
+"""
+
+import contextlib
+import dataclasses
+import zlib
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from cflat_jax.backends import Devices, choose_backend
+from cflat_jax.data.dataset import Split
+from cflat_jax.data.feeds import HostFeed
+from cflat_jax.data.pipeline import Pipeline
+from cflat_jax.data.stream import split_into_tasks
+from cflat_jax.methods import METHODS
+from cflat_jax.models.resnet import ResNet
+from cflat_jax.models.vit import ViT
+from cflat_jax.progress import Progress
+from cflat_jax.training.inference import Reader
+from cflat_jax.training.journal import Journal
+from cflat_jax.training.optimizers import OptimizerOptions
+from cflat_jax.training.recipe import Recipe
+from cflat_jax.training.trainer import Trainer
+
+SIDE, PER_CLASS, HELD_OUT = 4, 6, 3
+RESNET = ResNet((1,), (8,), projection=False)
+VIT = ViT(width=16, depth=2, heads=2, mlp_size=64, patch_size=2)
+# Every task ends on a short batch, and the first one trains otherwise than the rest.
+RECIPE = {
+    "batch_size": 8,
+    "epochs": 2,
+    "first_epochs": 2,
+    "lr": 0.1,
+    "weight_decay": 0.01,
+    "first_weight_decay": 0.02,
+    "schedule": "step",
+    "milestones": (1,),
+    "first_milestones": (),
+}
+ALIKE = {"first_weight_decay": 0.01, "first_milestones": (1,)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    method: str
+    backbone: Any
+    learned: Callable[[Any, int], dict[str, Any]]
+    """The parts of a state that are compared, given the number of classes so far."""
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    recipe: dict[str, Any] = dataclasses.field(default_factory=dict)
+    sizes: tuple[int, ...] = (3, 2, 2)
+    seed: int = 0
+    """Of the images. It keeps every ReLU's input clear of 0, where rounding would decide."""
+
+
+def _rows(tree, seen):
+    return [np.asarray(leaf)[:seen] for leaf in jax.tree.leaves(tree)]
+
+
+def _network(network, seen):
+    (backbone, head), stats = network
+    return {"backbone": backbone, "statistics": stats, "head": _rows(head, seen)}
+
+
+def _branches(network, seen, prefix=""):
+    trunk, branches, head = network
+    parts = {"trunk": trunk} | {f"branch {n}": branch for n, branch in enumerate(branches)}
+    learned = {"head": _rows(head, seen)}
+    for name, part in parts.items():
+        learned |= {name: part.params, f"{name} statistics": part.stats} if part else {}
+    return {prefix + name: tree for name, tree in learned.items()}
+
+
+def _memory(state, seen):
+    return {"exemplars": state.memory.exemplars, "means": _rows(state.memory.class_means, seen)}
+
+
+def _rehearsal(state, seen):
+    return _network(state.network, seen) | _memory(state, seen)
+
+
+def _branching(state, seen):
+    return _branches(state.network, seen) | _memory(state, seen)
+
+
+def _foster(state, seen):
+    return _branching(state, seen) | _branches(state.student, seen, "student ")
+
+
+def _joint(state, seen):
+    return _network(state.network, seen)
+
+
+def _ewc(state, seen):
+    backbone, head = state.importance
+    importance = {"importance": jax.tree.leaves(backbone), "head importance": _rows(head, seen)}
+    return _network(state.network, seen) | importance
+
+
+def _derpp(state, seen):
+    stored = {"exemplars": state.reservoir.images, "stored logits": state.logits}
+    return _network(state.network, None) | stored
+
+
+def _slca(state, seen):
+    covariances = state.factors[:seen] @ state.factors[:seen].swapaxes(1, 2)
+    gaussians = {"means": state.means[:seen], "covariances": covariances}
+    return _network(state.network, seen) | gaussians | {"aligned head": _rows(state.aligned, seen)}
+
+
+def _coda(state, seen):
+    return state.components._asdict() | {"head": state.head}
+
+
+def _ranpac(state, seen):
+    sums = {"gram": state.gram, "class sums": state.class_sums}
+    return state.adapters._asdict() | sums | {"head": _rows(state.weights, seen)}
+
+
+def _ease(state, seen):
+    prototypes = np.asarray(state.prototypes)[: len(state.adapters), :seen]
+    return state.adapters[-1]._asdict() | {"prototypes": prototypes}
+
+
+def _duct(state, seen):
+    head = {"head": _rows(state.head.weight, seen), "scale": state.head.scale}
+    return head | {"backbone": state.merged["params"], "means": _rows(state.class_means, seen)}
+
+
+BUDGET, FIXED = {"memory": 15}, {"memory_per_class": 2}
+ADAPTING = ALIKE | {"schedule": "cosine", "lr": 0.5}
+CASES = {
+    "joint": Case("joint", RESNET, _joint, seed=2),
+    "lwf": Case("lwf", RESNET, _network),
+    "ewc": Case("ewc", RESNET, _ewc),
+    "wa": Case("wa", RESNET, _rehearsal, BUDGET),
+    "derpp": Case(
+        "derpp",
+        RESNET,
+        _derpp,
+        {"memory": 12},
+        ALIKE | {"momentum": 0, "milestone_factor": 0.2},
+    ),
+    "der": Case("der", RESNET, _branching, BUDGET),
+    "foster": Case(
+        "foster", RESNET, _foster, FIXED | {"compression_epochs": 3}, {"schedule": "cosine"}
+    ),
+    "memo-resnet": Case(
+        "memo", RESNET, _branching, BUDGET | {"weight_alignment": True}, sizes=(3, 4)
+    ),
+    "memo-vit": Case(
+        "memo", VIT, _branching, FIXED | {"random_branch": True}, {"lr": 0.02}, sizes=(3, 4)
+    ),
+    "ranpac": Case("ranpac", VIT, _ranpac, {"adapter_size": 4, "projection_size": 24}, ADAPTING),
+    "ease": Case("ease", VIT, _ease, {"adapter_size": 4}, ADAPTING),
+    "duct": Case(
+        "duct",
+        VIT,
+        _duct,
+        {"backbone_lr_scale": 0.5, "retrain_epochs": 3},
+        ALIKE | {"schedule": "constant", "lr": 0.3},
+        sizes=(3, 3, 3),
+    ),
+    "slca": Case(
+        "slca",
+        VIT,
+        _slca,
+        {"backbone_lr_scale": 0.5, "alignment_epochs": 2, "reset_final_norm": True},
+        ALIKE | {"lr": 0.01, "weight_decay": 5e-4, "first_weight_decay": 5e-4},
+        sizes=(3, 3, 3),
+    ),
+    "coda-prompt": Case(
+        "coda-prompt",
+        VIT.clone(depth=5),
+        _coda,
+        {"pool_size": 6, "prompt_length": 4},
+        {"base_optimizer": "adam", "lr": 0.01, "schedule": "quarter-cosine"}
+        | {"epochs": 4, "first_epochs": 4, "weight_decay": 0, "first_weight_decay": 0},
+    ),
+}
+
+
+def stream(name):
+    return np.random.RandomState(zlib.crc32(name.encode()))
+
+
+def images_of(case):
+    """Training images, their labels, and held-out images. Each class has a pattern under noise."""
+    rng, classes = stream(f"images {case.seed}"), sum(case.sizes)
+    labels = np.r_[np.repeat(np.arange(classes), PER_CLASS), 3 * np.arange(HELD_OUT) % classes]
+    patterns, noise = (rng.randint(128, size=(n, SIDE, SIDE, 3)) for n in (classes, len(labels)))
+    images = (patterns[labels] + noise).astype(np.uint8)
+    return images[:-HELD_OUT], labels[:-HELD_OUT], images[-HELD_OUT:]
+
+
+def first_variables(backbone):
+    """No bias is 0 and no scale is 1, so that each matters."""
+
+    def drawn(path, shape):
+        values = stream("/".join(path)).standard_normal(shape)
+        if path[-1] == "kernel":
+            return values / np.sqrt(np.prod(shape[:-1]))
+        return np.exp(0.2 * values) if path[-1] in ("scale", "var") else 0.2 * values
+
+    shapes = jax.eval_shape(
+        lambda: backbone.init(jax.random.key(0), jnp.zeros((1, SIDE, SIDE, 3), jnp.float32))
+    )
+    leaves = flatten_dict(shapes).items()
+    return unflatten_dict({at: drawn(at, leaf.shape).astype(np.float32) for at, leaf in leaves})
+
+
+def uniform(shape, low=0.0, high=1.0):
+    """Whatever the key. A head with fewer rows gets the first of a larger one's."""
+    return (low + (high - low) * stream("uniform").random_sample(shape)).astype(np.float32)
+
+
+def normal(shape):
+    return stream("normal").standard_normal(shape).astype(np.float32)
+
+
+class Draws:
+    """Stands in for every NumPy generator of a run."""
+
+    def __init__(self):
+        self.normal, self._slots = stream("components").normal, stream("slots")
+
+    def permutation(self, indices):
+        return stream("order").permutation(np.sort(indices))
+
+    def choice(self, count, size, replace):
+        return self._slots.choice(count, size, replace) if count else np.zeros(0, int)
+
+    def integers(self, low, high):
+        """The same bound gives the same number, however many are drawn at a time."""
+        return low + (uniform(1000)[high] * (high - low)).astype(int)
+
+    def random(self, shape):
+        return np.zeros(shape)  # For augmentation, which is off.
+
+
+@contextlib.contextmanager
+def _fixed_draws():
+    """The methods still scale what they draw, so their first weights are compared too."""
+    draws = Draws()
+    with (
+        mock.patch.multiple(
+            jax.random,
+            uniform=lambda key, shape, dtype, *bounds: jnp.asarray(uniform(shape, *bounds)),
+            normal=lambda key, shape, dtype: jnp.asarray(normal(shape)),
+            permutation=lambda key, count: jnp.asarray(draws.permutation(np.arange(count))),
+            bernoulli=lambda key, share, shape: share,  # Dropout then multiplies by 1.
+        ),
+        mock.patch.object(np.random, "default_rng", lambda seed: draws),
+    ):
+        yield
+
+
+class _Losses(Journal):
+    def __init__(self):
+        super().__init__()
+        self.by_epoch = []
+
+    def log(self, cost, **row):
+        self.by_epoch.append(row["loss"])
+
+
+def vectors(learned, variables):
+    """Each part as one vector. A backbone's has the change from its first values."""
+    first = flatten_dict(variables["params"]) | flatten_dict(variables.get("batch_stats", {}))
+
+    def leaves(tree):
+        if not isinstance(tree, dict):
+            return jax.tree.leaves(tree)
+        return [np.asarray(leaf) - first[at] for at, leaf in sorted(flatten_dict(tree).items())]
+
+    found = {name: [np.ravel(np.asarray(x)) for x in leaves(t)] for name, t in learned.items()}
+    return {name: np.concatenate(parts) for name, parts in found.items() if parts}
+
+
+def sketch(vector):
+    """Its norm and four random projections. An error moves each by about the error's norm."""
+    vector = vector.astype(np.float64)
+    return [np.linalg.norm(vector), *stream("sketch").standard_normal((4, len(vector))) @ vector]
+
+
+def run(case):
+    """For each task: the losses by epoch, the held-out images' scores, and what was learned."""
+    backend, quiet = choose_backend(Devices()), Progress(enabled=False)
+    pipeline = Pipeline(image_size=SIDE, augment="none", mean=(0.5,) * 3, std=(0.25,) * 3)
+    images, labels, held = images_of(case)
+    recipe = Recipe(**RECIPE | case.recipe)
+    reader, held_out = (
+        Reader(HostFeed(split, pipeline, backend.devices), recipe.batch_size, quiet)
+        for split in (Split.of(images, labels), Split.of(held, np.zeros(HELD_OUT)))
+    )
+    kind, tasks = METHODS[case.method], split_into_tasks(sum(case.sizes), 0, case.sizes)
+    backbone = case.backbone.clone(layers=backend.layers)
+    method = kind(backbone, tasks, kind.options_type(**case.options))
+    variables, plain = first_variables(case.backbone), OptimizerOptions(optimizer="vanilla")
+    # No other test has this kind of key, so none shares a program that holds the fixed draws.
+    key, results = jax.random.key(0, impl="unsafe_rbg"), []
+    with _fixed_draws():
+        state = method.init(jax.device_put(variables), key)
+        for task in tasks:
+            losses = _Losses()
+            trainer = Trainer(task, len(tasks), reader, recipe, plain, backend, quiet, losses)
+            state = method.learn(state, trainer, key)
+            (batch,) = held_out.feed.in_order(np.arange(HELD_OUT), recipe.batch_size)
+            scores = np.asarray(method.predict(state, batch, task).classifier)
+            results.append(
+                {"losses": losses.by_epoch, "scores": scores[:HELD_OUT, : task.stop]}
+                | vectors(case.learned(state, task.stop), variables)
+            )
+    return results
