@@ -48,7 +48,6 @@ ARMS = {
     "GAM": "gam",
     "C-Flat++": "cflat-pp",
 }
-_TURBOS = VANILLA, CFLAT, TURBO, "Turbo, auto"
 _EVERY = tuple(arm for arm in ARMS if arm not in (SHORTER, MATCHED, "Turbo, auto, no trigger"))
 
 
@@ -116,7 +115,7 @@ SETTINGS: dict[str, Setting] = {
     ),
     "fashion": Setting(_FASHION, _REPLAY, _HIGH, _RADII, (*_EVERY, MATCHED), 10, tuning_seeds=2),
     "cifar-memo": Setting(
-        _CIFAR, _SCRATCH | {"method": "memo", "epochs": 10}, (0.1,), (0.02,), _TURBOS
+        _CIFAR, _SCRATCH | {"method": "memo", "epochs": 10}, (0.1,), (0.02,), _EVERY, 3
     ),
     "cifar-ease": Setting(
         Subset("cifar", classes=9, train=24, scored=40, size=32),
@@ -124,7 +123,7 @@ SETTINGS: dict[str, Setting] = {
         | {"increment": 3, "epochs": 4, "batch_size": 8},
         rates=(0.025,),
         radii=(0.02,),
-        arms=(*_TURBOS, STEADY, MATCHED),
+        arms=(*_EVERY, MATCHED),
         seeds=3,
     ),
     "fashion-wide": _fashion(_FASHION, _HIGH, backbone=Perceptron(512)),
