@@ -32,9 +32,11 @@ from cflat_jax.training.recipe import Recipe
 from cflat_jax.training.trainer import Trainer
 
 SIDE, PER_CLASS, HELD_OUT = 4, 6, 3
-RESNET = ResNet((1,), (8,), projection=False)
-VIT = ViT(width=16, depth=2, heads=2, mlp_size=64, patch_size=2)
-# Every task ends on a short batch, and the first one trains otherwise than the rest.
+# Compilation takes nearly all the time, so a backbone has no more blocks than its method needs.
+RESNET = ResNet((0,), (8,), projection=False)
+VIT = ViT(width=16, depth=1, heads=2, mlp_size=64, patch_size=2)
+TWO_BLOCKS = VIT.clone(depth=2)
+# Tasks have several batches, most often with a short last one. The first has settings of its own.
 RECIPE = {
     "batch_size": 8,
     "epochs": 2,
@@ -58,8 +60,6 @@ class Case:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     recipe: dict[str, Any] = dataclasses.field(default_factory=dict)
     sizes: tuple[int, ...] = (3, 2, 2)
-    seed: int = 0
-    """Of the images. It keeps every ReLU's input clear of 0, where rounding would decide."""
 
 
 def _rows(tree, seen):
@@ -139,7 +139,7 @@ def _duct(state, seen):
 BUDGET, FIXED = {"memory": 15}, {"memory_per_class": 2}
 ADAPTING = ALIKE | {"schedule": "cosine", "lr": 0.5}
 CASES = {
-    "joint": Case("joint", RESNET, _joint, seed=2),
+    "joint": Case("joint", RESNET, _joint),
     "lwf": Case("lwf", RESNET, _network),
     "ewc": Case("ewc", RESNET, _ewc),
     "wa": Case("wa", RESNET, _rehearsal, BUDGET),
@@ -155,13 +155,19 @@ CASES = {
         "foster", RESNET, _foster, FIXED | {"compression_epochs": 3}, {"schedule": "cosine"}
     ),
     "memo-resnet": Case(
-        "memo", RESNET, _branching, BUDGET | {"weight_alignment": True}, sizes=(3, 4)
+        "memo",
+        RESNET.clone(depths=(1,)),
+        _branching,
+        BUDGET | {"weight_alignment": True},
+        sizes=(3, 4),
     ),
     "memo-vit": Case(
-        "memo", VIT, _branching, FIXED | {"random_branch": True}, {"lr": 0.02}, sizes=(3, 4)
+        "memo", TWO_BLOCKS, _branching, FIXED | {"random_branch": True}, {"lr": 0.02}, sizes=(3, 4)
     ),
-    "ranpac": Case("ranpac", VIT, _ranpac, {"adapter_size": 4, "projection_size": 24}, ADAPTING),
-    "ease": Case("ease", VIT, _ease, {"adapter_size": 4}, ADAPTING),
+    "ranpac": Case(
+        "ranpac", TWO_BLOCKS, _ranpac, {"adapter_size": 4, "projection_size": 24}, ADAPTING
+    ),
+    "ease": Case("ease", TWO_BLOCKS, _ease, {"adapter_size": 4}, ADAPTING),
     "duct": Case(
         "duct",
         VIT,
@@ -195,7 +201,8 @@ def stream(name):
 
 def images_of(case):
     """Training images, their labels, and held-out images. Each class has a pattern under noise."""
-    rng, classes = stream(f"images {case.seed}"), sum(case.sizes)
+    # With these, no ReLU's input in training is within 5e-6 of 0, so rounding flips none.
+    rng, classes = stream("images 0"), sum(case.sizes)
     labels = np.r_[np.repeat(np.arange(classes), PER_CLASS), 3 * np.arange(HELD_OUT) % classes]
     patterns, noise = (rng.randint(128, size=(n, SIDE, SIDE, 3)) for n in (classes, len(labels)))
     images = (patterns[labels] + noise).astype(np.uint8)
