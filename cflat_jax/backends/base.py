@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -25,9 +26,22 @@ def _lack_of_memory(detail: str) -> ExperimentError:
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """Equal for the tasks that share a compiled step."""
+
+    executable: Any
+    compiled: jax.stages.Compiled = dataclasses.field(compare=False)
+
+
 def reserved_bytes(program: jax.stages.Compiled) -> int:
     """What XLA reserves on each device: arguments, results and intermediate values."""
-    sizes: Any = program.memory_analysis()
+    return _reserved_bytes(_Program(program.runtime_executable() or program, program))
+
+
+@functools.lru_cache(8)  # The analysis serialises the whole program, which is slow.
+def _reserved_bytes(program: _Program) -> int:
+    sizes: Any = program.compiled.memory_analysis()
     if sizes is None:
         return 0
     kept = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
