@@ -1,8 +1,10 @@
 import gc
 import os
+from pathlib import Path
 
 import hypothesis
 import jax
+import psutil
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
@@ -31,6 +33,9 @@ os.environ.setdefault("XLA_FLAGS", QUICK_COMPILATION)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 jax.config.update("jax_disable_most_optimizations", True)
 
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # Lowering need not record its callers.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+
 # Simulated devices for the sharding tests, and full float32 products on an accelerator too.
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"  # It decides how sums are split, so children need it too.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -57,6 +62,14 @@ def own_cache(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     compilation_cache.reset_cache()  # Collecting the tests has compiled without a folder.
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Each compiled program takes several memory maps, of which Linux gives a process 65,530."""
+    if psutil.LINUX and Path("/proc/self/maps").read_text().count("\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import pytest
 import cflat_jax
 from cflat_jax import extend
 from cflat_jax.cli import main
-from cflat_jax.experiment import Comparison, ExperimentError, run
+from cflat_jax.experiment import Comparison, ExperimentError, compare, run
 from cflat_jax.methods.finetune import Finetune
 from tests.experiment.test_grid import SMALL
 from tests.images import write_folder
@@ -120,6 +120,11 @@ class Clashing(Finetune):
 def test_colliding_option(own, name):
     with pytest.raises(ExperimentError, match=f"`{name}` collides with --{name}"):
         run(**own)
+
+
+def test_option_that_collides_with_a_grids():
+    with pytest.raises(ExperimentError, match="`seeds` collides with --seeds"):
+        compare(optimizers=[lambda seeds=1: optax.identity()], seeds=2)
 
 
 @pytest.mark.parametrize(

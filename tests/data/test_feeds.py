@@ -179,3 +179,14 @@ def test_batch_is_padded_to_a_multiple_of_the_devices(kind):
     batches = list(feed_of(kind, NOISE, devices=cpus(3)).in_order(np.arange(5), 4))
     assert [batch.valid.tolist() for batch in batches] == [[1, 1, 1, 1, 0, 0], [1, 0, 0, 0, 0, 0]]
     assert [len(shard.data) for shard in batches[0].images.addressable_shards] == [2, 2, 2]
+
+
+def test_bright_crop_varies_the_brightness_by_a_quarter():
+    levels = views("bright-crop", 4, np.full((8, 8, 3), 100, np.uint8), 300)
+    assert (levels.min(), levels.max()) == (75, 124)
+
+
+@either_feed
+def test_a_test_view_can_keep_the_whole_image(kind):
+    whole = feed_of(kind, NOISE, "resized-crop", test_crop_share=1)
+    np.testing.assert_array_equal(centres(whole), NOISE)

@@ -73,6 +73,7 @@ def test_only_options_with_an_effect_are_recorded():
         ({}, ("means", "adam", 1e-3, 0.01, 5)),
         ({"lr": 0.02}, ("means", "sgd", 0.02, 1, 5)),
         ({"defaults": "published"}, ("random", "sgd", 1e-3, 1, 20)),
+        ({"defaults": "published", "method": "slca"}, ("random", "sgd", 0.01, 0.01, 20)),
     ],
 )
 def test_defaults_for_pretrained_weights(given, expected, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 
 from cflat_jax.experiment import run
 from cflat_jax.experiment.evaluation import Evaluator
-from cflat_jax.methods import ease, memo, prompting, ranpac, simplecil
+from cflat_jax.methods import base, branches, ease, ranpac, simplecil
 from tests.images import write_folder
 
 OPTIONS = {"backbone": "vit2", "image_size": 8, "optimizer": "vanilla", "epochs": 1}
@@ -19,9 +19,9 @@ OPTIONS |= {"increment": 2, "batch_size": 8, "projection_size": 30, "progress": 
 FROZEN = {
     "simplecil": (simplecil, "features_of", 1),
     "ranpac": (ranpac, "adapted_features", 1),
-    "l2p": (prompting, "features_of", 1),
+    "l2p": (base, "features_of", 1),
     "ease": (ease, "adapted_features", 4),
-    "memo": (memo, "_infer_part", 1 + 4),
+    "memo": (branches, "_infer_part", 1 + 4),
 }
 
 

@@ -62,8 +62,10 @@ def test_two_sittings_equal_one_run(method, everything, tmp_path):
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
-def test_replay_in_two_sittings_equals_one_run(everything, tmp_path):
+@pytest.mark.parametrize("method", ["replay", "joint"])
+def test_rehearsal_in_two_sittings_equals_one_run(method, everything, tmp_path):
     options = REPLAY | {"data": everything, "memory_per_class": 3, "epochs": 2, "augment": "cifar"}
+    options |= {"method": method}
     whole = run(**options)
     run(out=tmp_path, max_classes=4, **options)
     later = learn(tmp_path, data=everything, progress=False)
@@ -94,15 +96,18 @@ def test_chain_stands_alone_and_says_what_it_could_not_measure(part, everything,
     assert third.config["memory"] == 120 and len(Learned.load(tmp_path / "c").exemplars) == 48
 
 
-@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"simplecil", "ranpac", "replay"}))
+@pytest.mark.parametrize(
+    "method", sorted(METHODS.keys() - {"simplecil", "ranpac", "replay", "joint"})
+)
 def test_every_method_learns_later(method, part):
-    backbone = {"dualprompt": "vit-micro", "finetune": "resnet4", "icarl": "resnet4"}
-    options = REPLAY | {"method": method, "backbone": backbone.get(method, "vit2")}
+    deep = dict.fromkeys(("dualprompt", "coda-prompt"), "vit-micro")
+    backbone = deep | {"icarl": "resnet4", "wa": "resnet4", "memo": "vit2"}
+    options = REPLAY | {"method": method, "backbone": backbone.get(method, "vit1")}
     options |= {"setting": "til", "head_init": "means", "pool_size": 1, "top_k": 1, "epochs": 2}
     first = run(data=part("first", [0, 1]), out="a", **options)
     later = learn("a", data=part("second", [2, 3]), out="b", progress=False)
     assert later.accuracy_matrix[0] == first.accuracy_matrix[0] and later.new_accuracy == 100
-    assert later.config.get("pool_size", 1) == (2 if method == "dualprompt" else 1)
+    assert later.config.get("pool_size", 1) == (2 if method in deep else 1)
     assert len(load("b").class_names) == 4
 
 

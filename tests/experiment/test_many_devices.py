@@ -45,6 +45,16 @@ def test_four_devices(feed, data, alone, tmp_path):
     assert predict(tmp_path, files) == predict(alone, files)
 
 
+@pytest.mark.parametrize("method", ["derpp", "ewc"])
+def test_extras_and_gradient_passes_on_four_devices(method, data, tmp_path):
+    options = OPTIONS | {"method": method, "backbone": "vit1", "image_size": 8}
+    options |= {"data": data, "optimizer": "vanilla", "base_optimizer": "sgd"}
+    run(out=tmp_path / "alone", **options)
+    with jax.default_device(None):
+        run(out=tmp_path / "four", **options)
+    assert_matches(tmp_path / "four", tmp_path / "alone", jax.device_count())
+
+
 @pytest.mark.parametrize(
     "changes",
     [

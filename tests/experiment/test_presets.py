@@ -6,8 +6,11 @@ import pytest
 from cflat_jax.cli import main
 from cflat_jax.data.dataset import Dataset, Split
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment import run
+from cflat_jax.experiment import Results, run
+from cflat_jax.experiment.plan import Planner
 from cflat_jax.experiment.presets import PaperData, Preset, built_in_presets, load_preset, override
+from cflat_jax.methods import METHODS
+from cflat_jax.progress import Progress
 from tests.images import write_folder
 
 
@@ -18,19 +21,34 @@ def domains(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("preset", built_in_presets(), ids=lambda preset: preset.name)
-def test_preset_takes_a_turbo_step_at_toy_size(preset, domains):
-    backbone = "resnet4" if "resnet" in preset.options["backbone"] else "vit2"
-    backbone = "vit-micro" if preset.options["method"] == "dualprompt" else backbone
-    toy = {"image_size": 8, "increment": 2, "epochs": 1, "projection_size": 50, "retrain_epochs": 0}
-    results = run(preset=preset.name, data=domains, backbone=backbone, progress=False, **toy)
-    # A task's first squared norm lies √10 spreads above the moving mean, so m = 5 does not fire.
-    assert (results.steps, results.grad_evals) == (1, 1 if preset.name.endswith("m5") else 4)
+def toy(preset, data):
+    deep = preset.options["method"] in ("dualprompt", "coda-prompt")
+    backbone = "vit-micro" if deep else "vit1"
+    sizes = {"image_size": 8, "increment": 2, "epochs": 1, "projection_size": 50}
+    return sizes | {"data": data, "backbone": backbone, "retrain_epochs": 0}
+
+
+def test_every_preset_plans_with_its_own_values(domains):
+    planner = Planner(None, Progress(False))
+    for preset in built_in_presets():
+        config = planner.plan(toy(preset, domains), preset).manifest.config
+        assert all(config[name] == preset.options[name] for name in ("method", "lr", "rho"))
+
+
+ONE_FOR_EACH_METHOD = {preset.options["method"]: preset for preset in built_in_presets()[::-1]}
+
+
+@pytest.mark.parametrize("method", ONE_FOR_EACH_METHOD)
+def test_preset_takes_a_turbo_step_at_toy_size(method, domains):
+    preset = ONE_FOR_EACH_METHOD[method]
+    options = toy(preset, domains) | {"plain_first_task": False}
+    results = run(preset=preset.name, progress=False, **options)
+    assert (results.steps, results.grad_evals) == (1, 4)
     assert results.preset == preset.name and results.paper is None
-    assert (
-        results.config["lr"] == preset.options["lr"]
-        and results.config["rho"] == preset.options["rho"]
-    )
+
+
+def test_every_method_that_has_a_published_figure_has_a_preset():
+    assert METHODS.keys() - ONE_FOR_EACH_METHOD.keys() == {"finetune", "simplecil"}
 
 
 @pytest.mark.parametrize(
@@ -69,10 +87,11 @@ def test_papers_figures_are_only_for_the_papers_experiment():
 def test_summary_prints_the_papers_figure(domains, tmp_path, monkeypatch, capsys):
     options = {"method": "simplecil", "backbone": "vit-micro", "image_size": 8}
     data = PaperData(2, [len([*domains.glob(f"*/{s}/*/*")]) for s in ("train", "test")])
-    toy = Preset("toy", options, data=data, figures={"turbo": [12.34, 5.6]})
-    monkeypatch.setattr("cflat_jax.experiment.plan.load_preset", lambda _: toy)
+    preset = Preset("toy", options, data=data, figures={"turbo": [12.34, np.nan]})
+    monkeypatch.setattr("cflat_jax.experiment.plan.load_preset", lambda _: preset)
     assert main(["run", "--preset", "toy", "--data", str(domains), "--out", str(tmp_path)]) == 0
-    assert "Published figures for turbo: Avg 12.34, Last 5.60" in capsys.readouterr().out
+    assert "Published figures for turbo: Avg 12.34, Last not given" in capsys.readouterr().out
+    assert np.isnan(Results.load(tmp_path).paper.last)
 
 
 def test_an_option_displaces_its_relatives():

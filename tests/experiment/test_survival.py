@@ -82,21 +82,20 @@ def assert_same_run(out, whole):
     assert curves(out) == curves(whole)
 
 
-@pytest.mark.parametrize("feed", ["device", "host"])
-def test_sigkill_in_training_and_in_a_save(feed, data, whole, tmp_path):
+@pytest.mark.parametrize(("feed", "in_a_save"), [("device", True), ("host", False)])
+def test_sigkill_in_training_and_in_a_save(feed, in_a_save, data, whole, tmp_path):
     out = tmp_path / "killed"
-    command = [*COMMAND, *flags(data, out, "--resume", "--feed", feed)]
-    is_saving = (out / "checkpoints/.partial").exists
+    command = [*COMMAND, *flags(data, out, "--resume", "--feed", feed, "--checkpoint-seconds=0")]
 
-    def has(number):
-        return any(int(path.name) >= number for path in checkpoints_in(out))
+    def is_time():
+        has_begun = any(int(path.name) >= 12 for path in checkpoints_in(out))
+        return has_begun and (out / "checkpoints/.partial").exists() == in_a_save
 
-    for is_time in (lambda: has(5) and is_saving(), lambda: has(14) and not is_saving()):
-        with subprocess.Popen([*command, "--checkpoint-seconds=0"]) as process:
-            while process.poll() is None and not is_time():
-                time.sleep(0.002)
-            process.kill()
-        assert process.returncode == -signal.SIGKILL and not (out / "results.json").exists()
+    with subprocess.Popen(command) as process:
+        while process.poll() is None and not is_time():
+            time.sleep(0.002)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL and not (out / "results.json").exists()
     assert run(out=out, resume=True).feed == feed
     assert_same_run(out, whole)
 

@@ -41,6 +41,15 @@ CASES = {
     "ranpac": {"optimizer": "ss-sam", "projection_size": 300},
     "ease": {"optimizer": "looksam"},
     "duct": {"optimizer": "vanilla"},
+    "joint": {"optimizer": "msam", "backbone": "vit1", "restart_weights": True, "epochs": 3},
+    "lwf": {"optimizer": "vanilla", "backbone": "vit1", "setting": "til"},
+    "ewc": {"optimizer": "vanilla", "backbone": "vit1", "setting": "til", "feed": "host"},
+    "wa": {"optimizer": "vanilla"},
+    "derpp": {"optimizer": "gsam", "backbone": "vit1", "memory": 80, "feed": "host"},
+    "der": {"optimizer": "vanilla", "backbone": "vit1", "epochs": 4},
+    "foster": {"optimizer": "sam", "backbone": "vit1", "epochs": 4, "compression_epochs": 6},
+    "slca": {"optimizer": "vanilla", "backbone": "vit1", "alignment_epochs": 2},
+    "coda-prompt": {"optimizer": "vanilla", "backbone": "vit-micro", "lr": 0.01},
 }
 
 
@@ -60,7 +69,7 @@ def watch(tmp_path_factory):
     data = write_folder(tmp_path_factory.mktemp("patterns"), classes=16, train=12, patterned=True)
 
     def watch(case, tasks=TASKS, **options):
-        method, watched = case.split("-")[0], Watched()
+        method, watched = case.removesuffix("-resnet"), Watched()
         learn, fit = METHODS[method].learn, Trainer.fit
 
         def watched_learn(self, state, trainer, key):
@@ -122,7 +131,7 @@ def test_ease_can_score_in_the_untouched_subspace_too(watch):
     assert weighted.accuracy_matrix == watch("simplecil").results.accuracy_matrix
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case != "memo-resnet"])
+@pytest.mark.parametrize("case", [c for c in CASES if c not in ("memo-resnet", "der", "slca")])
 def test_one_class_tasks_stay_finite(watch, case, monkeypatch):
     monkeypatch.setattr(METHODS[case], "needs_rivals", False)  # Saved runs may have such tasks.
     tasks = (Task(0, 0, 1), Task(1, 1, 3), Task(2, 3, 4), Task(3, 4, 12), Task(4, 12, 16))
@@ -130,7 +139,9 @@ def test_one_class_tasks_stay_finite(watch, case, monkeypatch):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
 
 
-@pytest.mark.parametrize("case", ["simplecil", "l2p", "dualprompt", "ranpac", "ease"])
+@pytest.mark.parametrize(
+    "case", ["simplecil", "l2p", "dualprompt", "coda-prompt", "ranpac", "ease"]
+)
 def test_frozen_backbone_stays_bit_identical(watch, case):
     states = watch(case).states
     chex.assert_trees_all_equal(states[0].backbone, states[-1].backbone)
@@ -148,6 +159,7 @@ ADAPTERS, HEAD = 2 * (2 * 48 * 64 + 64 + 48), 16 * 48
         ("ease", ADAPTERS + HEAD + 1),
         ("memo", 18_960 + 96 + 5 * HEAD + 16 + 5 * 49),
         ("duct", HEAD + 1),
+        ("coda-prompt", 20 * 5 * (8 + 2) * 48 + HEAD + 16),
     ],
 )
 def test_optimizer_sees_only_trained_parameters_and_no_images(watch, case, trained):
@@ -223,7 +235,26 @@ def test_only_the_batch_vote_lets_other_images_sway_a_prediction(watch, case, ch
     assert (np.ptp(first_rows, axis=0).max() > 1e-4) == (choice == "batch")
 
 
-@pytest.mark.parametrize("case", CASES)
+def test_joint_restarts_on_all_images_so_far(watch):
+    watched = watch("joint")
+    _, (_, params, _, _, indices, _), _ = watched.fits[2]
+    assert sorted(indices) == [*range(12 * 10)]
+    chex.assert_trees_all_equal(params.backbone, watched.states[0].network.params.backbone)
+    assert params.head.weight[:10].all()
+
+
+def test_foster_compresses_with_the_plain_optimizer(watch):
+    """Tasks have 4, 6, 8, 9 and 12 batches with the exemplars. SAM takes two gradients."""
+    assert watch("foster").results.grad_evals == 2 * 4 * 39 + 6 * 35
+
+
+def test_coda_prompt_trains_only_its_tasks_components(watch):
+    second, last = (watch("coda-prompt").states[n].components for n in (2, -1))
+    chex.assert_trees_all_equal(*jax.tree.map(lambda leaf: leaf[:40], (second, last)))
+    assert not second.keys[40:].any() and last.keys.all()
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "setting" not in CASES[case]])
 def test_saved_model_predicts_what_the_run_measured(watch, case):
     watched = watch(case)
     files = sorted(watched.data.glob("test/*/*.png"))
@@ -244,15 +275,14 @@ def test_saved_model_has_features_and_exports(watch, case, tmp_path):
 
 @pytest.mark.parametrize("case", CASES)
 def test_run_stopped_within_a_task_resumes_to_the_same_bits(watch, case, tmp_path):
-    """DUCT stops in its second phase, and RanPAC in the only task that it trains."""
+    """DUCT and FOSTER stop in their second phase, and RanPAC in the only task that it trains."""
     whole, save = watch(case), checkpoints.save
-    stop_task, stop_phases = {"ranpac": (0, 1), "duct": (3, 2), "simplecil": (3, 0)}.get(
-        case, (3, 1)
-    )
+    stops = {"ranpac": (0, 1, 4), "duct": (3, 2, 25), "foster": (3, 2, 40), "simplecil": (3, 0, 4)}
+    stop_task, stop_phases, stop_step = stops.get(case, (3, 1, 4))
 
     def is_due(journal):
         steps.append(len(journal.history.stages))
-        return steps.count(stop_task) == (25 if case == "duct" else 4)
+        return steps.count(stop_task) == stop_step
 
     def save_then_stop(out, history, *rest):
         path = save(out, history, *rest)

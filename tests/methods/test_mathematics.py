@@ -9,7 +9,7 @@ import pytest
 from sklearn.linear_model import Ridge
 
 from cflat_jax.data.stream import Task
-from cflat_jax.methods import dualprompt, duct, ease, prompting, ranpac
+from cflat_jax.methods import coda_prompt, dualprompt, duct, ease, prompting, ranpac, slca
 from cflat_jax.models.heads import CosineHead, LinearHead
 
 
@@ -114,7 +114,7 @@ def test_transport_plan_finds_the_best_matching_where_exponentials_underflow():
     cost = 30 + 10 * np.random.default_rng(0).random((4, 4))
     best = min(itertools.permutations(range(4)), key=lambda p: cost[range(4), p].sum())
     assert tuple(duct.transport_plan(cost).argmax(1)) == best
-    np.testing.assert_allclose(duct.transport_plan(cost[:3]).sum(0), 1 / 4)
+    np.testing.assert_allclose(duct.transport_plan(cost[:, :3]).sum(1), 1 / 4)
 
 
 @pytest.mark.parametrize(("rescale", "share"), [(False, 0.125), (True, 0.25)])
@@ -123,3 +123,20 @@ def test_old_weights_move_to_those_of_matching_new_classes(rescale, share):
     method = duct.Duct(None, tasks, duct.DuctOptions(rescale_transport=rescale))
     moved = method.transport(CosineHead(jnp.array([[4.0], [8], [16], [32]]), 1.0), means, tasks[1])
     np.testing.assert_allclose(moved.weight.ravel(), [3 + 32 * share, 6 + 16 * share, 16, 32])
+
+
+def test_components_are_orthonormal_while_there_is_room():
+    found = coda_prompt.orthonormal(np.array([[2.0, 0]]), np.array([[1.0, -1], [3, 4]]))
+    np.testing.assert_allclose(found, [[0, -1], [0.6, 0.8]], atol=1e-12)
+
+
+def test_drawn_features_have_their_classes_means_and_covariances():
+    features = np.random.default_rng(0).normal(size=(50, 2)) @ [[2.0, 1], [0, 1]]
+    means, factors = zip(slca.gaussian(features), slca.gaussian(np.full((1, 2), 9.0)), strict=True)
+    np.testing.assert_allclose(factors[1], 0.01 * np.eye(2))  # One image leaves the ridge alone.
+    drawn, labels = map(
+        np.array, slca.drawn_epoch(*map(jnp.array, (means, factors)), jax.random.key(0))
+    )
+    np.testing.assert_allclose(drawn[labels == 1].mean(0), 9, atol=0.01)
+    np.testing.assert_allclose(np.cov(drawn[labels == 0].T), np.cov(features.T), rtol=0.3)
+    assert np.bincount(labels.ravel()).tolist() == [256, 256] and labels[0].std() > 0

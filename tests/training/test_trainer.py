@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from cflat_jax.backends import Devices, choose_backend
+from cflat_jax.data.batches import Extras
 from cflat_jax.data.dataset import Split
-from cflat_jax.data.feeds import HostFeed
+from cflat_jax.data.feeds import DeviceFeed, HostFeed
 from cflat_jax.data.pipeline import Pipeline
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
@@ -18,6 +19,7 @@ from cflat_jax.training.inference import Reader
 from cflat_jax.training.optimizers import OptimizerOptions
 from cflat_jax.training.recipe import Recipe
 from cflat_jax.training.trainer import Trainer
+from tests.images import read
 
 RECIPE = Recipe(
     epochs=2,
@@ -51,11 +53,12 @@ class Bowl:
         return prepared * jnp.sum(params**2) / 2, stats + 1
 
 
-def fit(optimizer="vanilla", task=1, objective=None, trigger=1.0, **changes):
-    """Six images, so two steps an epoch."""
+def trainer_for(optimizer="vanilla", task=1, trigger=1.0, feed=HostFeed, **changes):
+    """Six images, so two steps an epoch. Each has its label for its pixels."""
     pipeline = Pipeline(image_size=4, augment="none", mean=(0, 0, 0), std=(1, 1, 1))
-    feed = HostFeed(Split.of(np.zeros((6, 4, 4, 3), np.uint8), np.arange(6)), pipeline, Devices())
-    trainer = Trainer(
+    images = np.arange(6, dtype=np.uint8)[:, None, None, None] * np.ones((4, 4, 3), np.uint8)
+    feed = feed(read(Split.of(images, np.arange(6))).splits[0], pipeline, Devices())
+    return Trainer(
         Task(task, 0, 6),
         5,
         Reader(feed, 4, Progress(enabled=False)),
@@ -64,6 +67,10 @@ def fit(optimizer="vanilla", task=1, objective=None, trigger=1.0, **changes):
         choose_backend(Devices()),
         Progress(enabled=False),
     )
+
+
+def fit(optimizer="vanilla", task=1, objective=None, **changes):
+    trainer = trainer_for(optimizer, task, **changes)
     params, stats = trainer.fit(
         objective or Bowl(), jnp.ones(1), jnp.zeros(()), 1.0, np.arange(6), jax.random.key(task)
     )
@@ -143,3 +150,59 @@ def test_plain_first_task():
 def test_divergence_stops_the_run():
     with pytest.raises(ExperimentError, match=r"diverged in task 2.*--lr"):
         fit(lr=1e20)
+
+
+def test_further_schedules():
+    quarter = RECIPE.model_copy(update={"schedule": "quarter-cosine", "epochs": 20})
+    assert np.mean(quarter.learning_rates(1)) == pytest.approx(0.069, abs=5e-4)
+    assert quarter.learning_rates(1)[:2] == [0.1, 0.1] and quarter.learning_rates(1, 1) == [0.1]
+    fifths = RECIPE.model_copy(update={"milestone_factor": 0.2}).learning_rates(0)
+    np.testing.assert_allclose(fifths, [0.02, 0.02, 0.004])
+
+
+def test_a_phase_may_have_its_own_decay_and_the_plain_optimizer():
+    trainer, arguments = trainer_for("sam", momentum=0), (jnp.ones(1), jnp.zeros(()), 1.0)
+    params, _ = trainer.fit(
+        Bowl(), *arguments, np.arange(6), jax.random.key(0), epochs=1, weight_decay=1, plain=True
+    )
+    assert (params[0], trainer.cost.grad_evals) == (pytest.approx(0.8**2), 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tally:
+    """Its gradient is the mean label. It files each label, and that of the extra image beside it,
+    at the row's note."""
+
+    def prepare(self, frozen, batch, task):
+        return None
+
+    def loss(self, params, stats, prepared, batch, task, key):
+        (other,) = getattr(batch, "others", [batch])
+        pairs = jnp.stack(
+            [batch.labels, jnp.where(other.valid, 255 * other.images[:, 0, 0, 0], -1)]
+        )
+        return params * jnp.mean(batch.labels, where=batch.valid), pairs.T
+
+    def next_stats(self, stats, pairs, batch):
+        places = jnp.where(batch.valid, getattr(batch, "notes", 0), len(stats))
+        return stats.at[places].set(pairs, mode="drop")
+
+
+@pytest.mark.parametrize(("feed", "accumulate"), [(HostFeed, 1), (DeviceFeed, 3)])
+def test_extras_arrive_with_their_steps_and_rows(feed, accumulate):
+    trainer = trainer_for(feed=feed, accumulate=accumulate)
+    batches, notes = trainer.batches(np.arange(6)), np.arange(16).reshape(4, 4)
+    assert [sorted(epoch) for epoch in batches.reshape(2, 8)] == [[-1, -1, *range(6)]] * 2
+    others = np.array([[-1] * 4, [5, 3, -1, -1], [1, 1, 2, 0], [4, -1, -1, -1]])
+    arguments = 0.0, jnp.full((16, 2), -1.0), None, np.arange(6), jax.random.key(0)
+    _, filed = trainer.fit(Tally(), *arguments, extras=Extras((others,), notes))
+    expected = np.stack([batches, np.where(batches < 0, -1, others)], -1)
+    np.testing.assert_allclose(filed, expected.reshape(16, 2), atol=1e-5)
+
+
+def test_mean_over_gradients_changes_and_counts_nothing():
+    trainer = trainer_for("cflat")
+    means = [batch[batch >= 0].mean() for batch in trainer.batches(np.arange(6), 1)]
+    arguments = jnp.ones(()), jnp.zeros((1, 2)), None, np.arange(6), jax.random.key(0)
+    found = trainer.mean_over_gradients(jnp.square, Tally(), *arguments)
+    assert found == pytest.approx(np.mean(np.square(means))) and trainer.cost.steps == 0
