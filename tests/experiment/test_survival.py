@@ -28,7 +28,8 @@ from tests.runs import as_on_an_accelerator, curves, losses, saved_checksums
 from tests.tiny import COMMAND
 
 # With a low trigger and a short interval, caches and moments matter within these few steps.
-OPTIONS = {"backbone": "resnet4", "epochs": 3, "batch_size": 8, "trigger": 0, "k": 3}
+# A higher rate would amplify the rounding in which two backends differ.
+OPTIONS = {"backbone": "resnet4", "epochs": 3, "batch_size": 8, "lr": 0.03, "trigger": 0, "k": 3}
 
 
 def flags(data, out, *more):
@@ -270,4 +271,4 @@ def test_run_moves_to_another_kind_of_device_within_a_task(first, data, whole, t
         moved = run(out=tmp_path, resume=True)
     assert "after 1 task(s) and 7 step(s)" in capsys.readouterr().err
     assert moved.grad_evals == Results.load(whole).grad_evals
-    np.testing.assert_allclose(losses(tmp_path), losses(whole), rtol=1e-4)
+    np.testing.assert_allclose(losses(tmp_path), losses(whole), rtol=1e-5)
