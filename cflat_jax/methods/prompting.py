@@ -89,7 +89,7 @@ class Prompting(ViTMethod):
     needs_rivals = True
     learns_later = "new classes"
     fixed_options = ("prompt_length",)
-    gentle_recipe: ClassVar = {"head_init": "means", "prompt_scale": 0.1, "lr": 2e-4}
+    gentle_recipe: ClassVar = {"head_init": "means", "prompt_scale": 0.1}
 
     def room_for(self, tasks: int, options: Mapping[str, Any]) -> dict[str, Any]:
         if options["pool_size"] < self.options.pool_size:
