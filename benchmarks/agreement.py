@@ -17,9 +17,12 @@ from cflat_jax.experiment import run
 from cflat_jax.methods import METHODS
 from cflat_jax.models import backbones
 
-# Without the trigger, rounding cannot send the two down different branches.
-OPTIONS = {"max_classes": 4, "increment": 2, "train_per_class": 32, "test_per_class": 25}
+OPTIONS: dict[str, Any] = {"max_classes": 4, "increment": 2}
+OPTIONS |= {"train_per_class": 32, "test_per_class": 25}
 OPTIONS |= {"epochs": 2, "batch_size": 16, "image_size": 16, "projection_size": 100, "k": 2}
+# Without the trigger, rounding cannot send the two down different branches. They share a feed,
+# since the feeds' resizing differs by enough to exceed the tolerances in so short a run.
+OPTIONS |= {"trigger": None, "feed": "device", "progress": False}
 LOSS_TOLERANCE, ACCURACY_TOLERANCE = 0.01, 2.0
 HEAD = table([["Method", "Avg here", "Avg on the CPU", "Largest change in a loss", "Verdict"]])
 
@@ -27,16 +30,16 @@ HEAD = table([["Method", "Avg here", "Avg on the CPU", "Largest change in a loss
 def compared(method: str, data: str) -> tuple[list[str], bool]:
     cpu, draw = jax.devices("cpu")[0], backbones.initial_variables
     backbone = "vit-micro" if METHODS[method].wants_pretrained else "resnet8"
-    options: Any = OPTIONS | {"data": data, "method": method, "backbone": backbone, "lr": 0.01}
+    options = OPTIONS | {"data": data, "method": method, "backbone": backbone, "lr": 0.01}
 
     def drawn_on_the_cpu(module: Any, key: jax.Array, size: int) -> Any:
         """XLA's generator differs by platform."""
         return jax.device_put(jax.device_get(draw(module, jax.device_put(key, cpu), size)))
 
     with mock.patch.object(backbones, "initial_variables", drawn_on_the_cpu):
-        ours = run(trigger=None, progress=False, **options)
+        ours = run(**options)
         with jax.default_device(cpu):
-            cpus = run(trigger=None, progress=False, feed="host", **options)
+            cpus = run(**options)
     change = np.max(np.abs(np.divide(ours.final_loss, cpus.final_loss) - 1), initial=0)
     agrees = bool(change <= LOSS_TOLERANCE) and abs(ours.avg - cpus.avg) <= ACCURACY_TOLERANCE
     verdict = "agrees" if agrees else "**differs**"
