@@ -14,7 +14,7 @@ from cflat_jax.training.trainer import Trainer
 
 
 class Finetune(OneNetwork):
-    # PILOT's batch. At Table 4's, four times as many steps forget more.
+    # PILOT's batch. Smaller ones take more steps, and forget more.
     pretrained_recipe: ClassVar = OneNetwork.pretrained_recipe | {"batch_size": 128}
     needs_rivals = True
     learns_later = "new classes"
