@@ -30,7 +30,7 @@ HEAD = table([["Method", "Avg here", "Avg on the CPU", "Largest change in a loss
 def compared(method: str, data: str) -> tuple[list[str], bool]:
     cpu, draw = jax.devices("cpu")[0], backbones.initial_variables
     backbone = "vit-micro" if METHODS[method].wants_pretrained else "resnet8"
-    options = OPTIONS | {"data": data, "method": method, "backbone": backbone, "lr": 0.01}
+    options: Any = OPTIONS | {"data": data, "method": method, "backbone": backbone, "lr": 0.01}
 
     def drawn_on_the_cpu(module: Any, key: jax.Array, size: int) -> Any:
         """XLA's generator differs by platform."""

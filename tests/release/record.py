@@ -13,6 +13,7 @@ import shutil
 import sys
 import tarfile
 import tempfile
+import typing
 from pathlib import Path
 from unittest import mock
 
@@ -75,7 +76,8 @@ def surface():
         for action in parser._actions:
             field = FIELDS.get(action.dest)
             default = None if field is None or field.is_required() else repr(field.default)
-            choices = action.metavar[1:-1].split(",") if "{" in (action.metavar or "") else []
+            kind = field and field.annotation
+            choices = [*typing.get_args(kind)] if typing.get_origin(kind) is typing.Literal else []
             for word in action.option_strings or [action.dest]:
                 offered[f"cflat {command} {word}"] = {"default": default, "choices": choices}
     return offered
