@@ -1,5 +1,5 @@
 """All that the experiments do for speed on the CPU alone. None of it reaches a GPU or TPU program,
-and none changes a result beyond rounding. docs/performance.md says what each part gains."""
+and none changes a result beyond rounding."""
 
 import contextlib
 import ctypes
