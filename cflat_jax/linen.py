@@ -9,7 +9,7 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training.train_state import TrainState
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.parts import batch_among, gradients
+from cflat_jax.optim.core.parts import batch_among, gradients
 
 __all__ = ["train_step"]
 

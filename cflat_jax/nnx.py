@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.parts import batch_among, gradients
+from cflat_jax.optim.core.parts import batch_among, gradients
 
 __all__ = ["train_step"]
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from cflat_jax.diagnostics.terms import cflat_terms
-from cflat_jax.optim.geometry import inner, unit
+from cflat_jax.optim.core.geometry import inner, unit
 
 _ENOUGH = 0.99
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from cflat_jax.optim.geometry import orthogonal, unit
+from cflat_jax.optim.core.geometry import orthogonal, unit
 
 RATIO_EDGES = np.linspace(-12, 12, 49)
 _FOLLOWED = ("g", "g_0", "v_s", "v_f")

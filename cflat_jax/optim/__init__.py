@@ -1,1 +1,1 @@
-"""The optimizers, one to a file, and the parts they share. Import them from `cflat_jax`."""
+"""The optimizers, one to a file. Import them from `cflat_jax`."""

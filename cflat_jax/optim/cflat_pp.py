@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cflat_jax.optim import validation
-from cflat_jax.optim.branching import when
 from cflat_jax.optim.cflat import cflat_direction
-from cflat_jax.optim.geometry import working_dtype
-from cflat_jax.optim.step import Outcome, ScalarOrSchedule, Step, zero_counters
-from cflat_jax.optim.trained import Mask, TrainedLeaves
-from cflat_jax.optim.transformation import transformation
+from cflat_jax.optim.core import validation
+from cflat_jax.optim.core.branching import when
+from cflat_jax.optim.core.geometry import working_dtype
+from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
+from cflat_jax.optim.core.trained import Mask, TrainedLeaves
+from cflat_jax.optim.core.transformation import transformation
 
 
 class CFlatPPState(NamedTuple):

@@ -2,11 +2,11 @@
 
 import optax
 
-from cflat_jax.optim import validation
-from cflat_jax.optim.geometry import add_scaled, orthogonal
-from cflat_jax.optim.step import CounterState, Outcome, ScalarOrSchedule, Step
-from cflat_jax.optim.trained import Mask
-from cflat_jax.optim.transformation import transformation
+from cflat_jax.optim.core import validation
+from cflat_jax.optim.core.geometry import add_scaled, orthogonal
+from cflat_jax.optim.core.step import CounterState, Outcome, ScalarOrSchedule, Step
+from cflat_jax.optim.core.trained import Mask
+from cflat_jax.optim.core.transformation import transformation
 
 
 def gsam(

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import jax
 import optax
 
-from cflat_jax.optim import validation
-from cflat_jax.optim.cache import Cache, Gradient
-from cflat_jax.optim.geometry import add_scaled
-from cflat_jax.optim.step import Outcome, ScalarOrSchedule, Step, zero_counters
-from cflat_jax.optim.terms import Beta, CachedTerms
-from cflat_jax.optim.trained import Mask, TrainedLeaves
-from cflat_jax.optim.transformation import transformation
+from cflat_jax.optim.core import validation
+from cflat_jax.optim.core.cache import Cache, Gradient
+from cflat_jax.optim.core.geometry import add_scaled
+from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
+from cflat_jax.optim.core.terms import Beta, CachedTerms
+from cflat_jax.optim.core.trained import Mask, TrainedLeaves
+from cflat_jax.optim.core.transformation import transformation
 
 
 class LookSAMState(NamedTuple):

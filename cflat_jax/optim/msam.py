@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cflat_jax.optim import validation
-from cflat_jax.optim.geometry import add_scaled, scale, unit
-from cflat_jax.optim.step import Outcome, ScalarOrSchedule, Step, zero_counters
-from cflat_jax.optim.trained import Mask, PyTree, TrainedLeaves
-from cflat_jax.optim.transformation import transformation
+from cflat_jax.optim.core import validation
+from cflat_jax.optim.core.geometry import add_scaled, scale, unit
+from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
+from cflat_jax.optim.core.trained import Mask, PyTree, TrainedLeaves
+from cflat_jax.optim.core.transformation import transformation
 
 
 class MSAMState(NamedTuple):

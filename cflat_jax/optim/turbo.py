@@ -7,21 +7,21 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cflat_jax.optim import validation
-from cflat_jax.optim.branching import Flag, when
-from cflat_jax.optim.cache import Cache, Gradient, Refresh
-from cflat_jax.optim.geometry import add_scaled, working_dtype
-from cflat_jax.optim.probing import probe
-from cflat_jax.optim.step import (
+from cflat_jax.optim.core import validation
+from cflat_jax.optim.core.branching import Flag, when
+from cflat_jax.optim.core.cache import Cache, Gradient, Refresh
+from cflat_jax.optim.core.geometry import add_scaled, working_dtype
+from cflat_jax.optim.core.probing import probe
+from cflat_jax.optim.core.step import (
     Outcome,
     ScalarOrSchedule,
     Step,
     zero_counters,
 )
-from cflat_jax.optim.terms import Beta, CachedTerms
-from cflat_jax.optim.trained import Mask, TrainedLeaves
-from cflat_jax.optim.transformation import transformation
-from cflat_jax.optim.trigger import Moments, Spread, Trigger
+from cflat_jax.optim.core.terms import Beta, CachedTerms
+from cflat_jax.optim.core.trained import Mask, TrainedLeaves
+from cflat_jax.optim.core.transformation import transformation
+from cflat_jax.optim.core.trigger import Moments, Spread, Trigger
 
 
 class TurboRecord(NamedTuple):

@@ -14,8 +14,8 @@ import cflat_jax
 from cflat_jax.backends import Backend
 from cflat_jax.diagnostics.reuse import step_record
 from cflat_jax.errors import ExperimentError
-from cflat_jax.optim.cache import Refresh
-from cflat_jax.optim.trigger import Spread
+from cflat_jax.optim.core.cache import Refresh
+from cflat_jax.optim.core.trigger import Spread
 from cflat_jax.options import Count, Decay, Fraction, NonNegative, Options, describe, or_object
 from cflat_jax.training.counting import counting, gradients_between
 

@@ -11,7 +11,7 @@ import optax
 from cflat_jax.backends import Backend
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.optim.parts import Gradients, gradients
+from cflat_jax.optim.core.parts import Gradients, gradients
 from cflat_jax.training.optimizers import OptimizerSettings
 from cflat_jax.training.recipe import BaseOptimizer
 

@@ -13,7 +13,7 @@ import cflat_jax.cli.commands, cflat_jax.diagnostics, cflat_jax.extend, cflat_ja
 import cflat_jax.nnx, tests.tiny
 
 assert not xla_bridge.backends_are_initialized()
-assert "cflat_jax.optim.convolution_layout" not in sys.modules  # It registers a primitive.
+assert "cflat_jax.optim.core.convolution_layout" not in sys.modules  # It registers a primitive.
 data = np.zeros((8, 8, 8, 3), np.uint8), np.arange(8) % 2
 cflat_jax.experiment.run(data=data, method="simplecil", backbone="vit2", image_size=8)
 changed = {name for name, value in before.items() if jax.config.values[name] != value}

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from jax import lax
 
 import cflat_jax
-from cflat_jax.optim import cpu_convolutions
-from cflat_jax.optim.cpu_convolutions import with_fast_convolutions
+from cflat_jax.optim.core import cpu_convolutions
+from cflat_jax.optim.core.cpu_convolutions import with_fast_convolutions
 from tests.optim.problems import update
 
 FAST_LAYOUTS = {"b0f_0io->b0f", "b01f_01io->b01f", "b012f_012io->b012f"}
@@ -110,7 +110,7 @@ def test_compiled_layouts_are_fast_and_values_equal(model):
     params, loss = model()
     (updates, state), layouts = compile_update(params, loss)
     with mock.patch(
-        "cflat_jax.optim.transformation.with_fast_convolutions", lambda function: function
+        "cflat_jax.optim.core.transformation.with_fast_convolutions", lambda function: function
     ):
         (expected, _), uncured_layouts = compile_update(params, loss)
     assert layouts and layouts <= FAST_LAYOUTS
@@ -175,7 +175,7 @@ def test_training_step_lowers_for_accelerators_untouched(platform):
 
     module, for_cpu = export(platform), export("cpu")
     with mock.patch(
-        "cflat_jax.optim.transformation.with_fast_convolutions", lambda function: function
+        "cflat_jax.optim.core.transformation.with_fast_convolutions", lambda function: function
     ):
         uncured = export(platform)
     assert sorted(operations(module)) == sorted(operations(uncured)) != sorted(operations(for_cpu))
@@ -186,7 +186,7 @@ def test_training_step_lowers_for_accelerators_untouched(platform):
 @pytest.mark.parametrize("part", ["try_out", "_replace_in"])
 def test_shifted_internals_cost_only_speed(part, monkeypatch):
     params, loss = MODELS["plain"]()
-    monkeypatch.setattr(f"cflat_jax.optim.convolution_layout.{part}", lambda *_: jax.gone)
+    monkeypatch.setattr(f"cflat_jax.optim.core.convolution_layout.{part}", lambda *_: jax.gone)
     monkeypatch.setattr(cpu_convolutions, "_cure", cpu_convolutions._cure.__wrapped__)
     with pytest.warns(UserWarning, match="cannot rearrange convolutions.*gone"):
         found = jax.jit(with_fast_convolutions(jax.grad(loss)))(params)

@@ -18,7 +18,7 @@ from cflat_jax.backends.cpu import packing
 from cflat_jax.backends.cpu.layers import CpuLayers
 from cflat_jax.backends.devices import Devices
 from cflat_jax.backends.layers import Layers
-from cflat_jax.optim.cpu_convolutions import with_fast_convolutions
+from cflat_jax.optim.core.cpu_convolutions import with_fast_convolutions
 
 # XLA's default kernels are slow on convolutions with 16 channels or fewer. oneDNN takes those.
 _COMPILER_OPTIONS = (("xla_cpu_experimental_onednn_custom_call", True),)

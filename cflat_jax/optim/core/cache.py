@@ -6,9 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.geometry import Vector, add_scaled, inner, norm, scale, unit, working_dtype
-from cflat_jax.optim.step import Step
-from cflat_jax.optim.trained import PyTree, TrainedLeaves
+from cflat_jax.optim.core.geometry import (
+    Vector,
+    add_scaled,
+    inner,
+    norm,
+    scale,
+    unit,
+    working_dtype,
+)
+from cflat_jax.optim.core.step import Step
+from cflat_jax.optim.core.trained import PyTree, TrainedLeaves
 
 Refresh = Literal["age", "step"]
 _NEVER = -1

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cflat_jax.optim.branching import Flag, repeat, select, when
-from cflat_jax.optim.geometry import Vector, norm, subtract, unit
-from cflat_jax.optim.step import Step
+from cflat_jax.optim.core.branching import Flag, repeat, select, when
+from cflat_jax.optim.core.geometry import Vector, norm, subtract, unit
+from cflat_jax.optim.core.step import Step
 
 _SHARPNESS, _PROXY, _FLATNESS = range(3)
 

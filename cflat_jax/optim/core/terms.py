@@ -7,11 +7,11 @@ from typing import Any, Literal, TypeAlias
 
 import jax
 
-from cflat_jax.optim import validation
-from cflat_jax.optim.branching import Flag, when
-from cflat_jax.optim.cache import Cache, Gradient
-from cflat_jax.optim.geometry import Vector, add_scaled, norm, scale, subtract, unit
-from cflat_jax.optim.step import ScalarOrSchedule, Step
+from cflat_jax.optim.core import validation
+from cflat_jax.optim.core.branching import Flag, when
+from cflat_jax.optim.core.cache import Cache, Gradient
+from cflat_jax.optim.core.geometry import Vector, add_scaled, norm, scale, subtract, unit
+from cflat_jax.optim.core.step import ScalarOrSchedule, Step
 
 Beta: TypeAlias = float | Literal["auto"]
 

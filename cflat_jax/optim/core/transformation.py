@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cflat_jax.optim import validation
-from cflat_jax.optim.cpu_convolutions import with_fast_convolutions
-from cflat_jax.optim.geometry import Vector, norm
-from cflat_jax.optim.step import Anchor, Outcome, Step, zero_counters
-from cflat_jax.optim.trained import Mask, PyTree, TrainedLeaves
+from cflat_jax.optim.core import validation
+from cflat_jax.optim.core.cpu_convolutions import with_fast_convolutions
+from cflat_jax.optim.core.geometry import Vector, norm
+from cflat_jax.optim.core.step import Anchor, Outcome, Step, zero_counters
+from cflat_jax.optim.core.trained import Mask, PyTree, TrainedLeaves
 
 _SHARDS = "cflat_jax_shards"
 

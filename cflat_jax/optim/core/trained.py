@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cflat_jax.optim.geometry import Vector, working_dtype
+from cflat_jax.optim.core.geometry import Vector, working_dtype
 
 PyTree: TypeAlias = Any
 Mask: TypeAlias = PyTree | Callable[[PyTree], PyTree] | None

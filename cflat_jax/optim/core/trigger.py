@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cflat_jax.optim import validation
-from cflat_jax.optim.branching import Flag, select
-from cflat_jax.optim.step import ScalarOrSchedule, Step
+from cflat_jax.optim.core import validation
+from cflat_jax.optim.core.branching import Flag, select
+from cflat_jax.optim.core.step import ScalarOrSchedule, Step
 
 Spread = Literal["std", "variance"]
 

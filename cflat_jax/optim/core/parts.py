@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cflat_jax.optim import validation
-from cflat_jax.optim.trained import PyTree
-from cflat_jax.optim.transformation import Shards
+from cflat_jax.optim.core import validation
+from cflat_jax.optim.core.trained import PyTree
+from cflat_jax.optim.core.transformation import Shards
 
 
 class Gradients(NamedTuple):

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.branching import Flag, select
-from cflat_jax.optim.geometry import Vector, add_scaled, all_finite, multiply, norm, unit
-from cflat_jax.optim.trained import PyTree
+from cflat_jax.optim.core.branching import Flag, select
+from cflat_jax.optim.core.geometry import Vector, add_scaled, all_finite, multiply, norm, unit
+from cflat_jax.optim.core.trained import PyTree
 
 ScalarOrSchedule: TypeAlias = float | jax.Array | Callable[[jax.Array], ArrayLike]
 Outcome: TypeAlias = tuple[Vector, Any]

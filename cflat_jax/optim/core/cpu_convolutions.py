@@ -48,7 +48,7 @@ def _has_cpu() -> bool:
 
 @functools.cache
 def _cure() -> Callable[..., list[Any]]:
-    from cflat_jax.optim import convolution_layout
+    from cflat_jax.optim.core import convolution_layout
 
     with concurrent.futures.ThreadPoolExecutor(1) as outside_the_trace:
         outside_the_trace.submit(convolution_layout.try_out).result()

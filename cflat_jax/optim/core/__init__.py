@@ -1,0 +1,1 @@
+"""What the optimizers share. None of it is public."""
