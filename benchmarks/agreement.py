@@ -22,7 +22,7 @@ OPTIONS |= {"train_per_class": 32, "test_per_class": 25}
 OPTIONS |= {"epochs": 2, "batch_size": 16, "image_size": 16, "projection_size": 100, "k": 2}
 # Without the trigger, rounding cannot send the two down different branches. They share a feed,
 # since the feeds' resizing differs by enough to exceed the tolerances in so short a run.
-OPTIONS |= {"trigger": None, "feed": "device", "progress": False}
+OPTIONS |= {"trigger": None, "beta": 0.8, "feed": "device", "progress": False}
 LOSS_TOLERANCE, ACCURACY_TOLERANCE = 0.01, 2.0
 HEAD = table([["Method", "Avg here", "Avg on the CPU", "Largest change in a loss", "Verdict"]])
 

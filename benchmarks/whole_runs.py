@@ -1,4 +1,4 @@
-"""Turbo's speed in whole runs of iCaRL, from the folders of `cflat compare`, which it fills first.
+"""The optimizers' speed in whole runs, from the folders of `cflat compare`, which it fills first.
 
     python -m benchmarks.whole_runs --data cifar100 --out OUT
 
@@ -26,17 +26,20 @@ def _median(values: Iterable[float], digits: int = 2) -> str:
 
 
 def summary(comparison: Comparison) -> str:
-    runs = comparison.runs
-    speed = {name: np.array([r.images_per_second for r in own]) for name, own in runs.items()}
-    gradients = np.array([run.grad_evals_per_step for run in runs["turbo"]])
-    rows = {f"Images/s, {name}": _median(own, 0) for name, own in speed.items()}
-    rows["Turbo's gradients a step"] = _median(gradients)
-    rows["Turbo's time ÷ (its gradients × vanilla's)"] = _median(
-        speed["vanilla"] / speed["turbo"] / gradients
-    )
-    for name in (name for name in runs if name != "turbo"):
-        rows[f"Turbo's speed ÷ {name}'s"] = _median(speed["turbo"] / speed[name])
-    return table([["", "Median (range) over seeds"], *rows.items()])
+    plain = np.array([run.images_per_second for run in comparison.runs["vanilla"]])
+    rows = []
+    for name, runs in comparison.runs.items():
+        speed = np.array([run.images_per_second for run in runs])
+        gradients = np.array([run.grad_evals_per_step for run in runs])
+        cells = _median(speed, 0), _median(gradients), _median(plain / speed / gradients)
+        rows.append([name, *cells])
+    head = [
+        "Median (range) over seeds",
+        "Images/s",
+        "Gradients a step",
+        "Time ÷ (gradients × plain)",
+    ]
+    return table([head, *rows])
 
 
 def main() -> None:

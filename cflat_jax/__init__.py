@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from cflat_jax.optim.msam import msam
     from cflat_jax.optim.sam import sam
     from cflat_jax.optim.ss_sam import ss_sam
+    from cflat_jax.optim.steady import steady
     from cflat_jax.optim.turbo import TurboRecord, TurboState, cflat_turbo
+    from cflat_jax.optim.value_and_grad import value_and_grad
 
 __version__ = "0.1.0"
 
@@ -34,6 +36,8 @@ __all__ = [
     "msam",
     "sam",
     "ss_sam",
+    "steady",
+    "value_and_grad",
 ]
 
 

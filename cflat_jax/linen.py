@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import jax
 import optax
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training.train_state import TrainState
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.core.parts import batch_among, gradients
+from cflat_jax.optim.core import precision
+from cflat_jax.optim.core.measuring import measure_call
+from cflat_jax.optim.core.parts import Reduction, Split
 
 __all__ = ["train_step"]
 
@@ -22,9 +23,13 @@ def train_step(
     *args: Any,
     task: ArrayLike | None = None,
     has_aux: bool = False,
+    share: float = 1.0,
     accumulate: int = 1,
     shards: int = 1,
-    **extra_args: Any,
+    weight: Callable[..., ArrayLike] | None = None,
+    reduction: Reduction = "mean",
+    aux_reduction: Any = None,
+    extra_args: Mapping[str, Any] | None = None,
 ) -> tuple[State, Any]:
     """Does what `jax.value_and_grad` and `state.apply_gradients` do, passing `grad_fn` on.
 
@@ -37,10 +42,9 @@ def train_step(
         *args: Further arguments of `loss_fn`, such as the batch.
         task: The task's index from 0, if the optimizer is to know it.
         has_aux: Whether `loss_fn` returns `(loss, aux)`. Return new BatchNorm statistics this way.
-        accumulate: Take each gradient in this many parts of the batch, one after another. The
-            batch is the first of `args`, with any array among them that has as many rows.
-        shards: Perturb this many parts of it each along its own gradient (m-sharpness).
-        **extra_args: Further keywords for the optimizer, which also gets the loss as `value`.
+        share, accumulate, shards, weight, reduction, aux_reduction: How the batch is taken in
+            parts, as for `cflat_jax.value_and_grad`. The batch is the first of `args`.
+        extra_args: Further keywords for the optimizer, which also gets the loss as `value`.
 
     Returns:
         The new state, and what `loss_fn` returned at the unperturbed parameters.
@@ -59,25 +63,26 @@ def train_step(
         >>> bool(loss_fn(state.params, x) < loss)
         True
     """
+    split = Split(share, accumulate, shards, weight, reduction, aux_reduction)
     # Flax's FP8 layers hand back their new scales as gradients, which no optimizer may see.
     has_scales = isinstance(state.params, Mapping) and OVERWRITE_WITH_GRADIENT in state.params
-    if has_scales and accumulate * shards != 1:
-        raise ValueError("FP8 scales follow one pass a step. Leave out `accumulate` and `shards`.")
-    batch, with_part = batch_among(args)
+    if has_scales and not split.is_whole:
+        raise ValueError("FP8 scales follow one pass a step, so the batch cannot be split.")
+    with precision.needed_by(state.opt_state):
+        measured = measure_call(loss_fn, state.params, args, has_aux, split)
 
-    def evaluate(params: Any, part: Any, number: Any) -> tuple[jax.Array, Any]:
-        output = loss_fn(params, *with_part(part, number))
-        return output[0] if has_aux else output, output
-
-    _, output, grads, keywords = gradients(evaluate, state.params, batch, accumulate, shards)
-    params: Any
-    params, scales, of_all = state.params, {}, keywords["grad_fn"]
+    params: Any = state.params
     if has_scales:
-        scales = {OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}
-        params, grads = params["params"], grads["params"]
-        keywords["grad_fn"] = lambda point: of_all({**state.params, "params": point})["params"]
-    tx, keywords = optax.with_extra_args_support(state.tx), keywords | {"task": task} | extra_args
-    updates, opt_state = tx.update(grads, state.opt_state, params, **keywords)
+        scales = measured.gradients.whole[OVERWRITE_WITH_GRADIENT]
+        params = params["params"]
+        measured = measured.converted(
+            lambda grads: grads["params"], lambda point: {**state.params, "params": point}
+        )
+    keywords = measured.keywords | {"task": task, **(extra_args or {})}
+    tx = optax.with_extra_args_support(state.tx)
+    updates, opt_state = tx.update(measured.gradients.whole, state.opt_state, params, **keywords)
     params = optax.apply_updates(params, updates)
-    params = {"params": params} | scales if has_scales else params
-    return state.replace(step=state.step + 1, params=params, opt_state=opt_state), output
+    if has_scales:
+        params = {"params": params, OVERWRITE_WITH_GRADIENT: scales}
+    new_state = state.replace(step=state.step + 1, params=params, opt_state=opt_state)
+    return new_state, measured.output(has_aux)

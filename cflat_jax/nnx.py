@@ -1,6 +1,7 @@
 """One training step for a Flax `nnx.Optimizer`."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,7 +10,10 @@ import optax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.core.parts import batch_among, gradients
+from cflat_jax.optim.core import precision
+from cflat_jax.optim.core.gradients import Measured
+from cflat_jax.optim.core.measuring import call_loss, measure
+from cflat_jax.optim.core.parts import Reduction, Split, with_own_keys
 
 __all__ = ["train_step"]
 
@@ -21,9 +25,13 @@ def train_step(
     *args: Any,
     task: ArrayLike | None = None,
     has_aux: bool = False,
+    share: float = 1.0,
     accumulate: int = 1,
     shards: int = 1,
-    **extra_args: Any,
+    weight: Callable[..., ArrayLike] | None = None,
+    reduction: Reduction = "mean",
+    aux_reduction: Any = None,
+    extra_args: Mapping[str, Any] | None = None,
 ) -> Any:
     """Does what `nnx.value_and_grad` and `optimizer.update` do, passing `grad_fn` on.
 
@@ -37,10 +45,9 @@ def train_step(
         *args: Further arguments of `loss_fn`: the batch, and any `nnx.Rngs` or other modules.
         task: The task's index from 0, if the optimizer is to know it.
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
-        accumulate: Take each gradient in this many parts of the batch, one after another. The
-            batch is the first of `args`, with any array among them that has as many rows.
-        shards: Perturb this many parts of it each along its own gradient (m-sharpness).
-        **extra_args: Further keywords for the optimizer, which also gets the loss as `value`.
+        share, accumulate, shards, weight, reduction, aux_reduction: How the batch is taken in
+            parts, as for `cflat_jax.value_and_grad`. The batch is the first of `args`.
+        extra_args: Further keywords for the optimizer, which also gets the loss as `value`.
 
     Returns:
         What `loss_fn` returned at the unperturbed parameters.
@@ -56,67 +63,83 @@ def train_step(
         >>> bool(loss_fn(model, x) < loss)
         True
     """
-    if accumulate == shards == 1:
-        output, grads, keywords = _at_once(model, optimizer.wrt, loss_fn, args, has_aux)
-    else:
-        parts = accumulate, shards
-        output, grads, keywords = _in_parts(model, optimizer.wrt, loss_fn, args, has_aux, parts)
-    takes_keywords = isinstance(optimizer.tx, optax.GradientTransformationExtraArgs)
-    keywords |= {"task": task} | extra_args
-    optimizer.update(model, grads, **(keywords if takes_keywords else {}))
-    return output
+    split = Split(share, accumulate, shards, weight, reduction, aux_reduction)
+    with precision.needed_by(optimizer.opt_state):
+        if split.is_whole:
+            measured = _at_once(model, optimizer.wrt, loss_fn, args, has_aux)
+        else:
+            measured = _in_parts(model, optimizer.wrt, loss_fn, args, has_aux, split)
+    keywords = {}
+    if isinstance(optimizer.tx, optax.GradientTransformationExtraArgs):
+        # `nnx.Optimizer` takes variables, and hands bare arrays on to its transformation.
+        bare = measured.converted(nnx.as_pure, lambda params: params)
+        keywords = bare.keywords | {"task": task, **(extra_args or {})}
+    optimizer.update(model, measured.gradients.whole, **keywords)
+    return measured.output(has_aux)
 
 
-def _at_once(model: Any, wrt: Any, loss_fn: Any, args: Any, has_aux: bool) -> tuple[Any, Any, Any]:
-    # Taken before the first pass, which advances the random streams and the statistics.
+def _at_once(
+    model: nnx.Module, wrt: Any, loss_fn: Callable[..., Any], args: tuple[Any, ...], has_aux: bool
+) -> Measured:
+    """Runs the first pass on the modules themselves, so that they may change in any way."""
+    # Taken before that pass, which advances the random streams and the statistics.
     snapshot = _copy_modules((model, args))
 
     def perturbed_loss(params: nnx.State) -> jax.Array:
         copy, copied_args = _copy_modules(snapshot)
         nnx.update(copy, params)
-        output = loss_fn(copy, *copied_args)
-        return output[0] if has_aux else output
+        return call_loss(loss_fn, copy, copied_args, has_aux)[0]
 
     trained = nnx.DiffState(0, wrt)
     output, grads = nnx.value_and_grad(loss_fn, argnums=trained, has_aux=has_aux)(model, *args)
-    loss = output[0] if has_aux else output
-    return output, grads, {"grad_fn": jax.grad(perturbed_loss), "value": loss}
+    loss, aux = output if has_aux else (output, None)
+    return Measured.of_whole(loss, aux, grads, jax.grad(perturbed_loss))
 
 
 def _in_parts(
-    model: Any, wrt: Any, loss_fn: Any, args: Any, has_aux: bool, parts: tuple[int, int]
-) -> tuple[Any, Any, Any]:
-    """Each part starts from the step's first state. Statistics are averaged, and counts add up."""
+    model: nnx.Module,
+    wrt: Any,
+    loss_fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    has_aux: bool,
+    split: Split,
+) -> Measured:
+    """Starts each part from the step's first state. Statistics are averaged, and counts add up."""
     kept_model, kept_args = _copy_modules((model, args))
-    batch, with_part = batch_among(kept_args)
 
-    def changing(tree: Any) -> Any:
+    def changing(tree: Any) -> nnx.State:
         return nnx.state(_modules_in(tree), nnx.Not(nnx.Any(nnx.Param, nnx.RngKey, wrt)))
 
     def is_count(leaf: Any) -> bool:
         return jnp.issubdtype(jnp.result_type(leaf), jnp.integer)
 
     def evaluate(params: nnx.State, part: Any, number: Any) -> tuple[jax.Array, Any]:
-        copy, own_args = both = _copy_modules((kept_model, with_part(part, number)))
+        copies = _with_own_streams(_copy_modules((kept_model, kept_args[1:])), number)
+        copy, further_args = copies
         nnx.update(copy, params)
-        keys = nnx.state(modules := _modules_in(both), nnx.RngKey)
-        nnx.update(modules, jax.tree.map(lambda key: _folded(key, number), keys))
-        output = loss_fn(copy, *own_args)
-        pairs = zip(before, jax.tree.leaves(changing(both)), strict=True)
-        after = [new - old if is_count(old) else new for old, new in pairs]
-        return output[0] if has_aux else output, (output, after)
+        loss, aux = call_loss(loss_fn, copy, (part, *further_args), has_aux, is_part=True)
+        pairs = zip(before, jax.tree.leaves(changing(copies)), strict=True)
+        return loss, (aux, [new - old if is_count(old) else new for old, new in pairs])
 
-    before, structure = jax.tree.flatten(changing((model, args)))
-    params = nnx.state(kept_model, wrt)
-    _, (output, after), grads, keywords = gradients(evaluate, params, batch, *parts)
-    pairs = zip(before, after, strict=True)
+    before, structure = jax.tree.flatten(changing((model, args[1:])))
+    split = dataclasses.replace(split, aux_reduction=(split.aux_reduction, None))
+    measured = measure(evaluate, nnx.state(kept_model, wrt), kept_args, split)
+    aux, changes = measured.aux
+    pairs = zip(before, changes, strict=True)
     after = [old + new if is_count(old) else new.astype(old.dtype) for old, new in pairs]
-    nnx.update(_modules_in((model, args)), jax.tree.unflatten(structure, after))
-    return output, grads, keywords
+    nnx.update(_modules_in((model, args[1:])), jax.tree.unflatten(structure, after))
+    return measured._replace(aux=aux)
 
 
-def _folded(keys: jax.Array, number: Any) -> jax.Array:
-    return jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), number).reshape(keys.shape)
+def _with_own_streams(tree: Any, number: jax.Array) -> Any:
+    """Folds `number` into all random keys. Those of modules change in place, to stay shared."""
+    modules = _modules_in(tree)
+    nnx.update(modules, with_own_keys(nnx.state(modules, nnx.RngKey), number))
+    return jax.tree.map(
+        lambda node: node if _is_stateful(node) else with_own_keys(node, number),
+        tree,
+        is_leaf=_is_stateful,
+    )
 
 
 def _is_stateful(node: Any) -> bool:

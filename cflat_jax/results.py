@@ -131,6 +131,8 @@ class Results(Accuracy, Saved):
     """Of the final model."""
     trained_parameters: int | None = None
     """The most that the optimizer trained at once."""
+    correction: float | None = None
+    """The correction's length as a multiple of the gradient's, in the median epoch."""
     reuse: ReuseSummary | None = None
     """For Turbo."""
     curvature: list[dict[str, Any]] = []

@@ -10,8 +10,11 @@ from cflat_jax import diagnostics
 
 assert not importlib.util.find_spec("flax") and not importlib.util.find_spec("pydantic")
 params, grad_fn = jnp.ones(2), jax.grad(lambda w: jnp.sum(w**4))
-for name in filter(str.islower, cflat_jax.__all__):
+for name in set(filter(str.islower, cflat_jax.__all__)) - {"value_and_grad"}:
     tx = getattr(cflat_jax, name)(**{"key": jax.random.key(0)} if name == "ss_sam" else {})
     step = jax.jit(lambda p, tx=tx: tx.update(grad_fn(p), tx.init(p), p, grad_fn=grad_fn)[0])
     assert (step(params) >= 4).all(), name
+flat = cflat_jax.sam()
+loss_and_grad = cflat_jax.value_and_grad(flat, lambda w, x: jnp.mean((x @ w) ** 2), share=0.25)
+assert (jax.jit(loss_and_grad)(flat.init(params), params, jnp.ones((4, 2)))[1] > 4).all()
 assert diagnostics.check_precision(lambda w: jnp.sum(w**4), params).is_sound

@@ -38,7 +38,9 @@ def test_choices_follow_validation_and_no_run_is_repeated(tmp_path):
     options = {"method": "replay", "backbone": Perceptron(16), "increment": 2, "epochs": 6}
     subset = Subset("fashion", 2, train=16, scored=16, size=8)
     arms = "SGD", "Turbo", "SGD, Turbo's step length"
-    toy = Setting(subset, options | {"trigger": None}, (1e30, 0.02), (0.05,), arms, seeds=2)
+    toy = Setting(
+        subset, options | {"trigger": None, "beta": 0.8}, (1e30, 0.02), (0.05,), arms, seeds=2
+    )
     found = study(toy, load_digits().held_out(0.2, 0), tmp_path, None)
     assert [own[0].lr for own in found.values()] == pytest.approx(
         # Four of six steps reuse both terms: 1 + 4/6 · (0.2806 + 0.2106).

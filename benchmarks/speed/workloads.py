@@ -16,6 +16,7 @@ from cflat_jax.data.feeds import FEEDS
 from cflat_jax.experiment.feeding import choose_feed
 from cflat_jax.experiment.plan import Planner
 from cflat_jax.methods import method_type
+from cflat_jax.optim.turbo import PAPER_BETA
 from cflat_jax.progress import Progress
 from cflat_jax.training.chunk import Chunk, train_chunk
 from cflat_jax.training.inference import Reader
@@ -101,7 +102,9 @@ class Stepper:
     """One optimizer's compiled chunk, and its own weights."""
 
     def __init__(self, work: Workload, optimizer: str) -> None:
-        options = OptimizerOptions(optimizer=optimizer, **optimizer_defaults(optimizer))  # type: ignore[arg-type]
+        # The trigger is forced on and off below, and β is not to change with it.
+        defaults = optimizer_defaults(optimizer) | {"beta": PAPER_BETA}
+        options = OptimizerOptions(optimizer=optimizer, **defaults)  # type: ignore[arg-type]
         settings = jax.device_put(OptimizerSettings.of(options, _NUM_TASKS, jax.random.key(0)))
         self._problem = dataclasses.replace(work.problem, optimizer=settings)
         self.carry, chunk = start(self._problem, work.params, work.stats), next(work.chunks())

@@ -40,7 +40,7 @@ ARMS = {
     "Turbo, auto": "turbo:beta=auto",
     "Turbo, auto, no trigger": "turbo:beta=auto:trigger=none",
     "SAM": "sam",
-    "LookSAM": "looksam",
+    "LookSAM": "looksam:beta=0.7",
     "AE-SAM": "ae-sam",
     "SS-SAM": "ss-sam",
     "GSAM": "gsam",

@@ -85,7 +85,7 @@ class Backend:
         """`step` in the form that is fastest inside a compiled loop."""
         return step
 
-    def tuned(self, optimizer: Any) -> optax.GradientTransformation:
+    def tuned(self, optimizer: Any) -> optax.GradientTransformationExtraArgs:
         """One of this package's optimizers, which may then lay out its state in its own way."""
         return optimizer
 

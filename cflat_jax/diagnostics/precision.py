@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from cflat_jax.diagnostics.terms import cflat_terms
+from cflat_jax.optim.core import precision
 from cflat_jax.optim.core.geometry import inner, unit
 
 _ENOUGH = 0.99
@@ -27,9 +28,8 @@ class PrecisionCheck:
     def __str__(self) -> str:
         found = f"Cosines with the exact terms: {self.sharpness:.3f} and {self.flatness:.3f}."
         remedy = (
-            "Rounding blurs them. Take the step within "
-            '`jax.default_matmul_precision("highest")`, with a model that '
-            "computes in float32; or raise rho."
+            "Rounding blurs them. Use a model that computes in float32, and leave "
+            "`jax.default_matmul_precision` unset; or raise rho."
         )
         return f"{found} {'That will do.' if self.is_sound else remedy}"
 
@@ -41,9 +41,10 @@ def check_precision(
     rho: float = 0.05,
     exact_fn: Callable[..., jax.Array] | None = None,
 ) -> PrecisionCheck:
-    """Takes the terms as your loop would, on this device, and again in full float32.
+    """Takes the terms as the optimizers would, on this device, and again in full float32.
 
-    By default JAX multiplies float32 in TF32 on a GPU and in bfloat16 on a TPU.
+    The two differ if your model computes in half precision, or within a
+    `jax.default_matmul_precision` that you have set.
 
     Args:
         loss_fn: `loss_fn(params, *args)` is the loss.
@@ -67,7 +68,8 @@ def check_precision(
 
         return directions(params, args)
 
-    ours = terms(loss_fn)
+    with precision.for_differences():
+        ours = terms(loss_fn)
     with jax.default_matmul_precision("highest"):
         exact = terms(exact_fn)
     return PrecisionCheck(*(float(inner([a], [b])) for a, b in zip(ours, exact, strict=True)))

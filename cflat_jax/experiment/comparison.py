@@ -32,7 +32,7 @@ from cflat_jax.report.plots import comparison_figure, png
 from cflat_jax.results import Arm, Comparison, Results, Trial
 from cflat_jax.storage import folder
 from cflat_jax.storage.curves import Callback
-from cflat_jax.storage.manifest import Request
+from cflat_jax.storage.manifest import Manifest, Request
 from cflat_jax.training.loop import Diverged
 
 _VALIDATION = 0.1
@@ -77,9 +77,11 @@ def compare(
         refuse_collisions(choice, fields_for({kind: choice}).keys() - FIELDS.keys(), of_the_grid)
 
     named = ["method"] * bool(own.methods) + ["order"] * (own.orders > 1)
+    begun = []
     if output.folder and (saved := output.saved(Request)) and folder.work_in(output.folder):
         named = saved.named
-    planner = Planner(preset, display, settled)
+        begun = [Manifest.load(run) for run in folder.runs_in(output.folder)]
+    planner = Planner(preset, display, settled, begun)
     grid, engine = _Grid.of(planner, own, shared, named), Engine(planner, output, display)
     # With a sweep, the first setting stands in for the one that is yet to be chosen.
     finals = {label: grid.plans(cell, cell.settings[0]) for label, cell in grid.cells.items()}

@@ -22,6 +22,7 @@ from cflat_jax.options import Options
 from cflat_jax.training.optimizers import (
     OptimizerOptions,
     OptimizerSettings,
+    default_beta,
     optimizer_defaults,
     options_type,
 )
@@ -120,6 +121,8 @@ def _optimizer_options(given: Mapping[str, Any]) -> OptimizerOptions:
     values = method_type(pick(MethodChoice, given).method).recipe | dict(given)
     name = values.get("optimizer", OptimizerOptions().optimizer)
     own = {key: values.get(key, default) for key, default in optimizer_defaults(name).items()}
+    if isinstance(name, str) and own.get("beta", 0) is None:  # The results are to state it.
+        own["beta"] = default_beta(name, own)
     options = options_type(name)(optimizer=name, **own)
     OptimizerSettings.of(options, 1, np.zeros(2, np.uint32)).check()
     return options

@@ -19,10 +19,11 @@ from cflat_jax.data.tree import readable
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.config import as_json, check_group, fields_for
 from cflat_jax.experiment.saved_run import SavedRun
-from cflat_jax.options import OWN_PREFIX, flag
+from cflat_jax.options import OWN_PREFIX, flag, within
 from cflat_jax.progress import Progress
 from cflat_jax.storage.learned import Learned
 from cflat_jax.storage.manifest import Continuation, data_checksum
+from cflat_jax.training.optimizers import OptimizerOptions
 
 _OF_THE_DATA = {
     "data",
@@ -65,6 +66,8 @@ class Earlier:
         dropped = _OF_THE_DATA | (set() if "memory" in manifest.chosen else {"memory"})
         if "optimizer" in given:  # The earlier one may have had options of its own.
             dropped |= manifest.config.keys() - fields_for(given).keys()
+        if within(given, OptimizerOptions):  # Their defaults depend on each other.
+            dropped |= OptimizerOptions.model_fields.keys() - {"optimizer", *manifest.chosen}
         return {name: value for name, value in manifest.config.items() if name not in dropped}
 
     @property

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import platform
+import statistics
 
 import cflat_jax
 from cflat_jax.data.feeds import FeedName
@@ -19,6 +20,7 @@ def results_of(plan: Plan, feed: FeedName, history: History, total_parameters: i
     stream, cost, nearest = plan.stream, history.cost, history.nearest_mean_stages
     rows, devices = history.curves, plan.backend.devices
     tallies = [row["reuse"] for row in rows if "reuse" in row]
+    corrections = [row["correction"] for row in rows if "correction" in row]
     paper = plan.paper_figures.get(plan.manifest.config["optimizer"])
     return Results(
         **dict(summarise(history.stages)),
@@ -35,6 +37,7 @@ def results_of(plan: Plan, feed: FeedName, history: History, total_parameters: i
         wall_seconds=history.wall_seconds,
         peak_device_bytes=history.peak_device_bytes,
         total_parameters=total_parameters,
+        correction=statistics.median(corrections) if corrections else None,
         reuse=from_tallies(tallies) if tallies else None,
         curvature=[{"task": row["task"]} | row["curvature"] for row in rows if "curvature" in row],
         prompt_use=history.stages[-1].prompt_use or None,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,9 +22,10 @@ from cflat_jax.experiment.earlier import Earlier
 from cflat_jax.experiment.presets import Preset, load_preset, override
 from cflat_jax.methods import Method, method_type
 from cflat_jax.models.backbones import BackboneSource, describe_backbone, open_backbone
-from cflat_jax.options import describe
+from cflat_jax.options import describe, within
 from cflat_jax.progress import Progress
 from cflat_jax.storage.manifest import Manifest, data_checksum
+from cflat_jax.training.optimizers import OptimizerOptions
 
 T = TypeVar("T")
 
@@ -91,19 +92,22 @@ class Planner:
         preset: str | os.PathLike[str] | None,
         progress: Progress,
         settled: Mapping[str, Any] | None = None,
+        begun: Sequence[Manifest] = (),
     ) -> None:
-        """`settled` takes the place of defaults."""
+        """`settled` takes the place of defaults. `begun` are runs that the plans are to match."""
+        self._begun = begun
         self.preset = Preset("") if preset is None else load_preset(preset)
         self._progress, self._settled, self._known = progress, dict(settled or {}), dict[Any, Any]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """In another process it starts without data, and shows no progress."""
-        return Planner, (None, Progress(False), self._settled)
+        return Planner, (None, Progress(False), self._settled, self._begun)
 
     def plan(self, options: Mapping[str, Any], preset: Preset | None = None) -> Plan:
         """Settles the options, and reads the data and weights. Whatever is wrong shows here."""
         given, preset = check_options(options), preset or self.preset
-        values = check_options(self._settled | override(preset.options, given))
+        stated = override(preset.options_for(given.get("optimizer")), given)
+        values = check_options(self._settled | self._optimizer_as_begun(given) | stated)
         source, by_domain = pick(SourceOptions, values), values.get("setting") == "dil"
         dataset = self.dataset(source, by_domain)
         stream = first_stream(values, dataset)
@@ -124,6 +128,14 @@ class Planner:
         reading = self._once((id(dataset), config.stream), read)
         stream = dataclasses.replace(stream, train=reading.splits[0], test=reading.splits[1])
         return Plan(given, preset, config, dataset, stream, reading, backbone, backend)
+
+    def _optimizer_as_begun(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """An optimizer that has runs keeps their defaults, whatever those have become."""
+        asked = as_json(within(given, OptimizerOptions))
+        for manifest in self._begun:
+            if within(manifest.options, OptimizerOptions) == asked:
+                return within(manifest.config, OptimizerOptions)
+        return {}
 
     def dataset(self, source: SourceOptions, by_domain: bool = False) -> Dataset:
         key = _identity(source.data), source.model_dump_json(), by_domain

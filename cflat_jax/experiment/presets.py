@@ -14,6 +14,7 @@ from cflat_jax.data.dataset import Dataset
 from cflat_jax.errors import ExperimentError, did_you_mean
 from cflat_jax.experiment.config import check_options
 from cflat_jax.experiment.pilot import translate
+from cflat_jax.optim.steady import STEADY
 from cflat_jax.paths import user_path
 
 FORMAT_VERSION = 1
@@ -28,6 +29,8 @@ _DISPLACES = {
     "memory": ("memory_per_class",),
     "memory_per_class": ("memory",),
 }
+# These settings are what makes steady steady, and GAM's beta is another one than Turbo's.
+_NOT_TURBOS = {"steady": tuple(STEADY), "gam": ("beta",)}
 # Changing these leaves an experiment the paper's.
 _FREE = ("data", "data_dir", "image_cache", "feed", "diagnose", "optimizer", "seed")
 
@@ -60,6 +63,13 @@ class Preset:
     """The published Avg and Last, by optimizer. One that is missing is NaN."""
     unhonoured: tuple[str, ...] = ()
     """Keys of a PILOT configuration."""
+
+    def options_for(self, optimizer: Any) -> dict[str, Any]:
+        """Leaves out the paper's values for Turbo where they would mean something else."""
+        name = optimizer or self.options.get("optimizer")
+        unfit = _NOT_TURBOS.get(name, ()) if isinstance(name, str) else ()
+        dropped = {option for option in unfit if self.origins.get(option) == "paper"}
+        return {option: value for option, value in self.options.items() if option not in dropped}
 
     def is_kept(self, given: Mapping[str, Any], dataset: Dataset) -> bool:
         """Whether this is still the paper's experiment, with `given` and on that data."""

@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 import jax
-import optax
 
 from cflat_jax.optim.core import validation
 from cflat_jax.optim.core.branching import when
 from cflat_jax.optim.core.geometry import working_dtype
+from cflat_jax.optim.core.masks import Mask
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
-from cflat_jax.optim.core.trained import Mask, TrainedLeaves
-from cflat_jax.optim.core.transformation import transformation
+from cflat_jax.optim.core.trained import TrainedLeaves
+from cflat_jax.optim.core.transformation import Optimizer, transformation
 from cflat_jax.optim.core.trigger import Moments, Trigger
 
 
@@ -29,10 +29,10 @@ def ae_sam(
     *,
     trigger_decay: float = 0.9,
     mask: Mask = None,
-) -> optax.GradientTransformationExtraArgs:
+) -> Optimizer:
     """AE-SAM: `sam` when the gradient is unusually large, and the plain gradient otherwise.
 
-    It goes first in a chain, and `update` takes the same arguments as that of `cflat_turbo`.
+    Use it as you would `cflat_turbo`.
 
     Args:
         rho: Radius of the perturbation. Schedules get the step within the task.

@@ -1,12 +1,18 @@
 """C-Flat."""
 
-import optax
+from typing import Any
 
 from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.geometry import Vector, add_scaled, subtract, unit
-from cflat_jax.optim.core.step import CounterState, Outcome, ScalarOrSchedule, Step
-from cflat_jax.optim.core.trained import Mask
-from cflat_jax.optim.core.transformation import transformation
+from cflat_jax.optim.core.geometry import add_scaled, subtract, unit
+from cflat_jax.optim.core.masks import Mask
+from cflat_jax.optim.core.step import (
+    DifferenceState,
+    Outcome,
+    ScalarOrSchedule,
+    Step,
+    difference_state,
+)
+from cflat_jax.optim.core.transformation import Optimizer, transformation
 
 
 def cflat(
@@ -16,10 +22,10 @@ def cflat(
     rho_probe: ScalarOrSchedule | None = None,
     adaptive: bool = False,
     mask: Mask = None,
-) -> optax.GradientTransformationExtraArgs:
+) -> Optimizer:
     """C-Flat: penalises both the highest loss and the steepest slope nearby, at four gradients.
 
-    It goes first in a chain, and `update` takes the same arguments as that of `cflat_turbo`.
+    Use it as you would `cflat_turbo`.
 
     Args:
         rho: Radius of the perturbations. Schedules get the step within the task.
@@ -43,16 +49,18 @@ def cflat(
     validation.radius(rho=rho, rho_probe=probe_radius)
     validation.non_negative(lam=lam)
 
-    def rule(step: Step, state: CounterState) -> Outcome:
-        return step.finish(cflat_direction(step, rho, probe_radius, lam), 3)
+    def rule(step: Step, state: DifferenceState) -> Outcome:
+        return cflat_step(step, rho, probe_radius, lam)
 
-    return transformation(rule, mask, adaptive=adaptive)
+    return transformation(rule, mask, difference_state, adaptive=adaptive)
 
 
-def cflat_direction(
-    step: Step, rho: ScalarOrSchedule, rho_probe: ScalarOrSchedule, lam: float
-) -> Vector:
-    """g_s + λ·g_f, at three further gradients."""
+def cflat_step(
+    step: Step, rho: ScalarOrSchedule, rho_probe: ScalarOrSchedule, lam: float, **fields: Any
+) -> Outcome:
+    """Ends the step with g_s + λ·g_f, at three further gradients."""
+    step = step.in_full_precision()
     sharp = step.probe(step.origin, rho)
     proxy = step.anchor(unit(subtract(sharp, step.origin.gradient)), rho)
-    return add_scaled(sharp, lam, subtract(step.probe(proxy, rho_probe), proxy.gradient))
+    flatness = subtract(step.probe(proxy, rho_probe), proxy.gradient)
+    return step.finish(add_scaled(sharp, lam, flatness), 3, **fields)

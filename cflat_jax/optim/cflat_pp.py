@@ -4,17 +4,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from cflat_jax.optim.cflat import cflat_direction
-from cflat_jax.optim.core import validation
+from cflat_jax.optim.cflat import cflat_step
+from cflat_jax.optim.core import precision, validation
 from cflat_jax.optim.core.branching import when
 from cflat_jax.optim.core.geometry import working_dtype
+from cflat_jax.optim.core.masks import Mask
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
-from cflat_jax.optim.core.trained import Mask, TrainedLeaves
-from cflat_jax.optim.core.transformation import transformation
+from cflat_jax.optim.core.trained import TrainedLeaves
+from cflat_jax.optim.core.transformation import Optimizer, transformation
 
 
+@precision.takes_differences
 class CFlatPPState(NamedTuple):
     """The counters of `CounterState`, and the trigger's."""
 
@@ -36,14 +37,14 @@ def cflat_pp(
     rate: float = 0.005,
     rho_probe: ScalarOrSchedule | None = None,
     mask: Mask = None,
-) -> optax.GradientTransformationExtraArgs:
+) -> Optimizer:
     """C-Flat++: `cflat` when ‖g‖ reaches a threshold that follows it, and otherwise g itself.
 
     The threshold starts at 1.56 whatever the scale of the loss. With smaller gradients it takes
     hundreds of steps to come down, so a short task may never fire. In the long run half of the
     steps do, which makes 2.5 gradients a step.
 
-    It goes first in a chain, and `update` takes the same arguments as that of `cflat_turbo`.
+    Use it as you would `cflat_turbo`.
 
     Args:
         rho: Radius of the perturbations. Schedules get the step within the task.
@@ -86,7 +87,7 @@ def cflat_pp(
         }
         return when(
             fields["last_fired"],
-            lambda: step.finish(cflat_direction(step, rho, probe_radius, lam), 3, **fields),
+            lambda: cflat_step(step, rho, probe_radius, lam, **fields),
             lambda: step.skip(**fields),
         )
 

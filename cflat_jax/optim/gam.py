@@ -1,12 +1,16 @@
 """GAM."""
 
-import optax
-
 from cflat_jax.optim.core import validation
 from cflat_jax.optim.core.geometry import add_scaled, orthogonal, scale, subtract, unit
-from cflat_jax.optim.core.step import CounterState, Outcome, ScalarOrSchedule, Step
-from cflat_jax.optim.core.trained import Mask
-from cflat_jax.optim.core.transformation import transformation
+from cflat_jax.optim.core.masks import Mask
+from cflat_jax.optim.core.step import (
+    DifferenceState,
+    Outcome,
+    ScalarOrSchedule,
+    Step,
+    difference_state,
+)
+from cflat_jax.optim.core.transformation import Optimizer, transformation
 
 
 def gam(
@@ -17,11 +21,11 @@ def gam(
     *,
     rho_probe: ScalarOrSchedule | None = 0.02,
     mask: Mask = None,
-) -> optax.GradientTransformationExtraArgs:
+) -> Optimizer:
     """GAM: penalises the steepest slope nearby, at four gradients a step.
 
     This is the accelerated form, as its authors' code has it, with their settings for CIFAR-100.
-    It goes first in a chain, and `update` takes the same arguments as that of `cflat_turbo`.
+    Use it as you would `cflat_turbo`.
 
     Args:
         rho: Distance to the proxy point, where the slope is steepest.
@@ -45,14 +49,16 @@ def gam(
     """
     probe_radius = rho if rho_probe is None else rho_probe
     validation.radius(rho=rho, rho_probe=probe_radius)
-    validation.share(alpha=alpha, beta=beta)
+    validation.fraction(alpha=alpha, beta=beta)
     validation.non_negative(gamma=gamma)
 
-    def rule(step: Step, state: CounterState) -> Outcome:
-        gradient, sharp = step.origin.gradient, step.probe(step.origin, probe_radius)
+    def rule(step: Step, state: DifferenceState) -> Outcome:
+        step = step.in_full_precision()
+        gradient = step.origin.gradient
+        sharp = step.probe(step.origin, probe_radius)
         proxy = step.anchor(unit(subtract(sharp, gradient)), rho)
         probed = add_scaled(scale(alpha, sharp), 1 - alpha, step.probe(proxy, probe_radius))
         across = orthogonal(add_scaled(gradient, 1 - beta, proxy.gradient), probed)
         return step.finish(add_scaled(probed, -gamma, across), 3)
 
-    return transformation(rule, mask)
+    return transformation(rule, mask, difference_state)

@@ -1,21 +1,22 @@
 """GSAM."""
 
-import optax
-
 from cflat_jax.optim.core import validation
 from cflat_jax.optim.core.geometry import add_scaled, orthogonal
-from cflat_jax.optim.core.step import CounterState, Outcome, ScalarOrSchedule, Step
-from cflat_jax.optim.core.trained import Mask
-from cflat_jax.optim.core.transformation import transformation
+from cflat_jax.optim.core.masks import Mask
+from cflat_jax.optim.core.step import (
+    DifferenceState,
+    Outcome,
+    ScalarOrSchedule,
+    Step,
+    difference_state,
+)
+from cflat_jax.optim.core.transformation import Optimizer, transformation
 
 
-def gsam(
-    rho: ScalarOrSchedule = 0.1, alpha: float = 0.2, *, mask: Mask = None
-) -> optax.GradientTransformationExtraArgs:
+def gsam(rho: ScalarOrSchedule = 0.1, alpha: float = 0.2, *, mask: Mask = None) -> Optimizer:
     """GSAM: `sam`, which also narrows the gap between the perturbed and the plain loss.
 
-    It takes two gradients a step. It goes first in a chain, and `update` takes the same arguments
-    as that of `cflat_turbo`.
+    It takes two gradients a step. Use it as you would `cflat_turbo`.
 
     Args:
         rho: Radius of the perturbation. Its paper lets it fall with the learning rate.
@@ -36,8 +37,9 @@ def gsam(
     validation.radius(rho=rho)
     validation.non_negative(alpha=alpha)
 
-    def rule(step: Step, state: CounterState) -> Outcome:
+    def rule(step: Step, state: DifferenceState) -> Outcome:
+        step = step.in_full_precision()
         sharp = step.probe(step.origin, rho)
         return step.finish(add_scaled(sharp, -alpha, orthogonal(step.origin.gradient, sharp)), 1)
 
-    return transformation(rule, mask)
+    return transformation(rule, mask, difference_state)

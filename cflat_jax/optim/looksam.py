@@ -3,17 +3,18 @@
 from typing import NamedTuple
 
 import jax
-import optax
 
-from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.cache import Cache, Gradient
-from cflat_jax.optim.core.geometry import add_scaled
+from cflat_jax.optim.core import precision, validation
+from cflat_jax.optim.core.branching import when
+from cflat_jax.optim.core.cache import Beta, Cache
+from cflat_jax.optim.core.geometry import add_scaled, subtract
+from cflat_jax.optim.core.masks import Mask
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
-from cflat_jax.optim.core.terms import Beta, CachedTerms
-from cflat_jax.optim.core.trained import Mask, TrainedLeaves
-from cflat_jax.optim.core.transformation import transformation
+from cflat_jax.optim.core.trained import TrainedLeaves
+from cflat_jax.optim.core.transformation import Optimizer, transformation
 
 
+@precision.takes_differences
 class LookSAMState(NamedTuple):
     """The counters of `CounterState`, and the part of g_s that is orthogonal to g."""
 
@@ -24,16 +25,17 @@ class LookSAMState(NamedTuple):
 
 
 def looksam(
-    rho: ScalarOrSchedule = 0.05, beta: Beta = 0.7, k: int = 5, *, mask: Mask = None
-) -> optax.GradientTransformationExtraArgs:
+    rho: ScalarOrSchedule = 0.05, beta: Beta = "auto", k: int = 5, *, mask: Mask = None
+) -> Optimizer:
     """LookSAM: `sam` at every k-th step and its cached direction between, at 1 + 1/k gradients.
 
-    It goes first in a chain, and `update` takes the same arguments as that of `cflat_turbo`.
+    Use it as you would `cflat_turbo`.
 
     Args:
         rho: Radius of the perturbation. Schedules get the step within the task.
         beta: Length of the reused direction, relative to the gradient's. "auto" fits it to
-            how well the cache has predicted its refreshes, at no further gradient.
+            how well the cache has predicted its refreshes, at no further gradient. The paper's
+            is 0.7, which ruins training wherever the cache predicts poorly.
         k: Steps between refreshes of the cache.
         mask: Which leaves are trained, as for `cflat_turbo`.
 
@@ -49,18 +51,28 @@ def looksam(
     References:
         Liu et al., "Towards Efficient and Scalable Sharpness-Aware Minimization", CVPR 2022.
     """
+    validation.radius(rho=rho)
+    validation.beta(beta)
     validation.positive_integer(k=k)
-    terms = CachedTerms(rho, rho, beta)
 
     def initial_state(trained: TrainedLeaves) -> LookSAMState:
         return LookSAMState(*zero_counters(), Cache.empty(trained))
 
     def rule(step: Step, state: LookSAMState) -> Outcome:
         cache = state.sharpness_cache.current(step)
-        refresh = cache.is_due(step, k)
-        origin = step.origin
-        gradient = Gradient(origin.gradient, origin.gradient_norm)
-        term, cache = terms.term(step, cache, gradient, lambda: step.probe(origin, rho), refresh)
-        return step.finish(add_scaled(origin.gradient, 1, term), refresh, sharpness_cache=cache)
+
+        def refresh() -> Outcome:
+            exact = step.in_full_precision()
+            sharp = exact.probe(exact.origin, rho)
+            term = cache.measure(exact, exact.origin, subtract(sharp, exact.origin.gradient))
+            return exact.finish(sharp, 1, sharpness_cache=cache.store(exact, term))
+
+        def reuse() -> Outcome:
+            relative = cache.fit.fitted_beta if isinstance(beta, str) else beta
+            length = cache.has_term(step, rho) * step.origin.gradient_norm * relative
+            term = cache.recall(step, length)
+            return step.pass_on(add_scaled(step.origin.gradient, term.length, term.heading))
+
+        return when(cache.is_due(step, k), refresh, reuse)
 
     return transformation(rule, mask, initial_state)

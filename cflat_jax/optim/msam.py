@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.geometry import add_scaled, scale, unit
+from cflat_jax.optim.core.geometry import add_scaled, all_finite, scale, unit
+from cflat_jax.optim.core.masks import Mask, PyTree
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
-from cflat_jax.optim.core.trained import Mask, PyTree, TrainedLeaves
-from cflat_jax.optim.core.transformation import transformation
+from cflat_jax.optim.core.trained import TrainedLeaves
+from cflat_jax.optim.core.transformation import Optimizer, transformation
 
 
 class MSAMState(NamedTuple):
@@ -23,16 +23,14 @@ class MSAMState(NamedTuple):
     """v. Shaped like the parameters, with None for frozen leaves."""
 
 
-def msam(
-    rho: ScalarOrSchedule = 0.3, momentum: float = 0.9, *, mask: Mask = None
-) -> optax.GradientTransformationExtraArgs:
+def msam(rho: ScalarOrSchedule = 0.3, momentum: float = 0.9, *, mask: Mask = None) -> Optimizer:
     """Momentum-SAM: the gradient at `rho` ahead on the path of descent, in place of g.
 
     It never reads g, so under one `jit` with the caller's gradient the compiler drops that, and a
     step costs the one gradient that it counts. Keeping the loss adds a forward pass; using g
     itself, or leaving out `jit`, makes it two gradients.
 
-    It goes first in a chain, and `update` takes the same arguments as that of `cflat_turbo`.
+    Use it as you would `cflat_turbo`.
 
     Args:
         rho: Radius of the perturbation. It wants several times SAM's.
@@ -59,10 +57,9 @@ def msam(
         return MSAMState(*zero_counters(), trained.zeros())
 
     def rule(step: Step, state: MSAMState) -> Outcome:
-        leaves, structure = jax.tree.flatten(step.fitting(state.velocity))
-        velocity = scale(jnp.where(step.index == 0, 0, 1), leaves)
+        velocity = scale(jnp.where(step.index == 0, 0, 1), step.stored(state.velocity))
         ahead = step.gradient_at(add_scaled(step.origin.point, -step.value_of(rho), unit(velocity)))
-        velocity = jax.tree.unflatten(structure, add_scaled(ahead, momentum, velocity))
-        return step.finish(ahead, 0, finite=True, velocity=velocity)
+        new_velocity = step.trained.put(add_scaled(ahead, momentum, velocity), state.velocity)
+        return step.finish(ahead, 0, finite=all_finite(ahead), velocity=new_velocity)
 
-    return transformation(rule, mask, initial_state)
+    return transformation(rule, mask, initial_state, reads_gradient=False)

@@ -1,19 +1,15 @@
 """Sharpness-aware minimisation."""
 
-import optax
-
 from cflat_jax.optim.core import validation
+from cflat_jax.optim.core.masks import Mask
 from cflat_jax.optim.core.step import CounterState, Outcome, ScalarOrSchedule, Step
-from cflat_jax.optim.core.trained import Mask
-from cflat_jax.optim.core.transformation import transformation
+from cflat_jax.optim.core.transformation import Optimizer, transformation
 
 
-def sam(
-    rho: ScalarOrSchedule = 0.05, *, adaptive: bool = False, mask: Mask = None
-) -> optax.GradientTransformationExtraArgs:
+def sam(rho: ScalarOrSchedule = 0.05, *, adaptive: bool = False, mask: Mask = None) -> Optimizer:
     """SAM: replaces the gradient by the one at `rho` uphill, at two gradients a step.
 
-    It goes first in a chain, and `update` takes the same arguments as that of `cflat_turbo`.
+    Use it as you would `cflat_turbo`.
 
     Args:
         rho: Radius of the perturbation. Schedules get the step within the task.

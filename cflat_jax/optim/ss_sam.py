@@ -1,13 +1,12 @@
 """SS-SAM."""
 
 import jax
-import optax
 
 from cflat_jax.optim.core import validation
 from cflat_jax.optim.core.branching import when
+from cflat_jax.optim.core.masks import Mask
 from cflat_jax.optim.core.step import CounterState, Outcome, ScalarOrSchedule, Step
-from cflat_jax.optim.core.trained import Mask
-from cflat_jax.optim.core.transformation import transformation
+from cflat_jax.optim.core.transformation import Optimizer, transformation
 
 
 def ss_sam(
@@ -16,10 +15,10 @@ def ss_sam(
     *,
     key: jax.Array,
     mask: Mask = None,
-) -> optax.GradientTransformationExtraArgs:
+) -> Optimizer:
     """SS-SAM: `sam` on a random share of the steps, and the plain gradient on the others.
 
-    It goes first in a chain, and `update` takes the same arguments as that of `cflat_turbo`.
+    Use it as you would `cflat_turbo`.
 
     Args:
         rho: Radius of the perturbation. Schedules get the step within the task.

@@ -15,6 +15,7 @@ MORE_METRICS = {
     "top5": "Top-5",
 }
 _COLLAPSE = 0.9
+_LARGE_CORRECTION = 0.8
 
 
 def published(optimizer: str, avg: float, last: float) -> str:
@@ -42,6 +43,11 @@ def remarks(run: Results) -> list[str]:
         found.append(published(run.config["optimizer"], run.paper.avg, run.paper.last))
     if run.reuse and (warning := run.reuse.warning(run.config["beta"])):
         found.append(warning)
+    if run.correction and run.correction >= _LARGE_CORRECTION and run.config.get("rho"):
+        found.append(
+            f"At --rho {run.config['rho']:g}, the correction is {run.correction:.1f} times as long "
+            "as the gradient. If accuracy is poor, try a smaller radius."
+        )
     if run.untested_classes:
         found.append(f"No test images were found for {some_of(run.untested_classes)}.")
     if run.class_means_last is not None and run.last < run.class_means_last:

@@ -94,6 +94,8 @@ class Manifest(Description):
         in_a_row = [(n, *edges[n : n + 2]) for n in range(len(self.tasks))]
         if self.tasks != in_a_row or edges != sorted(edges) or edges[-1] != len(self.label_names):
             raise ValueError("its tasks do not share out its label_names")
+        if self.config.get("optimizer") not in ("vanilla", "msam"):
+            self.config.setdefault("share", 1.0)  # Runs from before that option took it all.
         if self.format_version == 1:  # It tested at its training batch size.
             implied = {"eval_batch_size": self.config["batch_size"], "compensate": False}
             self.config.update(_AS_IN_FORMAT_1 | implied | self.config)

@@ -35,17 +35,15 @@ class Chunk(NamedTuple):
 def train_chunk(problem: Problem, carry: Carry, chunk: Chunk) -> tuple[Carry, dict[str, jax.Array]]:
     """The new carry; and by step of the block, the loss and the optimizer's report."""
 
-    def report(loss: Any, before: Carry, after: Carry) -> dict[str, Any]:
-        states = before.optimizer_state, after.optimizer_state
-        return {"loss": loss} | problem.optimizer.report(*states)
+    state = carry.optimizer_state
+    names = ["loss", *problem.optimizer.report(state, state, carry.params, carry.params)]
 
     def body(at: jax.Array, state: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
         before, table = state
-        after, loss = problem.backend.looped(step)(problem, before, chunk.turn(at))
-        row = jnp.array([*report(loss, before, after).values()], jnp.float32)
+        after, report = problem.backend.looped(step)(problem, before, chunk.turn(at))
+        row = jnp.array([report[name] for name in names], jnp.float32)
         return after, table.at[at].set(row)
 
-    names = [*report(0, carry, carry)]
     table = jnp.zeros((len(chunk.learning_rates), len(names)), jnp.float32)
     carry, table = jax.lax.fori_loop(chunk.start, chunk.stop, body, (carry, table))
     return problem.backend.devices.constrain((carry, dict(zip(names, table.T, strict=True))))
@@ -62,7 +60,7 @@ def add_gradients(
     """Adds `function` of each leaf of each step's gradient to `total`. Nothing is updated."""
 
     def added(problem: Problem, total: Any, turn: Turn) -> Any:
-        grads = problem.gradients(turn, at.params, at.stats).grads
+        grads = problem.measure(turn, at.params, at.stats).gradients.whole
         return jax.tree.map(lambda sum, leaf: sum + function(leaf), total, grads)
 
     def body(number: jax.Array, total: Any) -> Any:

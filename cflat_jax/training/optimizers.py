@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import jax
@@ -14,9 +14,12 @@ import cflat_jax
 from cflat_jax.backends import Backend
 from cflat_jax.diagnostics.reuse import step_record
 from cflat_jax.errors import ExperimentError
-from cflat_jax.optim.core.cache import Refresh
-from cflat_jax.optim.core.trigger import Spread
+from cflat_jax.optim.core.cache import Beta, Refresh
+from cflat_jax.optim.core.trigger import Spread, Trigger
+from cflat_jax.optim.steady import STEADY
+from cflat_jax.optim.turbo import PAPER_BETA
 from cflat_jax.options import Count, Decay, Fraction, NonNegative, Options, describe, or_object
+from cflat_jax.training.correction import correction_record
 from cflat_jax.training.counting import counting, gradients_between
 
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
@@ -31,10 +34,10 @@ OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "cflat": cflat_jax.cflat,
     "cflat-pp": cflat_jax.cflat_pp,
     "turbo": cflat_jax.cflat_turbo,
-    "steady": functools.partial(
-        cflat_jax.cflat_turbo, beta="auto", k=9, k_growth=0, trigger=None, compensate=True
-    ),
+    "steady": functools.partial(cflat_jax.cflat_turbo, **STEADY),
 }
+_ONE_GRADIENT = ("vanilla", "msam")
+"""These have no further gradient to take on a share, and no plain one to compare theirs with."""
 
 
 def is_own_optimizer(value: Any) -> bool:
@@ -49,11 +52,15 @@ class OptimizerOptions(Options):
     rho: NonNegative = 0.05
     """Radius of the perturbations. Default: 0.05; 0.1 for gsam, 0.2 for gam and cflat-pp, 0.3 for
     msam."""
+    share: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0
+    """Take the further gradients on this much of each batch. With 0.25, sam costs 1.25 gradients a
+    step. rho keeps its meaning."""
     lam: NonNegative = 0.2
     """Weight of the flatness term."""
-    beta: NonNegative | Literal["auto"] = 0.8
+    beta: NonNegative | Literal["auto"] | None = None
     """Length of a reused direction, relative to the gradient's; auto fits it to how well the
-    cache predicts. Default: 0.8; for looksam 0.7. gam has another beta, of 0.5."""
+    cache predicts. Default: 0.8 for turbo with the paper's trigger, and otherwise auto. gam has
+    another beta, of 0.5."""
     k: Count = 5
     """Steps between refreshes of a cache, in the first task."""
     k_growth: NonNegative = 10.0
@@ -120,7 +127,17 @@ def optimizer_defaults(optimizer: Any) -> dict[str, Any]:
             defaults[name] = default
     if optimizer == "msam":
         del defaults["momentum"]  # It takes the base optimizer's.
+    if isinstance(optimizer, str) and optimizer not in _ONE_GRADIENT:
+        defaults["share"] = 1.0
     return defaults
+
+
+def default_beta(optimizer: str, options: Mapping[str, Any]) -> Beta:
+    """Returns what the optimizer would make of a `beta` that is not set."""
+    if (beta := optimizer_defaults(optimizer)["beta"]) is not None:
+        return beta
+    trigger = Trigger(options["trigger"], options["trigger_decay"], options["spread"])
+    return PAPER_BETA if trigger.is_rare(0) else "auto"
 
 
 def options_type(optimizer: Any) -> type[OptimizerOptions]:
@@ -138,7 +155,9 @@ def options_type(optimizer: Any) -> type[OptimizerOptions]:
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["numbers"], meta_fields=["name", "choices"]
+    jax.tree_util.register_dataclass,
+    data_fields=["numbers"],
+    meta_fields=["name", "choices", "share"],
 )
 @dataclasses.dataclass(frozen=True)
 class OptimizerSettings:
@@ -148,6 +167,7 @@ class OptimizerSettings:
     """Or a user's own, which gets its options as plain Python values."""
     choices: tuple[tuple[str, Any], ...]
     numbers: dict[str, Any]
+    share: float = 1.0
 
     @classmethod
     def of(cls, options: OptimizerOptions, num_tasks: int, key: Any, momentum: float = 0.9) -> Self:
@@ -157,7 +177,10 @@ class OptimizerSettings:
         wanted = _parameters(name).keys() & {*optimizer_defaults(name), *supplied}
         static = str | bool if isinstance(name, str) else str | int | float
         choices = {n: offered[n] for n in sorted(wanted) if isinstance(offered[n], static)}
-        return cls(name, tuple(choices.items()), {n: offered[n] for n in wanted - choices.keys()})
+        numbers = {n: offered[n] for n in wanted - choices.keys()}
+        # An own optimizer's argument of that name is its own business.
+        share = options.share if isinstance(name, str) else 1.0
+        return cls(name, tuple(choices.items()), numbers, share)
 
     def check(self) -> None:
         try:
@@ -165,13 +188,19 @@ class OptimizerSettings:
         except ValueError as error:
             raise ExperimentError(f"For {describe(self.name)}: {error}") from None
 
-    def build(self, backend: Backend) -> optax.GradientTransformation:
+    def build(self, backend: Backend) -> optax.GradientTransformationExtraArgs:
         link = _factory(self.name)(**dict(self.choices), **self.numbers)
         if not isinstance(self.name, str):
             return counting(link)
-        return link if self.name == "vanilla" else backend.tuned(link)
+        if self.name == "vanilla":
+            return optax.with_extra_args_support(link)
+        return backend.tuned(link)
 
-    def report(self, before: Any, after: Any) -> dict[str, Any]:
-        """Scalars about the step between two states of a chain that begins with this optimizer."""
-        record = step_record(after[0]) if isinstance(after[0], cflat_jax.TurboState) else {}
-        return {"grad_evals": gradients_between(before, after)} | record
+    def report(self, before: Any, after: Any, gradient: Any, corrected: Any) -> dict[str, Any]:
+        """Returns scalars about the step between two states of a chain that this one begins."""
+        report = {"grad_evals": gradients_between(before, after)}
+        if isinstance(after[0], cflat_jax.TurboState):
+            report |= step_record(after[0])
+        if self.name not in _ONE_GRADIENT:
+            report |= correction_record(gradient, corrected)
+        return report

@@ -11,6 +11,7 @@ from cflat_jax.data.feeds import Feed
 from cflat_jax.diagnostics.reuse import tally
 from cflat_jax.options import CommaSeparated, Options
 from cflat_jax.training.chunk import Chunk
+from cflat_jax.training.correction import correction_size
 from cflat_jax.training.journal import Report
 from cflat_jax.training.step import Carry, Problem, Turn
 
@@ -34,14 +35,18 @@ class Diagnostics:
         return {"terms": self._terms.add(_exact_terms(self._problem, carry, chunk, self._rho))}
 
     def summary(self, reports: list[Report]) -> dict[str, Any]:
-        columns = {name: [report[name] for report in reports] for name in reports[0]}
+        names = [name for name in reports[0] if not name.startswith("sampled_")]
+        columns = {name: [report[name] for report in reports] for name in names}
         terms = columns.pop("terms", None)
         parts = {
             "reuse": "gradient_norm" in columns and tally([columns]),
             "trace": self._keeps_trace and columns,
             "terms": terms,
         }
-        return {name: part for name, part in parts.items() if part}
+        summary: dict[str, Any] = {name: part for name, part in parts.items() if part}
+        if (size := correction_size(reports)) is not None:
+            summary["correction"] = size
+        return summary
 
     def curvature(self, carry: Carry, feed: Feed, epochs: Epochs) -> dict[str, Any]:
         """Of the training loss on one batch, at one radius for all optimizers."""

@@ -11,7 +11,9 @@ import optax
 from cflat_jax.backends import Backend
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.optim.core.parts import Gradients, gradients
+from cflat_jax.optim.core.gradients import Measured
+from cflat_jax.optim.core.measuring import PartLoss, measure
+from cflat_jax.optim.core.parts import Split
 from cflat_jax.training.optimizers import OptimizerSettings
 from cflat_jax.training.recipe import BaseOptimizer
 
@@ -87,32 +89,35 @@ class Problem:
             params, stats, prepared, turn.batch, self.task, key
         )
 
-    def gradients(self, turn: Turn, params: Any, stats: Any) -> Gradients:
-        """With the new statistics as `aux`."""
-        if (count := self.accumulate * self.shards) == 1:
+    def measure(self, turn: Turn, params: Any, stats: Any, share: float = 1.0) -> Measured:
+        """Takes the gradients, with the new statistics as `aux`."""
+        split = Split(share, self.accumulate, self.shards, weight=lambda part: part.valid.sum())
+        if split.is_whole:
             loss = self.loss_on(turn, stats)
-            found = gradients(lambda point, *_: loss(point), params, None)
+            measured = measure(lambda point, *_: loss(point), params, (), split)
         else:
-            turn = turn._replace(batch=_padded(turn.batch, count))
-            found = self._in_parts(turn, params, stats)
+            turn = turn._replace(batch=_padded(turn.batch, self.accumulate * self.shards))
+            part_loss = self._part_loss(turn, stats, split)
+            measured = measure(part_loss, params, (turn.batch,), split, reads_whole=True)
         if next_stats := getattr(self.objective, "next_stats", None):
-            return found._replace(aux=next_stats(stats, found.aux, turn.batch))
-        return found
+            return measured._replace(aux=next_stats(stats, measured.aux, turn.batch))
+        return measured
 
-    def _in_parts(self, turn: Turn, params: Any, stats: Any) -> Gradients:
-        batch, count = turn.batch, self.accumulate * self.shards
-
+    def _part_loss(self, turn: Turn, stats: Any, split: Split) -> PartLoss:
         def of_part(point: Any, part: Batch, number: Any) -> tuple[jax.Array, Any]:
-            # A part that is all padding weighs nothing, but still has to be finite.
-            weight = count * part.valid.sum() / batch.valid.sum()
-            part = part._replace(valid=part.valid | (weight == 0))
-            own = Turn(part, None, turn.number * count + number)
-            loss, new_stats = self.loss_on(own, stats)(point)
-            return weight * loss, new_stats
+            # A part that is all padding weighs nothing, but its statistics have to be finite.
+            part = part._replace(valid=part.valid | ~part.valid.any())
+            own = Turn(part, None, turn.number * split.count + number)
+            return self.loss_on(own, stats)(point)
 
-        return gradients(of_part, params, batch, self.accumulate, self.shards)
+        return of_part
 
-    def chain(self, learning_rate: Any) -> optax.GradientTransformationExtraArgs:
+    def flat(self) -> optax.GradientTransformationExtraArgs:
+        """Builds what corrects the gradient."""
+        return self.optimizer.build(self.backend if self.shards == 1 else Backend())
+
+    def descent(self, learning_rate: Any) -> optax.GradientTransformationExtraArgs:
+        """Builds what turns the corrected gradient into an update."""
         base: Any = self.base
         coupled = self.weight_decay  # As in PyTorch's SGD and Adam.
         if base == "adamw":
@@ -121,11 +126,7 @@ class Problem:
             base = {"sgd": optax.sgd, "adam": optax.adam}[base](learning_rate, self.momentum)
         elif callable(base):
             base = base(learning_rate)
-        return optax.chain(
-            self.optimizer.build(self.backend if self.shards == 1 else Backend()),
-            optax.add_decayed_weights(coupled),
-            base,
-        )
+        return optax.chain(optax.add_decayed_weights(coupled), base)
 
 
 def _padded(batch: Any, multiple: int) -> Any:
@@ -143,18 +144,33 @@ def _padded(batch: Any, multiple: int) -> Any:
 def start(problem: Problem, params: Any, stats: Any) -> Carry:
     """A carry with buffers of its own, which the steps may overwrite."""
     params, stats = jax.tree.map(jax.numpy.copy, (params, stats))
-    return Carry(params, stats, problem.chain(jax.numpy.float32(0)).init(params))
+    descent_state = problem.descent(jax.numpy.float32(0)).init(params)
+    return Carry(params, stats, (problem.flat().init(params), *descent_state))
 
 
-def step(problem: Problem, carry: Carry, turn: Turn) -> tuple[Carry, jax.Array]:
-    """The new carry, and the loss before the step."""
-    value, stats, grads, keywords = problem.gradients(turn, carry.params, carry.stats)
-    updates, optimizer_state = problem.chain(turn.learning_rate).update(
-        problem.backend.layers.once(grads),  # So that all optimizers round the same gradient alike.
-        carry.optimizer_state,
-        carry.params,
-        task=problem.task.number,
-        **keywords,
+def step(problem: Problem, carry: Carry, turn: Turn) -> tuple[Carry, dict[str, jax.Array]]:
+    """Returns the new carry, and scalars about the step that include the loss before it."""
+    params, optimizer, task = carry.params, problem.optimizer, problem.task.number
+    measured = problem.measure(turn, params, carry.stats, optimizer.share)
+    # So that all optimizers round the same gradient alike.
+    measured = measured.converted(problem.backend.layers.once, lambda point: point)
+    gradient = measured.gradients.whole
+
+    flat_state, *descent_state = carry.optimizer_state
+    corrected, flat_state = problem.flat().update(
+        gradient, flat_state, params, task=task, **measured.keywords
+    )
+    updates, descent_state = problem.descent(turn.learning_rate).update(
+        corrected,
+        tuple(descent_state),
+        params,
+        task=task,
+        value=measured.loss,
+        grad_fn=measured.grad_fn,
     )
     updates = jax.tree.map(optax.tree.scale, problem.rate_scales, updates)
-    return Carry(optax.apply_updates(carry.params, updates), stats, optimizer_state), value
+    state = (flat_state, *descent_state)
+
+    report = optimizer.report(carry.optimizer_state, state, gradient, corrected)
+    report["loss"] = measured.loss
+    return Carry(optax.apply_updates(params, updates), measured.aux, state), report

@@ -75,18 +75,20 @@ def test_tuned_vit_has_flaxs_values_and_gradients():
 
 def test_packing_changes_no_update():
     params = {"large": jnp.linspace(-1, 1, 2**20 + 1), "small": (jnp.ones((2, 3)), jnp.float32(2))}
-    grad_fn = jax.grad(lambda p: sum(jnp.sum(jnp.sin(3 * x)) for x in jax.tree.leaves(p)))
+
+    def loss(params):
+        return sum(jnp.sum(jnp.sin(3 * leaf)) for leaf in jax.tree.leaves(params))
 
     def descend(tx):
         def step(carry, _):
             point, state = carry
-            direction, state = tx.update(grad_fn(point), state, point, grad_fn=grad_fn)
+            _, direction, state = cflat_jax.value_and_grad(tx, loss)(state, point)
             return (optax.tree.add_scale(point, -0.01, direction), state), state.grad_evals
 
         (point, state), evals = jax.lax.scan(step, (params, tx.init(params)), length=6)
         return point, evals, state
 
-    turbo = cflat_jax.cflat_turbo(rho=5.0, k=3, trigger=None)
+    turbo = cflat_jax.cflat_turbo(rho=5.0, beta=0.8, k=3, trigger=None)
     (*ours, state), plain = descend(packing.packed(turbo)), descend(turbo)
     assert len(jax.tree.leaves(state.sharpness_cache.cached_component)) == 2
     saved = packing.unpack_within(state, params)

@@ -122,6 +122,14 @@ def test_more_images_join_their_class(part, everything):
     np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
+def test_a_new_trigger_does_not_inherit_the_fixed_beta(part):
+    first = run(
+        data=part("old", [0, 1]), out="first", **REPLAY | {"optimizer": "turbo", "epochs": 1}
+    )
+    later = learn("first", data=part("new", [2, 3]), trigger=None, progress=False)
+    assert (first.config["beta"], later.config["beta"]) == (0.8, "auto")
+
+
 def test_only_known_classes(part, tmp_path):
     run(data=part("first", [0, 1], images=range(3)), out="a", **REPLAY)
     later = learn("a", data=part("second", [1]), out="b", progress=False)

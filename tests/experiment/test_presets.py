@@ -35,6 +35,23 @@ def test_every_preset_plans_with_its_own_values(domains):
         assert all(config[name] == preset.options[name] for name in ("method", "lr", "rho"))
 
 
+@pytest.mark.parametrize(
+    ("name", "optimizer", "expected"),
+    [
+        ("cifar100-ease-reuse", "turbo", {"beta": 0.8, "trigger": None, "k": 5}),
+        ("cifar100-ease", "looksam", {"beta": 0.8}),
+        ("cifar100-ease", "steady", {"beta": "auto", "k": 9}),
+        ("cifar100-ease", "gam", {"beta": 0.5}),
+    ],
+)
+def test_papers_beta_holds_where_it_means_the_same(name, optimizer, expected, domains):
+    preset = load_preset(name)
+    plan = Planner(None, Progress(False)).plan(
+        toy(preset, domains) | {"optimizer": optimizer}, preset
+    )
+    assert {option: plan.manifest.config[option] for option in expected} == expected
+
+
 ONE_FOR_EACH_METHOD = {preset.options["method"]: preset for preset in built_in_presets()[::-1]}
 
 

@@ -12,6 +12,7 @@ from cflat_jax.experiment.plan import Planner
 from cflat_jax.experiment.presets import Preset, entries, load_preset
 from cflat_jax.progress import Progress
 from cflat_jax.report.comparisons import comparison_tables
+from cflat_jax.report.tables import remarks
 from tests.experiment.test_grid import SMALL
 from tests.experiment.test_study import Small
 from tests.images import write_folder
@@ -242,6 +243,16 @@ def test_accumulation_changes_nothing_but_rounding(tmp_path):
         run(out=tmp_path / name, **options, **more)
     whole, parts, shards = (losses(tmp_path / name) for name in ("whole", "parts", "shards"))
     assert parts == pytest.approx(whole, rel=1e-4) and shards != pytest.approx(whole, rel=1e-3)
+
+
+def test_share_is_billed_and_a_huge_radius_is_named(tmp_path):
+    options = SMALL | {"method": "finetune", "optimizer": "sam", "batch_size": 8, "epochs": 4}
+    usual, huge = (
+        run(out=tmp_path / str(rho), share=0.25, rho=rho, **options) for rho in (0.01, 50)
+    )
+    assert usual.grad_evals_per_step == 1.25 and usual.config["share"] == 0.25
+    assert all("correction" in row for row in curves(tmp_path / "50") if "loss" in row)
+    assert "--rho 50" in "".join(remarks(huge)) and "--rho" not in "".join(remarks(usual))
 
 
 def test_adamw_decays_apart_from_the_gradient(tmp_path):

@@ -130,7 +130,7 @@ def test_users_text_stays_text():
 
 
 def test_diagnostics_change_nothing_and_reach_the_report(tmp_path):
-    options = SMALL | {"trigger": None, "lr": 0.02}
+    options = SMALL | {"trigger": None, "beta": 0.8, "lr": 0.02}
     plain = run(out=tmp_path / "plain", **options)
     results = run(out=tmp_path / "all", diagnose="trace,curvature,terms", **options)
     assert saved_checksums(tmp_path / "plain") == saved_checksums(tmp_path / "all")

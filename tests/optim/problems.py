@@ -14,7 +14,7 @@ OPTIMIZERS = {
     "turbo": functools.partial(cflat_jax.cflat_turbo, k=3),
     "cflat": cflat_jax.cflat,
     "sam": cflat_jax.sam,
-    "looksam": functools.partial(cflat_jax.looksam, k=3),
+    "looksam": functools.partial(cflat_jax.looksam, beta=0.7, k=3),
     "ae_sam": cflat_jax.ae_sam,
     "ss_sam": lambda **options: cflat_jax.ss_sam(key=jax.random.key(1), **options),
     "gsam": cflat_jax.gsam,

@@ -36,6 +36,17 @@ def test_equinox_model_equals_its_arrays():
     np.testing.assert_allclose(flat(corrected(model, tx.init(arrays))), flat(expected), atol=1e-4)
 
 
+def test_equinox_mask_made_from_the_arrays_serves_the_whole_model():
+    model = eqx.nn.MLP(4, 4, 8, 1, key=jax.random.key(0))
+    arrays = eqx.filter(model, eqx.is_inexact_array)
+    mask = jax.tree.map(lambda leaf: leaf.ndim == 1, arrays)
+    tx = cflat_jax.cflat_turbo(mask=mask)
+    grad_fn = eqx.filter_grad(lambda model: jnp.sum(jax.vmap(model)(X) ** 2))
+    updates, _ = tx.update(grad_fn(model), tx.init(arrays), model, grad_fn=grad_fn)
+    moves = [bool(leaf.any()) for leaf in jax.tree.leaves(updates)]
+    assert moves == jax.tree.leaves(mask) == [False, True, False, True]
+
+
 class Two(nnx.Module):
     def __init__(self, rate=0.0):
         rngs = nnx.Rngs(0)
@@ -48,12 +59,13 @@ class Two(nnx.Module):
 
 
 def nnx_step(tx, model=None, wrt=nnx.Param, **options):
-    def loss_fn(model, x, y):
+    def loss_fn(model, batch):
+        x, y = batch
         return jnp.mean(((out := model(x)) - y) ** 2), out
 
     model = model or Two()
     step = nnx.jit(
-        lambda m, o: cflat_jax.nnx.train_step(m, o, loss_fn, X, Y, has_aux=True, **options)
+        lambda m, o: cflat_jax.nnx.train_step(m, o, loss_fn, (X, Y), has_aux=True, **options)
     )
     return model, step(model, nnx.Optimizer(model, with_sgd(tx), wrt=wrt))
 
@@ -162,7 +174,7 @@ def test_fp8_scales_are_taken_over_as_flax_does():
 
 
 def test_reuse_stays_within_float16():
-    tx, params = cflat_jax.cflat_turbo(trigger=None), jnp.ones(2)
+    tx, params = cflat_jax.cflat_turbo(beta=0.8, trigger=None), jnp.ones(2)
 
     def grad_fn(w):
         return (jnp.array([6e4, 3e4]) + jnp.array([0, 9e3]) * (w - 1)).astype(jnp.float16)
@@ -173,7 +185,7 @@ def test_reuse_stays_within_float16():
 
 
 def test_counters_do_not_wrap():
-    tx, params = cflat_jax.looksam(k=3), initial_params()
+    tx, params = cflat_jax.looksam(beta=0.7, k=3), initial_params()
     near = jnp.int32(2**31 - 4)
     state, fills = tx.init(params)._replace(grad_evals=near, task_step=near), []
     for _ in range(10):
@@ -186,7 +198,7 @@ def test_counters_do_not_wrap():
 @pytest.mark.parametrize("name", ["turbo", "looksam"])
 def test_radius_of_zero_is_the_base_optimizer(name):
     """The radius is 0 at steps 0, 1 and 4. Step 2 reuses what step 0 has measured."""
-    always = {"trigger": None} if name == "turbo" else {}
+    always = {"beta": 0.8, "trigger": None} if name == "turbo" else {}
     tx = OPTIMIZERS[name](rho=lambda step: jnp.array([0, 0, 0.1, 0.1, 0, 0.1])[step], **always)
     params, is_plain = initial_params(), []
     state, gradient = tx.init(params), flat(jax.grad(loss)(params, (X, Y)))
@@ -204,6 +216,6 @@ def test_precision_check():
 
     assert diagnostics.check_precision(loss, params, (X, Y), rho=0.01).is_sound
     found = diagnostics.check_precision(rounded, params, (X, Y), rho=0.002, exact_fn=loss)
-    assert 0 < found.flatness < 0.95 and "highest" in str(found)
+    assert 0 < found.flatness < 0.95 and "Rounding blurs" in str(found)
     with pytest.raises(ValueError, match="exact_fn"):
         diagnostics.check_precision(rounded, params, (X, Y))

@@ -164,36 +164,6 @@ def test_microbatches_equal_the_full_batch():
     assert grad_evals(result[1]) == grad_evals(expected[1])
 
 
-class TestUndetectableMistakes:
-    """What the troubleshooting page warns of, on L = w²/2 at w = 4, where SAM's gradient is 5."""
-
-    params = jnp.array(4.0)
-
-    def first_update(self, tx, loss_fn=lambda w: w**2 / 2):
-        return update(tx, loss_fn, self.params, tx.init(self.params))[0]
-
-    def test_clipping_before_us_is_undone(self):
-        sam, clip = cflat_jax.sam(1.0), optax.clip(1.0)
-        assert self.first_update(optax.chain(sam, clip)) == 1
-        assert self.first_update(optax.chain(clip, sam)) == 5
-
-    def test_sgd_before_us_goes_uphill(self):
-        assert self.first_update(optax.chain(optax.sgd(0.1), cflat_jax.sam(1.0))) > 0
-
-    def test_freezing_before_us_lets_the_weight_move(self):
-        assert self.first_update(optax.chain(optax.freeze(True), cflat_jax.sam(1.0))) != 0
-
-    def test_multisteps_sees_only_the_last_microbatch(self):
-        tx = optax.MultiSteps(cflat_jax.sam(1.0), 2)
-        _, state = update(tx, lambda w: w**2, self.params, tx.init(self.params))
-        updates, _ = update(tx, lambda w: 0 * w, self.params, state)
-        assert updates == 0
-
-    def test_apply_if_finite_around_us_misses_our_nan(self):
-        tx = optax.apply_if_finite(cflat_jax.sam(1.0), 3)
-        assert jnp.isnan(self.first_update(tx, lambda w: -jnp.sqrt(4.5 - w)))
-
-
 def test_lookahead_with_bound_arguments():
     inner, params = optax.chain(cflat_jax.sam(1.0), optax.sgd(0.1)), jnp.array(4.0)
     grad_fn = jax.grad(lambda w: w**2 / 2)

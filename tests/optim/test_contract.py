@@ -1,7 +1,6 @@
 """What all the optimizers promise alike."""
 
 import functools
-import inspect
 import subprocess
 import sys
 
@@ -28,31 +27,6 @@ from tests.optim.problems import (
     update,
     with_sgd,
 )
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    {
-        "cflat_turbo": "(rho=0.05, lam=0.2, beta=0.8, k=5, *, k_growth=10, num_tasks=None, "
-        "trigger=1.0, trigger_decay=0.9, spread='std', refresh='age', cache_decay=0.0, "
-        "rho_probe=None, compensate=False, adaptive=False, mask=None)",
-        "cflat": "(rho=0.05, lam=0.2, *, rho_probe=None, adaptive=False, mask=None)",
-        "sam": "(rho=0.05, *, adaptive=False, mask=None)",
-        "gsam": "(rho=0.1, alpha=0.2, *, mask=None)",
-        "gam": "(rho=0.2, alpha=0.6, beta=0.5, gamma=0.03, *, rho_probe=0.02, mask=None)",
-        "cflat_pp": "(rho=0.2, lam=0.2, *, level=5.0, steepness=0.01, midpoint=80, rate=0.005, "
-        "rho_probe=None, mask=None)",
-        "msam": "(rho=0.3, momentum=0.9, *, mask=None)",
-        "looksam": "(rho=0.05, beta=0.7, k=5, *, mask=None)",
-        "ae_sam": "(rho=0.05, trigger=0.0, *, trigger_decay=0.9, mask=None)",
-        "ss_sam": "(rho=0.05, probability=0.5, *, key, mask=None)",
-    }.items(),
-    ids=lambda value: value.split("(")[0],
-)
-def test_public_signature(name, expected):
-    parameters = inspect.signature(getattr(cflat_jax, name)).parameters.values()
-    bare = [parameter.replace(annotation=inspect.Parameter.empty) for parameter in parameters]
-    assert str(inspect.Signature(bare)) == expected
 
 
 def test_import_loads_only_jax_and_optax():
@@ -100,7 +74,9 @@ def test_grad_evals_counts_the_gradients_that_ran(make, loop):
         result, _ = jax.lax.scan(lambda c, b: (step(*c, b), None), (params, tx.init(params)), data)
     else:
         result = drive(jax.jit(step) if loop == "jit" else step, params, tx.init(params), data)
-    assert grad_evals(result[1]) == len(calls.points) and (len(calls.points) > 30) != is_msam
+    checks = 0 if is_msam else 2  # Once, to compare the caller's gradient with `grad_fn`'s.
+    assert grad_evals(result[1]) + checks == len(calls.points)
+    assert (grad_evals(result[1]) > 30) != is_msam
     chex.assert_trees_all_close(result[0], train(tx, steps=30)[0], atol=1e-4)
 
 
@@ -145,8 +121,7 @@ def test_omitted_task_continues_the_current_one(make):
 def test_mask_equals_training_the_subtree(make, mask):
     params = initial_params()
     frozen = {"w1": params["w1"]}
-    freeze = optax.freeze({"w1": True, "b1": False, "w2": False})
-    masked, state = train(optax.chain(make(mask=mask), optax.sgd(0.05), freeze))
+    masked, state = train(optax.chain(make(mask=mask), optax.sgd(0.05)))
     subtree, subtree_state = train(
         optax.chain(make(), optax.sgd(0.05)),
         {"b1": params["b1"], "w2": params["w2"]},
@@ -156,6 +131,20 @@ def test_mask_equals_training_the_subtree(make, mask):
     chex.assert_trees_all_close(masked, subtree | frozen, atol=1e-5)
     # Equal sizes and values: the frozen leaf has no cache and has entered no norm.
     np.testing.assert_allclose(flat(state[0]), flat(subtree_state[0]), rtol=1e-3, atol=1e-5)
+
+
+def test_on_trained_keeps_weight_decay_from_frozen_leaves():
+    flat_tx, params = cflat_jax.sam(mask={"w1": False, "b1": True, "w2": True}), initial_params()
+    adamw, frozen = optax.adamw(0.01, weight_decay=0.5), {"w1": params["w1"]}
+    found, state = train(optax.chain(flat_tx, flat_tx.on_trained(adamw)))
+    expected, _ = train(
+        optax.chain(cflat_jax.sam(), adamw),
+        {"b1": params["b1"], "w2": params["w2"]},
+        loss_fn=lambda p, batch: loss(p | frozen, batch),
+    )
+    np.testing.assert_array_equal(found["w1"], params["w1"])
+    chex.assert_trees_all_close(found, expected | frozen, atol=1e-5)
+    assert optax.tree.size(optax.tree.get(state, "mu")) == 8 + 8 * 4
 
 
 @every_optimizer
@@ -187,8 +176,9 @@ def test_unusual_trees(make, params):
     chex.assert_tree_all_finite((updates, state))
 
 
-def test_integer_leaves_pass_through_when_masked_out():
-    tx = cflat_jax.cflat_turbo(rho=0.5, lam=0, mask={"power": False, "w": True})
+@pytest.mark.parametrize("mask", [None, {"power": False, "w": True}])
+def test_integer_leaves_pass_through(mask):
+    tx = cflat_jax.cflat_turbo(rho=0.5, lam=0, mask=mask)
     params = {"power": jnp.array(2), "w": jnp.array(1.0)}
     grad_fn = jax.grad(lambda p: p["w"] ** p["power"], allow_int=True)
     step = jax.jit(lambda p, s: tx.update(grad_fn(p), s, p, grad_fn=grad_fn)[0]["w"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import chex
 import flax.linen as nn
@@ -73,6 +74,40 @@ def test_sharded_jit(make, kind, sharded):
             params, state = jax.block_until_ready(step(params, state, batch))
     assert_matches_one_device(make, params, state)
     for leaf in jax.tree.leaves((first[0], state[0])):
+        assert leaf.ndim == 0 or leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize(
+    "parts", [{"share": 0.5}, {"shards": 4}, {"shards": 4, "share": 0.5}], ids=str
+)
+def test_parts_of_a_sharded_batch(kind, parts):
+    tx, batch = OPTIMIZERS["turbo"](rho=0.5), tuple(part[0] for part in uneven_batches())
+    step = jax.jit(cflat_jax.value_and_grad(tx, loss, **parts))
+    expected = step(tx.init(initial_params()), initial_params(), batch)
+    with jax.set_mesh(mesh_of(kind)):
+        params = jax.device_put(initial_params(), WHOLE)
+        found = step(tx.init(params), params, jax.device_put(batch, SPLIT))
+    chex.assert_trees_all_close(jax.device_get(found), jax.device_get(expected), atol=1e-5)
+
+
+def test_share_moves_no_rows_between_devices():
+    tx, mesh = cflat_jax.sam(), mesh_of()
+    params = jax.device_put(initial_params(), NamedSharding(mesh, WHOLE))
+    batch = jax.device_put((np.ones((32, 4), "f"),) * 2, NamedSharding(mesh, SPLIT))
+    step = jax.jit(cflat_jax.value_and_grad(tx, loss, share=0.25))
+    program = step.lower(tx.init(params), params, batch).compile().as_text()
+    assert "all-reduce" in program
+    assert not re.search("all-gather|all-to-all|collective-permute", program)
+
+
+def test_caches_stay_sharded_with_shards():
+    tx, sharding = cflat_jax.cflat_turbo(), NamedSharding(mesh_of(), SPLIT)
+    batch = tuple(part[0] for part in batches(1))
+    params, batch = jax.device_put((initial_params(), batch), sharding)
+    first = jax.jit(tx.init)(params)
+    *_, state = jax.jit(cflat_jax.value_and_grad(tx, loss, shards=4))(first, params, batch)
+    for leaf in jax.tree.leaves((first, state)):
         assert leaf.ndim == 0 or leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
 
 
@@ -204,7 +239,8 @@ def test_vmap_skips_what_no_member_needs():
     @jax.vmap
     def step(state, batch):
         grad_fn, params = jax.grad(lambda p: loss(p, batch)), initial_params()
-        return tx.update(grad_fn(params), state, params, grad_fn=calls.watch(grad_fn))[1]
+        watched = calls.watch(grad_fn)
+        return tx.update(grad_fn(params), state, params, grad_fn=watched, check_gradient=False)[1]
 
     state = jax.vmap(lambda _: tx.init(initial_params()))(jnp.arange(2))
     data = [np.stack(parts, 1) for parts in zip(batches(40, 0), batches(40, 1), strict=True)]

@@ -65,16 +65,37 @@ def test_inside_a_masking_wrapper(wrap):
         wrap(cflat_jax.cflat_turbo()).init(PARAMS)
 
 
-@pytest.mark.parametrize("mask", [{"a": True}, {"a": True, "b": jnp.ones(3, bool)}])
+@pytest.mark.parametrize(
+    "mask",
+    [
+        {"a": True},
+        {"a": True, "b": jnp.ones(3, bool)},
+        {"a": "frozen", "b": "train"},
+        {"a": 0, "b": 1},
+        {"a": None, "b": True},
+    ],
+)
 def test_wrong_mask(mask):
     with pytest.raises(ValueError, match="`mask` must be a tree of Python booleans"):
         cflat_jax.sam(mask=mask).init(PARAMS)
 
 
-@pytest.mark.parametrize("dtype", ["int32", "complex64"])
-def test_leaves_that_cannot_be_perturbed(dtype):
-    with pytest.raises(TypeError, match=rf"params\['n'\] has dtype {dtype}.*`mask`"):
-        cflat_jax.sam().init(PARAMS | {"n": jnp.ones(2, dtype)})
+@pytest.mark.parametrize("mask", [False, {"a": False, "b": False}, lambda _: False])
+def test_mask_that_selects_nothing(mask):
+    with pytest.raises(ValueError, match="selects no parameter"):
+        cflat_jax.sam(mask=mask).init(PARAMS)
+
+
+def test_leaves_that_cannot_be_perturbed():
+    with pytest.raises(TypeError, match=r"params\['n'\] has dtype complex64.*`mask`"):
+        cflat_jax.sam().init(PARAMS | {"n": jnp.ones(2, "complex64")})
+
+
+@pytest.mark.parametrize("name", ["tsak", "task_id", "Task"])
+def test_misspelt_task(name):
+    tx = cflat_jax.sam()
+    with pytest.warns(UserWarning, match=f"got `{name}`, but no `task`"):
+        tx.update(PARAMS, tx.init(PARAMS), PARAMS, grad_fn=identity, **{name: 1})
 
 
 def test_state_of_other_parameters():

@@ -60,7 +60,7 @@ def test_trigger_decides_alike_at_a_norm_of_1e18():
 
 
 def test_tiny_gradients_are_still_normalised():
-    tx = cflat_jax.cflat_turbo(trigger=None)
+    tx = cflat_jax.cflat_turbo(beta=0.8, trigger=None)
     ordinary, tiny = (
         scan_updates(tx, quartic, jnp.ones(3), jnp.full(3, s))[0] for s in (1.0, 2.0**-90)
     )
@@ -78,7 +78,7 @@ def test_rounding_noise_is_not_reused(problem, dtype):
     def loss_fn(p, _):
         return jnp.sum(slope * p) if problem == "linear" else 0.35 * jnp.sum(p**2)
 
-    tx = cflat_jax.cflat_turbo(rho=2.0, lam=0.25, trigger=None)
+    tx = cflat_jax.cflat_turbo(rho=2.0, lam=0.25, beta=0.8, trigger=None)
     updates, states = scan_updates(tx, loss_fn, params, jnp.zeros(2))
     np.testing.assert_array_equal(states.sharpness_cache.cached_component, 0)
     np.testing.assert_array_equal(states.flatness_cache.cached_component, 0)
@@ -168,7 +168,7 @@ class Sabotage:
     [
         (cflat_jax.cflat_turbo(k=1, trigger=0.0), 4),
         (cflat_jax.cflat_turbo(k=1, trigger=None, lam=0), 4),
-        (cflat_jax.cflat_turbo(k=5, trigger=0.0), 2),
+        (cflat_jax.cflat_turbo(beta=0.8, k=5, trigger=0.0), 2),
         (cflat_jax.cflat(), 4),
         (cflat_jax.sam(), 2),
         (cflat_jax.looksam(k=1), 2),

@@ -87,7 +87,7 @@ class Properties(chex.TestCase):
         step = self.variant(lambda p, s: tx.update(grad_fn(p), s, p, grad_fn=calls.watch(grad_fn)))
         _, state = jax.block_until_ready(step(problem.params, tx.init(problem.params)))
         jax.block_until_ready(step(problem.params, state))
-        sharp, proxy, probe, reused_proxy = calls.points
+        _, _, sharp, proxy, probe, reused_proxy = calls.points  # The first two are the check.
         offsets = [sharp - problem.theta, proxy - problem.theta, reused_proxy - problem.theta]
         np.testing.assert_allclose(np.linalg.norm(offsets, axis=1), rho, rtol=1e-10)
         np.testing.assert_allclose(np.linalg.norm(probe - proxy), rho_probe, rtol=1e-10)

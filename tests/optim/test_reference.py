@@ -45,7 +45,7 @@ def follow(tx, reference, frozen=0):
         def restricted(tail, head=theta[:frozen], gradient=gradient):
             return gradient(np.concatenate([head, tail]))[frozen:]
 
-        expected = gradient(theta)
+        expected = np.zeros_like(theta)
         expected[frozen:] = reference.step(theta[frozen:], restricted, task)
         updates, state = ours(theta, state, a, b, weight, task)
         np.testing.assert_allclose(flat(updates), expected, rtol=0, atol=1e-11)
@@ -78,6 +78,8 @@ def follow(tx, reference, frozen=0):
 )
 def test_turbo(options):
     reference = Reference(**options)
+    if "trigger" in options:  # Only the paper's trigger has the paper's β by default.
+        options = {"beta": 0.8} | options
     # The step count is int32, whose arithmetic with floats is float32 even under x64.
     options = {
         name: (lambda j, f=value: f(j.astype(float))) if callable(value) else value
@@ -100,7 +102,7 @@ def test_turbo(options):
 
 def test_all_nine_paths_through_a_step_agree():
     # At this radius ‖g_0‖ has little to do with ‖g‖, so the two triggers often disagree.
-    options = {"rho": 2.0, "k": 4, "trigger": 0.3}
+    options = {"rho": 2.0, "beta": 0.8, "k": 4, "trigger": 0.3}
     reference = Reference(**options)
     paths = {reference.path for _ in follow(cflat_jax.cflat_turbo(**options), reference)}
     assert paths == set(itertools.product(["off", "refresh", "reuse"], repeat=2))
@@ -117,7 +119,7 @@ def test_all_nine_paths_through_a_step_agree():
             4,
         ),
         (cflat_jax.sam, SAM, 2),
-        (cflat_jax.looksam, SAM | {"k": 5, "beta": 0.7}, 1.2),
+        (lambda **kw: cflat_jax.looksam(beta=0.7, **kw), SAM | {"k": 5, "beta": 0.7}, 1.2),
         (cflat_jax.ae_sam, SAM | {"trigger": 0.0}, None),
         (lambda **kw: cflat_jax.ss_sam(0.05, 1.0, key=jax.random.key(0), **kw), SAM, 2),
     ],
@@ -129,6 +131,28 @@ def test_family(make, as_turbo, evals_per_step, frozen):
     *_, state = follow(tx, Reference(**as_turbo), frozen)
     if evals_per_step:
         assert state.grad_evals == round(evals_per_step * len(TASKS))
+
+
+@pytest.mark.parametrize(
+    ("tx", "stated"),
+    [
+        (cflat_jax.looksam(), SAM | {"k": 5, "beta": "auto"}),
+        (cflat_jax.cflat_turbo(trigger=None), {"trigger": None, "beta": "auto"}),
+        (cflat_jax.cflat_turbo(trigger=0.0), {"trigger": 0.0, "beta": "auto"}),
+        (cflat_jax.cflat_turbo(trigger=1.5), {"trigger": 1.5, "beta": 0.8}),
+        (cflat_jax.steady(), {"trigger": None, "beta": "auto", "k": 9, "compensate": True}),
+    ],
+    ids=["looksam", "no trigger", "narrow margin", "wide margin", "steady"],
+)
+def test_beta_is_fitted_by_default_where_reuse_is_frequent(tx, stated):
+    *_, state = follow(tx, Reference(**stated))
+    assert state.task_step == 20
+
+
+def test_interval_stops_growing_at_the_last_task():
+    tx, params = cflat_jax.cflat_turbo(num_tasks=10), jnp.ones(2)
+    states = (update(tx, jnp.sum, params, tx.init(params), task=task)[1] for task in (8, 9, 500))
+    assert [state.last_step.reuse_interval for state in states] == [13, 14, 14]
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ CASES = {
     ),
     "adaptive cflat": (lambda: cflat_jax.cflat(0.5, adaptive=True), lambda: Reference(**ALWAYS)),
     "adaptive turbo": (
-        lambda: cflat_jax.cflat_turbo(0.5, trigger=0.2, adaptive=True),
+        lambda: cflat_jax.cflat_turbo(0.5, beta=0.8, trigger=0.2, adaptive=True),
         lambda: Reference(0.5, trigger=0.2, adaptive=True),
     ),
     "steady": (lambda: cflat_jax.cflat_turbo(**STEADY), lambda: Reference(**STEADY)),

@@ -1,26 +1,22 @@
-"""Records what a release stores and offers, for the tests beside this file.
+"""Records what a release stores, for the tests beside this file.
 
     python -m tests.release.record NAME   # in a checkout of that release
 
-It writes NAME.tar.xz and NAME.json here. The networks are tiny, and start from random weights.
+It writes NAME.tar.xz here. The networks are tiny, and start from random weights.
 """
 
 import contextlib
-import importlib
-import inspect
 import json
 import shutil
 import sys
 import tarfile
 import tempfile
-import typing
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
 from cflat_jax import experiment
-from cflat_jax.cli.parser import FIELDS, build_parser, subparsers
 from cflat_jax.models.backbones import BUILT_IN
 from cflat_jax.models.resnet import ResNet
 from cflat_jax.models.vit import ViT
@@ -45,42 +41,6 @@ INTERRUPTED = {  # The options, and the steps of each phase of the second task.
     "turbo": (RESNET | {"optimizer": "turbo", "trigger": None, "k": 3, "k_growth": 0}, [6]),
     "looksam": (RESNET | {"optimizer": "looksam", "method": "duct", "k": 3}, [8, 4]),
 }
-MODULES = ("", ".linen", ".nnx", ".experiment", ".extend", ".diagnostics")
-
-
-def signature(function):
-    return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
-        for p in inspect.signature(function).parameters.values()
-    ]
-
-
-def surface():
-    """Every public name, with its parameters or fields; and every flag, with its default."""
-    offered = {}
-    for module in (importlib.import_module(f"cflat_jax{suffix}") for suffix in MODULES):
-        for name in module.__all__:
-            value, name = getattr(module, name), f"{module.__name__}.{name}"
-            if not inspect.isclass(value):
-                offered[name] = {"parameters": signature(value)}
-                continue
-            fields = getattr(value, "__dataclass_fields__", getattr(value, "model_fields", ()))
-            offered[name] = {"tuple": [*getattr(value, "_fields", ())]}
-            offered |= {f"{name}.{field}": {} for field in fields if field[0] != "_"}
-            for member, code in inspect.getmembers(value):
-                code = getattr(code, "fget", code)
-                home = getattr(code, "__module__", None) or ""
-                if member[0] != "_" and inspect.isroutine(code) and home.startswith("cflat_jax"):
-                    offered[f"{name}.{member}"] = {"parameters": signature(code)}
-    for command, parser in subparsers(build_parser()).items():
-        for action in parser._actions:
-            field = FIELDS.get(action.dest)
-            default = None if field is None or field.is_required() else repr(field.default)
-            kind = field and field.annotation
-            choices = [*typing.get_args(kind)] if typing.get_origin(kind) is typing.Literal else []
-            for word in action.option_strings or [action.dest]:
-                offered[f"cflat {command} {word}"] = {"default": default, "choices": choices}
-    return offered
 
 
 def write_data():
@@ -124,8 +84,6 @@ def write_runs():
 
 if __name__ == "__main__":
     target = Path(__file__).resolve().with_name(sys.argv[1])
-    lines = (f"{json.dumps(name)}: {json.dumps(what)}" for name, what in surface().items())
-    target.with_suffix(".json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     BUILT_IN.update(TINY)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         write_runs()

@@ -75,6 +75,12 @@ def test_comparison_opens_whole_and_gains_a_seed():
     assert not old.runs
 
 
+def test_old_comparison_keeps_the_beta_that_it_began_with():
+    """Its Turbo has no trigger and no stated β, for which the default has changed."""
+    new = compare(out="comparison", resume=True, seeds=2, progress=False)
+    assert [results.config["beta"] for results in new.runs["turbo"]] == [0.8, 0.8]
+
+
 def test_old_run_scales_pixels_as_it_was_trained():
     """It kept the high byte of a deep file, whatever the values."""
     images, files = np.load("data.npz")["x_test"][..., 0], []

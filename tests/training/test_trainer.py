@@ -53,7 +53,7 @@ class Bowl:
         return prepared * jnp.sum(params**2) / 2, stats + 1
 
 
-def trainer_for(optimizer="vanilla", task=1, trigger=1.0, feed=HostFeed, **changes):
+def trainer_for(optimizer="vanilla", task=1, trigger=1.0, feed=HostFeed, share=1.0, **changes):
     """Six images, so two steps an epoch. Each has its label for its pixels."""
     pipeline = Pipeline(image_size=4, augment="none", mean=(0, 0, 0), std=(1, 1, 1))
     images = np.arange(6, dtype=np.uint8)[:, None, None, None] * np.ones((4, 4, 3), np.uint8)
@@ -63,7 +63,7 @@ def trainer_for(optimizer="vanilla", task=1, trigger=1.0, feed=HostFeed, **chang
         5,
         Reader(feed, 4, Progress(enabled=False)),
         RECIPE.model_copy(update=changes),
-        OptimizerOptions(optimizer=optimizer, trigger=trigger),
+        OptimizerOptions(optimizer=optimizer, beta=0.8, trigger=trigger, share=share),
         choose_backend(Devices()),
         Progress(enabled=False),
     )
@@ -93,6 +93,17 @@ def test_sam_over_sgd_with_coupled_decay(task, rates, decay):
         velocity = 0.9 * velocity + (w + 0.05) + decay * w
         w -= rate * velocity
     assert fit("sam", task)[0] == pytest.approx(w, rel=1e-5)
+
+
+def test_sam_on_a_quarter_of_each_batch():
+    """The share climbs twice as far. It is one row of four, and then one of the last two."""
+    w, velocity = 1.0, 0.0
+    for rate, weight in zip([0.1, 0.1, 0.01, 0.01], [1 / 4, 1 / 2] * 2, strict=True):
+        velocity = 0.9 * velocity + (w + weight * 0.1) + 0.01 * w
+        w -= rate * velocity
+    found, updates_of_statistics, cost = fit("sam", share=0.25)
+    assert found == pytest.approx(w, rel=1e-5)
+    assert (updates_of_statistics, cost.grad_evals) == (4, 5)
 
 
 def test_adam():

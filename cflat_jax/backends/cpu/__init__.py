@@ -40,7 +40,7 @@ class CpuBackend(Backend):
     def looped(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return with_fast_convolutions(jax.jit(step))
 
-    def tuned(self, optimizer: Any) -> optax.GradientTransformation:
+    def tuned(self, optimizer: Any) -> optax.GradientTransformationExtraArgs:
         return packing.packed(optimizer)
 
     def to_saved(self, state: Any, params: Any) -> Any:

@@ -46,14 +46,15 @@ def _unpack(packed: _Packed, like: Any, split: Any = jnp.split) -> Any:
 
 
 def packed(inner: Any) -> optax.GradientTransformationExtraArgs:
-    """For the transformations of this package, whose results do not depend on the leaves."""
+    """Wraps an optimizer of this package, to which the leaves make no difference.
+
+    `update` needs the keywords of a `Measured`.
+    """
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        def grad_fn(point: _Packed) -> _Packed:
-            return _pack(extra["grad_fn"](_unpack(point, params)))
-
-        arguments = extra | {"grad_fn": grad_fn}
-        direction, state = inner.update(_pack(updates), state, _pack(params), **arguments)
+        gradients = extra["flat_gradients"].converted(_pack, lambda point: _unpack(point, params))
+        arguments = extra | {"flat_gradients": gradients}
+        direction, state = inner.update(gradients.whole, state, _pack(params), **arguments)
         return _unpack(direction, updates), state
 
     return optax.GradientTransformationExtraArgs(lambda params: inner.init(_pack(params)), update)

@@ -1,6 +1,5 @@
 """A conditional that skips its expensive side under `vmap` too."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -26,25 +25,39 @@ def _poll_members(axis_size: int, in_batched: list[bool], flags: jax.Array) -> A
     return (_poll(jnp.any(flags))[0], flags), (False, True)
 
 
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def select(flag: Flag, if_true: T, if_false: T) -> T:
     """`jnp.where` over two trees. A leaf that both share costs nothing."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), if_true, if_false)
 
 
-def repeat(count: int, body: Callable[[Any, T], T], first: T) -> T:
-    """`jax.lax.fori_loop`. Outside `jit`, that would be compiled anew at every step."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(first)):
-        return jax.lax.fori_loop(0, count, body, first)
-    return functools.reduce(lambda carry, turn: body(turn, carry), range(count), first)
-
-
-def when(flag: Flag, expensive: Callable[[], T], cheap: Callable[[], T]) -> T:
+def when(
+    flag: Flag,
+    expensive: Callable[[], T],
+    cheap: Callable[[], T],
+    *,
+    makes_new_arrays: bool = False,
+) -> T:
     """`jax.lax.cond(flag, expensive, cheap)`.
 
     `vmap` turns a `cond` on a batched flag into running both sides. So this branches on whether
     any member needs the expensive side, and picks each member's result inside that branch.
+
+    The order of the branches matters to XLA. With the cheap side first, it updates arrays in
+    place. With the expensive side first, that side can work in the memory of its own results,
+    which is better for a conditional that `makes_new_arrays`.
     """
-    if not isinstance(flag, jax.core.Tracer):
+    if not is_traced(flag):
         # Outside `jit`, a `cond` would be compiled anew at every step.
         return expensive() if flag else cheap()
-    return jax.lax.cond(_poll(flag)[0], lambda: select(_poll(flag)[1], expensive(), cheap()), cheap)
+
+    def for_those_in_need() -> T:
+        return select(_poll(flag)[1], expensive(), cheap())
+
+    is_needed = _poll(flag)[0]
+    if makes_new_arrays:
+        return jax.lax.cond(~is_needed, cheap, for_those_in_need)
+    return jax.lax.cond(is_needed, for_those_in_need, cheap)

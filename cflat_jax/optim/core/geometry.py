@@ -76,5 +76,14 @@ def orthogonal(a: Vector, b: Vector) -> Vector:
 
 
 def all_finite(a: Vector) -> jax.Array:
-    """Whether no entry is infinite or NaN."""
-    return functools.reduce(jnp.logical_and, (jnp.isfinite(x).all() for x in a), jnp.array(True))
+    """Whether no entry is infinite or NaN. Any such entry shows in the sum, which is quicker."""
+    return jnp.isfinite(_total(map(jnp.sum, a), working_dtype(a)))
+
+
+def sharded_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    """Returns `x`, in a way that makes the compiler shard it as the finite array `like` is.
+
+    With automatic mesh axes a sharding cannot be asked for by name while tracing. It spreads along
+    operations entry by entry, and the compiler does not drop a product with zero.
+    """
+    return x + 0 * like if jnp.ndim(like) else x

@@ -1,103 +1,178 @@
-"""Gradients of a batch in parts: one after another for memory, or side by side for m-sharpness."""
+"""Cuts a batch into parts, and joins what the loss returns for them."""
 
+import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from fractions import Fraction
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import optax
+from jax.typing import ArrayLike
 
 from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.trained import PyTree
-from cflat_jax.optim.core.transformation import Shards
+from cflat_jax.optim.core.masks import PyTree
+
+Reduction: TypeAlias = Literal["mean", "sum"]
 
 
-class Gradients(NamedTuple):
-    loss: jax.Array
-    aux: Any
-    grads: PyTree
-    keywords: dict[str, Any]
-    """For `update`."""
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """How a batch is taken in parts. `cflat_jax.value_and_grad` explains the fields."""
+
+    share: float = 1.0
+    accumulate: int = 1
+    shards: int = 1
+    weight: Callable[..., ArrayLike] | None = None
+    reduction: Reduction = "mean"
+    aux_reduction: PyTree = None
+
+    def __post_init__(self) -> None:
+        validation.share_of_batch(self.share)
+        validation.positive_integer(accumulate=self.accumulate, shards=self.shards)
+        validation.one_of("reduction", self.reduction, ("mean", "sum"))
+        for reduction in jax.tree.leaves(self.aux_reduction):
+            validation.one_of("aux_reduction", reduction, ("mean", "sum"))
+        if self.weight is not None and not callable(self.weight):
+            raise ValueError(f"`weight` must be a function of the batch, but got {self.weight!r}.")
+
+    @property
+    def is_whole(self) -> bool:
+        return self.share == self.accumulate == self.shards == 1
+
+    @property
+    def count(self) -> int:
+        """The most parts that a batch can have."""
+        return self.accumulate * self.shards * (2 if self.share < 1 else 1)
 
 
-def gradients(
-    loss_fn: Callable[[PyTree, Any, Any], tuple[jax.Array, Any]],
-    params: PyTree,
-    batch: Any,
-    accumulate: int = 1,
-    shards: int = 1,
-) -> Gradients:
-    """Of the mean of `loss_fn(params, part, number)` over the parts of `batch`.
+class Part(NamedTuple):
+    batch: PyTree
+    number: jax.Array
+    """Tells the parts of one step apart, so that each can have its own random key."""
 
-    `number` is None for a batch in one piece. The parts' auxiliary values are joined: those with a
-    row for each example in the batch's order, integers by their sum, and others by their mean.
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Where each row of a batch goes.
+
+    The rows form one or two groups: the share that is perturbed, and any rest. An array of a group
+    has the axes (shards, accumulate, rows, …). A shard is a run of neighbouring rows, so it stays
+    on its device. Within it, the turns and the share take rows from everywhere, so that every
+    device has some of each.
     """
-    validation.positive_integer(accumulate=accumulate, shards=shards)
-    if accumulate == shards == 1:
-        (loss, aux), grads = jax.value_and_grad(loss_fn, has_aux=True)(params, batch, None)
-        grad_fn = jax.grad(lambda point: loss_fn(point, batch, None)[0])
-        return Gradients(loss, aux, grads, {"grad_fn": grad_fn, "value": loss})
 
-    def of_shard(point: PyTree, shard: Any) -> tuple[PyTree, Any]:
-        def add(total: PyTree, part: Any) -> tuple[PyTree, Any]:
-            output, grads = jax.value_and_grad(loss_fn, has_aux=True)(point, *part)
-            return optax.tree.add_scale(total, 1 / accumulate, grads), output
+    shards: int
+    accumulate: int
+    blocks: int
+    share: Fraction
+    """A turn's rows are cut into `blocks`, and the share takes this much of each."""
 
-        return jax.lax.scan(add, optax.tree.zeros_like(point), shard)
+    @classmethod
+    def of(cls, batch: PyTree, split: Split) -> "Rows":
+        shards, accumulate = int(split.shards), int(split.accumulate)
+        sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}
+        if len(sizes) != 1 or sizes == {()}:
+            raise ValueError(
+                "To be split, the batch must hold only arrays with one number of rows. It is the "
+                f"first argument after the parameters, and its arrays begin with {sorted(sizes)}."
+            )
+        ((size,),) = sizes
+        if size == 0 or size % (shards * accumulate):
+            raise ValueError(f"{size} rows cannot be split into {shards * accumulate} parts.")
+        per_turn = size // (shards * accumulate)
+        perturbed = max(1, round(per_turn * float(split.share)))
+        blocks = math.gcd(perturbed, per_turn)
+        return cls(shards, accumulate, blocks, Fraction(perturbed, per_turn))
 
-    def of_all(point: PyTree) -> tuple[PyTree, Any]:
-        return jax.vmap(of_shard, (None, 0))(point, parts)
+    @property
+    def size(self) -> int:
+        return self.shards * self.accumulate * self.blocks * self.share.denominator
 
-    def mean(each: PyTree) -> PyTree:
-        return jax.tree.map(lambda leaf: leaf.mean(0), each)
+    def groups(self, batch: PyTree) -> list[Part]:
+        """Returns the share's parts, and then those of any rest."""
+        leaves, structure = jax.tree.flatten(batch)
+        groups = []
+        for index, arrays in enumerate(zip(*map(self._cut, leaves), strict=True)):
+            numbers = self._numbers(index, like=arrays[0])
+            groups.append(Part(jax.tree.unflatten(structure, arrays), numbers))
+        return groups
 
-    parts = _split(batch, shards, accumulate), jnp.arange(shards * accumulate).reshape(shards, -1)
-    each, outputs = of_all(params)
-    loss, aux = jax.tree.map(_joined, outputs, jax.eval_shape(loss_fn, params, batch, 0))
-    keywords = {"grad_fn": lambda point: mean(of_all(point)[0]), "value": loss}
-    if shards > 1:
-        keywords["shards"] = Shards(each, parts, lambda point, shard: of_shard(point, shard)[0])
-    return Gradients(loss, aux, mean(each), keywords)
+    def _numbers(self, group: int, like: jax.Array) -> jax.Array:
+        size = self.shards * self.accumulate
+        numbers = group * size + jnp.arange(size).reshape(self.shards, self.accumulate)
+        # With explicit mesh axes, all that `vmap` maps over has to be sharded alike.
+        sharding = jax.typeof(like).sharding
+        if shard_axis := sharding.spec[0]:
+            numbers = jax.sharding.reshard(numbers, sharding.update(spec=jax.P(shard_axis)))
+        return numbers
+
+    def _cut(self, array: jax.Array) -> list[jax.Array]:
+        """Returns the groups of an array that has a row for each example."""
+        tail = jnp.shape(array)[1:]
+        shape = (self.shards, self.blocks, self.share.denominator, self.accumulate, *tail)
+        blocks = jnp.moveaxis(jnp.reshape(array, shape), 3, 1)
+        groups = [blocks]
+        if self.share < 1:
+            groups = jnp.split(blocks, [self.share.numerator], axis=3)
+        return [jax.lax.collapse(group, 2, 4) for group in groups]
+
+    def _uncut(self, groups: list[jax.Array]) -> jax.Array:
+        """Undoes `_cut`."""
+        tail = groups[0].shape[3:]
+        blocks = [
+            group.reshape(*group.shape[:2], self.blocks, group.shape[2] // self.blocks, *tail)
+            for group in groups
+        ]
+        return jnp.moveaxis(jnp.concatenate(blocks, 3), 1, 3).reshape(self.size, *tail)
+
+    def join(
+        self, groups: list[jax.Array], fractions: list[jax.Array], whole: Any, how: Reduction | None
+    ) -> jax.Array:
+        """Makes one value from those of all parts, with the shape that `whole` has.
+
+        `fractions` are the parts' shares of the batch's weight.
+        """
+        if groups[0].shape[2:] != whole.shape:
+            if whole.shape[:1] != (self.size,) or groups[0].shape[3:] != whole.shape[1:]:
+                raise ValueError(
+                    f"An auxiliary value of shape {whole.shape} changes with the batch's size, so "
+                    "its first axis must have one entry for each example."
+                )
+            return self._uncut(groups)
+
+        values = jnp.concatenate(groups, 1)
+        is_integer = jnp.issubdtype(values.dtype, jnp.integer)
+        if how == "sum" or (how is None and is_integer):
+            return values.sum((0, 1))
+        mean = _weighted_mean(values, jnp.concatenate(fractions, 1))
+        if is_integer:
+            mean = jnp.round(mean)
+        return mean if values.dtype == bool else mean.astype(values.dtype)
 
 
-def _split(batch: Any, shards: int, accumulate: int) -> Any:
-    """(shards, accumulate, rows, …). A device's rows stay on it, and it has some of every turn."""
-    sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}
-    if len(sizes) != 1 or sizes == {()} or min(sizes)[0] % (shards * accumulate):
-        raise ValueError(
-            f"To be split into {shards * accumulate} parts, the batch's arrays need one number of "
-            f"rows that this divides. They have {sorted(sizes)}."
-        )
-    return jax.tree.map(
-        lambda x: jnp.reshape(x, (shards, -1, accumulate, *x.shape[1:])).swapaxes(1, 2), batch
-    )
+def _weighted_mean(values: jax.Array, fractions: jax.Array) -> jax.Array:
+    """Averages over the first two axes. A part of no weight may hold anything, such as 0/0."""
+    fractions = jnp.expand_dims(fractions, range(2, values.ndim))
+    counts = fractions != 0
+    # Measured from one of the values, the mean of equal values is exact. Otherwise statistics
+    # that are frozen would drift by rounding, step after step.
+    largest = jnp.where(counts, values, -jnp.inf).max((0, 1))
+    base = jnp.where(jnp.isfinite(largest), largest, 0)
+    return base + jnp.where(counts, fractions * (values - base), 0).sum((0, 1))
 
 
-def _joined(parts: jax.Array, whole: Any) -> jax.Array:
-    if parts.shape[2:] != whole.shape:
-        if parts.shape[3:] != whole.shape[1:]:
-            raise ValueError(f"An auxiliary value of shape {whole.shape} needs its examples first.")
-        return parts.swapaxes(1, 2).reshape(whole.shape)
-    is_count = jnp.issubdtype(parts.dtype, jnp.integer)
-    return parts.sum((0, 1), parts.dtype) if is_count else parts.mean((0, 1))
+def with_own_keys(args: PyTree, number: jax.Array) -> PyTree:
+    """Gives part `number` its own fold of every random key in `args`."""
 
+    def folded(leaf: Any) -> Any:
+        if not hasattr(leaf, "dtype"):
+            return leaf
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return jax.vmap(jax.random.fold_in, (0, None))(leaf.ravel(), number).reshape(leaf.shape)
+        if leaf.dtype == jnp.uint32 and leaf.shape[-1:] == raw_key.shape:
+            return jax.random.key_data(folded(jax.random.wrap_key_data(leaf)))
+        return leaf
 
-def batch_among(args: tuple[Any, ...]) -> tuple[Any, Callable[[Any, Any], tuple[Any, ...]]]:
-    """The first argument, and any array with as many rows; and what puts a part in their place.
-
-    Each part gets its own fold of an argument that is a random key.
-    """
-    rows = [jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(args[:1])[:1]]
-
-    def is_key(arg: Any) -> bool:
-        return hasattr(arg, "dtype") and jnp.issubdtype(arg.dtype, jax.dtypes.prng_key)
-
-    batch = {at: a for at, a in enumerate(args) if not at or getattr(a, "shape", ())[:1] in rows}
-
-    def with_part(part: Any, number: Any) -> tuple[Any, ...]:
-        if number is None:
-            return args
-        own = (jax.random.fold_in(a, number) if is_key(a) and not a.shape else a for a in args)
-        return tuple(part.get(at, arg) for at, arg in enumerate(own))
-
-    return batch, with_part
+    raw_key = jax.eval_shape(jax.random.PRNGKey, 0)
+    return jax.tree.map(folded, args)

@@ -5,15 +5,18 @@ An optimizer supplies a rule from a `Step` and the state to a corrected gradient
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from fractions import Fraction
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.core.branching import Flag, select
+from cflat_jax.optim.core import precision
+from cflat_jax.optim.core.branching import Flag, select, when
 from cflat_jax.optim.core.geometry import Vector, add_scaled, all_finite, multiply, norm, unit
-from cflat_jax.optim.core.trained import PyTree
+from cflat_jax.optim.core.masks import PyTree
+from cflat_jax.optim.core.trained import TrainedLeaves
 
 ScalarOrSchedule: TypeAlias = float | jax.Array | Callable[[jax.Array], ArrayLike]
 Outcome: TypeAlias = tuple[Vector, Any]
@@ -35,9 +38,18 @@ class CounterState(NamedTuple):
     """The task of the last step."""
 
 
+@precision.takes_differences
+class DifferenceState(CounterState):
+    """The same counters, for an optimizer that subtracts gradients."""
+
+
 def zero_counters() -> CounterState:
     # Three arrays rather than one: a buffer cannot be donated twice.
     return CounterState(*(jnp.zeros((), jnp.int32) for _ in CounterState._fields))
+
+
+def difference_state(_: TrainedLeaves) -> DifferenceState:
+    return DifferenceState(*zero_counters())
 
 
 class Anchor(NamedTuple):
@@ -59,34 +71,56 @@ class Step:
     origin: Anchor
     """θ and g."""
     gradient_at: Callable[[Vector], Vector]
-    """∇L on this step's batch."""
-    epsilon: float
-    """Machine epsilon of the least precise trained leaf."""
+    """∇L on the rows that gave g."""
+    trained: TrainedLeaves
     index: jax.Array
     """j, the step within the task. It is 0 when caches and moments have to restart."""
     task: jax.Array
     state: Any
     """The state before the step."""
     adaptive: bool = False
+    share: Fraction = Fraction(1)
+    """How much of the batch those rows are."""
     shard_axis: str | None = None
-    """That of a `vmap` over shards of the batch."""
+    """The axis of a `vmap` over shards of the batch."""
+    may_be_rounded: bool = False
+    """Whether the caller took g at the platform's precision, where `gradient_at` asks for more."""
+    retaken: Flag = False
+    """Whether `in_full_precision` has spent a gradient."""
 
     def pooled(self, value: jax.Array) -> jax.Array:
-        """The mean over any shards, so that all decide alike."""
-        return jax.lax.pmean(value, self.shard_axis) if self.shard_axis else value
+        """Returns the mean over any shards, so that all decide alike."""
+        if self.shard_axis is None:
+            return value
+        # JAX cannot lower `pmean` over a `vmap` of an axis that is sharded explicitly.
+        return jax.lax.all_gather(value, self.shard_axis).mean()
 
-    def fitting(self, tree: PyTree) -> PyTree:
-        """A part of the state, once it is known to be shaped like the trained leaves."""
-        if [x.shape for x in jax.tree.leaves(tree)] != [x.shape for x in self.origin.point]:
+    def stored(self, tree: PyTree) -> Vector:
+        """Returns the trained leaves of a part of the state that is shaped like the parameters."""
+        try:
+            return self.trained.take(tree, "The state")
+        except ValueError:
             raise ValueError(
                 "The optimizer's state does not fit `params`. When the model grows or `mask` "
                 "changes, make a new state with `tx.init(params)`."
-            )
-        return tree
+            ) from None
 
     def value_of(self, setting: ScalarOrSchedule) -> jax.Array:
         value = setting(self.index) if callable(setting) else setting
         return jnp.asarray(value, self.origin.gradient_norm.dtype)
+
+    def in_full_precision(self, is_needed: Flag = True) -> Self:
+        """Returns this step with a g that can be subtracted from a further gradient.
+
+        That takes g again if a caller on a GPU or TPU has taken it with rounded products.
+        """
+        if not self.may_be_rounded:
+            return self
+        retakes = is_needed & precision.is_low_by_default()
+        point, gradient, _ = self.origin
+        gradient = when(retakes, lambda: self.gradient_at(point), lambda: gradient)
+        origin = self.origin._replace(gradient=gradient, gradient_norm=norm(gradient))
+        return dataclasses.replace(self, origin=origin, may_be_rounded=False, retaken=retakes)
 
     def anchor(self, heading: Vector, radius: ScalarOrSchedule) -> Anchor:
         """Evaluates the gradient at θ + radius·heading."""
@@ -102,38 +136,51 @@ class Step:
         if self.adaptive:  # ASAM's |p|·unit(|p|·x).
             sizes = [jnp.abs(leaf) for leaf in point]
             heading = multiply(sizes, unit(multiply(sizes, heading)))
-        return add_scaled(point, self.value_of(radius), heading)
+        # A share s enters the result with the weight s, and its gradient is about 1/√s times as
+        # long as the batch's. At the radius ρ/√s its penalty ρ‖g‖ is therefore the batch's.
+        stretch = float(self.share) ** -0.5
+        return add_scaled(point, stretch * self.value_of(radius), heading)
 
     def finish(
         self,
         direction: Vector,
         extra_evals: ArrayLike,
         *,
-        finite: Flag | None = None,
+        finite: jax.Array | None = None,
         **fields: Any,
     ) -> Outcome:
         """Ends the step with a corrected gradient and new values for the state's `fields`.
 
-        If any gradient was not finite, the update is NaN, for `optax.apply_if_finite` to catch.
-        `finite` reports on those that may not have entered `direction`; by default, on g.
+        If any gradient was not finite, neither is the update, for `optax.apply_if_finite` to catch.
+        A rule that knows whether all were `finite` spares a pass over `direction` by saying so.
         """
-        finite = jnp.isfinite(self.origin.gradient_norm) if finite is None else finite
-        finite = self._in_all_shards(finite & all_finite(direction))
-        direction = [jnp.where(finite, leaf, jnp.nan) for leaf in direction]
+        is_kept = jnp.isfinite(self.origin.gradient_norm) if finite is None else finite
+        direction = [jnp.where(is_kept, leaf, jnp.nan) for leaf in direction]
+        if finite is None:
+            finite = is_kept & all_finite(direction)
         return direction, self._advance(finite, extra_evals, fields)
+
+    def pass_on(self, direction: Vector, **fields: Any) -> Outcome:
+        """Ends a step that took no further gradient, so that `direction` is finite if g is."""
+        return direction, self._advance(jnp.isfinite(self.origin.gradient_norm), 0, fields)
 
     def skip(self, **fields: Any) -> Outcome:
         """Ends the step with g unchanged."""
-        finite = self._in_all_shards(jnp.isfinite(self.origin.gradient_norm))
-        return self.origin.gradient, self._advance(finite, 0, fields)
+        return self.pass_on(self.origin.gradient, **fields)
 
-    def _in_all_shards(self, flag: jax.Array) -> jax.Array:
-        return self.pooled(jnp.float32(~flag)) == 0 if self.shard_axis else flag
-
-    def _advance(self, finite: Flag, extra_evals: ArrayLike, fields: dict[str, Any]) -> Any:
+    def _advance(self, finite: jax.Array, extra_evals: ArrayLike, fields: dict[str, Any]) -> Any:
+        if self.shard_axis:
+            finite = self.pooled(jnp.float32(~finite)) == 0
         # The clock has to go on for the caches, so it falls back by half rather than stopping.
         index = jnp.where(self.index < _MOST - 1, self.index + 1, _MOST // 2)
         advanced = self.state._replace(task_step=index, last_task=self.task, **fields)
-        taken = 1 + jnp.asarray(extra_evals, jnp.int32)
+        taken = 1 + self._as_whole_gradients(jnp.int32(extra_evals) + self.retaken)
         grad_evals = jnp.minimum(self.state.grad_evals, _MOST - taken) + taken
         return select(finite, advanced, self.state)._replace(grad_evals=grad_evals)
+
+    def _as_whole_gradients(self, count: jax.Array) -> jax.Array:
+        """Rounds count·share up on some steps and down on others, so that the total is right."""
+        numerator, period = self.share.as_integer_ratio()
+        # The turn shifts with each period, so that it does not keep step with a cache's refreshes.
+        turn = (self.index % period + self.index // period) % period
+        return (count * numerator + turn) // period

@@ -2,20 +2,16 @@
 
 import contextlib
 import dataclasses
-import numbers
-import operator
 import warnings
-from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from cflat_jax.optim.core.geometry import Vector, working_dtype
-
-PyTree: TypeAlias = Any
-Mask: TypeAlias = PyTree | Callable[[PyTree], PyTree] | None
+from cflat_jax.optim.core.branching import is_traced
+from cflat_jax.optim.core.geometry import Vector, sharded_like, working_dtype
+from cflat_jax.optim.core.masks import Mask, PyTree, is_float_array, selected_leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,43 +23,47 @@ class TrainedLeaves:
 
     @classmethod
     def of(cls, params: PyTree, mask: Mask, grads: PyTree = None) -> Self:
-        """As in an Equinox model, a leaf that is no number or has None for a gradient is frozen."""
+        """A leaf is trained if `mask` selects it, it holds floats, and its gradient is not None."""
         _refuse_masked_nodes(params)
-        trained = cls(params, _flags(params, mask))
-        leaves = trained._aligned(params if grads is None else grads, "`updates`")
-        has_value = (hasattr(x, "dtype") or isinstance(x, numbers.Number) for x in leaves)
-        trained = cls(params, tuple(map(operator.and_, trained.flags, has_value)))
-        for path, leaf in trained._keep(jax.tree.leaves_with_path(params)):
-            if not jnp.issubdtype(dtype := jnp.result_type(leaf), jnp.floating):
+        selected = selected_leaves(params, mask)
+        gradients = _aligned(params if grads is None else grads, params, "`updates`")
+        flags = []
+        for (path, leaf), is_selected, gradient in zip(
+            jax.tree.leaves_with_path(params), selected, gradients, strict=True
+        ):
+            holds_floats = is_float_array(leaf) or isinstance(leaf, float)
+            is_trained = is_selected and holds_floats and gradient is not None
+            if is_trained and jnp.iscomplexobj(leaf):
                 raise TypeError(
-                    f"params{jax.tree_util.keystr(path)} has dtype {dtype}, but only real "
+                    f"params{jax.tree_util.keystr(path)} has dtype {leaf.dtype}, but only real "
                     "floating-point leaves can be perturbed. Exclude it with `mask`."
                 )
-        return trained
+            flags.append(is_trained)
+        return cls(params, tuple(flags))
 
     def _keep(self, leaves: list[Any]) -> list[Any]:
         return [leaf for leaf, flag in zip(leaves, self.flags, strict=True) if flag]
+
+    def _tree(self, leaves: list[Any]) -> PyTree:
+        return jax.tree.unflatten(jax.tree.structure(self.params), leaves)
 
     @property
     def dtypes(self) -> list[jnp.dtype]:
         return [jnp.result_type(leaf) for leaf in self._keep(jax.tree.leaves(self.params))]
 
-    def _aligned(self, tree: PyTree, name: str) -> list[Any]:
-        """What `tree` has for each leaf of the parameters: a leaf, or None."""
-        expected: Any = jax.tree.structure(self.params)
-        with contextlib.suppress(ValueError, TypeError):
-            leaves = expected.flatten_up_to(tree)
-            if jax.tree_util.all_leaves(leaf for leaf in leaves if leaf is not None):
-                return leaves
-        raise ValueError(
-            f"{name} must have the tree structure of `params`: gradients alone, without a "
-            "loss or auxiliary value, from `jax.grad` rather than `nnx.grad`. "
-            f"Expected {_brief(expected)}, got {_brief(jax.tree.structure(tree))}."
-        )
+    @property
+    def epsilon(self) -> float:
+        """The machine epsilon of the least precise trained leaf."""
+        return max((float(jnp.finfo(dtype).eps) for dtype in self.dtypes), default=0.0)
+
+    def leaves_of(self, grads: PyTree) -> list[Any]:
+        """Returns the trained leaves of `grads` as they are."""
+        return self._keep(_aligned(grads, self.params, "`updates`"))
 
     def take(self, tree: PyTree, name: str) -> Vector:
-        """The trained leaves of `tree` in working precision. Errors call the tree `name`."""
-        pairs = zip(jax.tree.leaves_with_path(self.params), self._aligned(tree, name), strict=True)
+        """Returns the trained leaves of `tree` in working precision. Errors call it `name`."""
+        leaves = _aligned(tree, self.params, name)
+        pairs = zip(jax.tree.leaves_with_path(self.params), leaves, strict=True)
         vector = []
         for (path, param), leaf in self._keep(list(pairs)):
             if leaf is None:
@@ -80,27 +80,34 @@ class TrainedLeaves:
         return vector
 
     def put(self, vector: Vector, tree: PyTree) -> PyTree:
-        """`tree` with its trained leaves replaced by `vector`, in the dtypes that it had."""
-        leaves, structure = self._aligned(tree, "`updates`"), jax.tree.structure(self.params)
+        """Returns `tree` with its trained leaves replaced by `vector`, in the dtypes it had."""
         new = iter(vector)
-        return jax.tree.unflatten(
-            structure,
+        leaves = _aligned(tree, self.params, "`updates`")
+        return self._tree(
             [
                 _narrowed(next(new), jnp.result_type(leaf)) if flag else leaf
                 for leaf, flag in zip(leaves, self.flags, strict=True)
-            ],
+            ]
         )
 
-    def zeros(self) -> PyTree:
-        """Zeros in working precision, sharded like the parameters; None for frozen leaves."""
-        leaves, structure = jax.tree.flatten(self.params)
-        return jax.tree.unflatten(
-            structure,
+    def without_frozen(self, grads: PyTree) -> PyTree:
+        """Returns `grads` with zeros for the leaves that are not trained."""
+        leaves = _aligned(grads, self.params, "`updates`")
+        return self._tree(
             [
-                jnp.zeros_like(leaf, working_dtype([leaf])) if flag else None
+                jnp.zeros_like(leaf) if is_float_array(leaf) and not flag else leaf
                 for leaf, flag in zip(leaves, self.flags, strict=True)
-            ],
+            ]
         )
+
+    def labels(self) -> PyTree:
+        """Returns a tree like the parameters, with True for the trained leaves."""
+        return self._tree(list(self.flags))
+
+    def zeros(self) -> PyTree:
+        """Returns zeros in working precision for the trained leaves, and None for the others."""
+        pairs = zip(jax.tree.leaves(self.params), self.flags, strict=True)
+        return self._tree([_zeros_for(leaf) if flag else None for leaf, flag in pairs])
 
     def warn_of_half_precision(self) -> None:
         if narrow := sorted({dtype.name for dtype in self.dtypes if dtype.itemsize < 4}):
@@ -112,8 +119,27 @@ class TrainedLeaves:
             )
 
 
+def _zeros_for(leaf: Any) -> jax.Array:
+    zeros = jnp.zeros_like(leaf, working_dtype([leaf]))
+    return sharded_like(zeros, leaf) if is_traced(leaf) else zeros
+
+
+def _aligned(tree: PyTree, params: PyTree, name: str) -> list[Any]:
+    """Returns what `tree` has for each leaf of `params`: a leaf, or None."""
+    expected: Any = jax.tree.structure(params)
+    with contextlib.suppress(ValueError, TypeError):
+        leaves = expected.flatten_up_to(tree)
+        if jax.tree_util.all_leaves(leaf for leaf in leaves if leaf is not None):
+            return leaves
+    raise ValueError(
+        f"{name} must have the tree structure of `params`: gradients alone, without a "
+        "loss or auxiliary value, from `jax.grad` rather than `nnx.grad`. "
+        f"Expected {_brief(expected)}, got {_brief(jax.tree.structure(tree))}."
+    )
+
+
 def _narrowed(x: jax.Array, dtype: Any) -> jax.Array:
-    """What is finite stays so: a correction may take a gradient beyond float16."""
+    """Keeps finite what is finite, since a correction may take a gradient beyond float16."""
     if dtype == jnp.float16:
         most = float(jnp.finfo(dtype).max)
         x = jnp.where(jnp.isfinite(x), jnp.clip(x, -most, most), x)
@@ -123,52 +149,6 @@ def _narrowed(x: jax.Array, dtype: Any) -> jax.Array:
 def _brief(structure: Any) -> str:
     text = str(structure)
     return text if len(text) <= 300 else text[:300] + "…"
-
-
-def _flags(params: PyTree, mask: Mask) -> tuple[bool, ...]:
-    count = len(jax.tree.leaves(params))
-    # `optax.tree.map_params` initialises with a leafless placeholder, which no mask would match.
-    if mask is None or count == 0:
-        return (True,) * count
-    if _is_nnx_filter(mask):
-        return _filtered(params, mask)
-    # A tree of booleans can be callable too, if it is shaped like a model.
-    if callable(mask) and all(callable(leaf) for leaf in jax.tree.leaves(mask)):
-        mask = mask(params)
-    try:
-        flags = jax.tree.leaves(jax.tree.broadcast(mask, params))
-        return tuple(bool(flag) for flag in flags)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            "`mask` must be a tree of Python booleans (True = trained) shaped like `params` or "
-            "a prefix of it, or a function from `params` to one. With `optax.inject_hyperparams`, "
-            f"pass static_args='mask'. {error}"
-        ) from None
-
-
-def _is_nnx_filter(mask: Any) -> bool:
-    kinds = mask.__mro__ if isinstance(mask, type) else [type(mask)]
-    return any(
-        kind.__module__.startswith(("flax.nnx.filterlib", "flax.nnx.variablelib")) for kind in kinds
-    )
-
-
-def _filtered(params: PyTree, mask: Any) -> tuple[bool, ...]:
-    if isinstance(mask, type) or "OfType" in repr(mask) or "WithTag" in repr(mask):
-        raise ValueError(
-            "An optimizer sees the paths of NNX variables, but not their types or tags. Give "
-            "`mask` a filter on paths, or choose the variables with `nnx.Optimizer(wrt=...)`."
-        )
-
-    def keys(path: Any) -> tuple[Any, ...]:
-        """Without the attribute that holds a variable's value."""
-        inner = (entry for entry in path if not isinstance(entry, jax.tree_util.GetAttrKey))
-        return tuple(entry.key if hasattr(entry, "key") else entry.idx for entry in inner)
-
-    flags = tuple(bool(mask(keys(path), leaf)) for path, leaf in jax.tree.leaves_with_path(params))
-    if not any(flags):
-        raise ValueError(f"`mask` is {mask!r}, which selects no parameter.")
-    return flags
 
 
 def _refuse_masked_nodes(params: PyTree) -> None:

@@ -1,30 +1,45 @@
 """Gives an optimizer's rule the interface of an Optax transformation."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+import difflib
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.core import validation
+from cflat_jax.optim.core import agreement, precision, validation
+from cflat_jax.optim.core.branching import is_traced
 from cflat_jax.optim.core.cpu_convolutions import with_fast_convolutions
-from cflat_jax.optim.core.geometry import Vector, norm
+from cflat_jax.optim.core.geometry import Vector, add_scaled, norm, sharded_like
+from cflat_jax.optim.core.gradients import Gradients
+from cflat_jax.optim.core.masks import Mask, PyTree
 from cflat_jax.optim.core.step import Anchor, Outcome, Step, zero_counters
-from cflat_jax.optim.core.trained import Mask, PyTree, TrainedLeaves
+from cflat_jax.optim.core.trained import TrainedLeaves
 
+GradFn = Callable[[PyTree], PyTree]
 _SHARDS = "cflat_jax_shards"
+_CALL = "call `tx.update(grads, state, params, grad_fn=grad_fn)`"
 
 
-class Shards(NamedTuple):
-    """Parts of a batch that are each perturbed along their own gradient."""
+class Optimizer(optax.GradientTransformationExtraArgs):
+    """An Optax transformation that turns a gradient into a corrected gradient."""
 
-    grads: PyTree
-    batches: Any
-    """Like `grads`, with a leading axis for the shards."""
-    grad_fn: Callable[[PyTree, Any], PyTree]
-    """Of the parameters and one of `batches`."""
+    _mask: Mask = None
+
+    def on_trained(self, base: optax.GradientTransformation) -> optax.GradientTransformation:
+        """Restricts `base` to the leaves that this optimizer's `mask` selects.
+
+        Frozen leaves already have a gradient of zero. This also keeps weight decay from moving
+        them, and spares their moments.
+        """
+        return optax.partition(
+            {True: base, False: optax.set_to_zero()},
+            lambda params: TrainedLeaves.of(params, self._mask).labels(),
+        )
 
 
 def transformation(
@@ -34,7 +49,8 @@ def transformation(
     *,
     needs_task: bool = False,
     adaptive: bool = False,
-) -> optax.GradientTransformationExtraArgs:
+    reads_gradient: bool = True,
+) -> Optimizer:
     validation.one_of("adaptive", adaptive, (False, True))
 
     def init(params: PyTree) -> Any:
@@ -47,67 +63,111 @@ def transformation(
         state: Any,
         params: PyTree = None,
         *,
-        grad_fn: Callable[[PyTree], PyTree] | None = None,
+        grad_fn: GradFn | None = None,
         task: ArrayLike | None = None,
-        shards: Shards | None = None,
+        check_gradient: bool = True,
+        flat_gradients: Gradients | None = None,
         **extra_args: Any,
     ) -> tuple[PyTree, Any]:
-        del extra_args  # Meant for other links of the chain.
-        call = "call `tx.update(grads, state, params, grad_fn=grad_fn)`"
         if params is None:
-            raise ValueError(f"`params` is missing. This transformation perturbs them: {call}.")
+            raise ValueError(f"`params` is missing. This transformation perturbs them: {_CALL}.")
         if not callable(grad_fn):
             raise ValueError(
-                f"`grad_fn` is missing or not a function: {call}, where `grad_fn(params)` returns "
-                "the gradients on the current batch. With Flax, use `cflat_jax.linen.train_step` "
-                "or `cflat_jax.nnx.train_step`."
+                f"`grad_fn` is missing or not a function: {_CALL}, where `grad_fn(params)` returns "
+                "the gradients on the current batch. Or use `cflat_jax.value_and_grad`; with Flax, "
+                "`cflat_jax.linen.train_step` or `cflat_jax.nnx.train_step`."
             )
-        if task is None and needs_task:
-            raise ValueError(
-                "`task` is missing. With `num_tasks` set, pass the task's index from 0: "
-                "`tx.update(grads, state, params, grad_fn=grad_fn, task=t)`."
-            )
-
-        trained = TrainedLeaves.of(params, mask, updates)
+        if task is None:
+            _notice_missing_task(needs_task, extra_args)
         current = state.last_task if task is None else _task_index(task)
+        trained = TrainedLeaves.of(params, mask, updates)
 
-        def corrected(grads: PyTree, grad_fn: Any, axis: str | None = None) -> Outcome:
+        def step_from(grads: PyTree, grad_fn: GradFn) -> Step:
             gradient = trained.take(grads, "`updates`")
             _refuse_manual_shards(gradient, state.grad_evals)
-            step = Step(
+            return Step(
                 origin=Anchor(trained.take(params, "`params`"), gradient, norm(gradient)),
                 gradient_at=_restrict(grad_fn, trained),
-                epsilon=max((float(jnp.finfo(kind).eps) for kind in trained.dtypes), default=0.0),
+                trained=trained,
                 index=jnp.where(current == state.last_task, state.task_step, 0),
                 task=current,
                 state=state,
                 adaptive=adaptive,
-                shard_axis=axis,
             )
-            return rule(step, state)
 
-        direction, after = _over(shards, corrected) if shards else corrected(updates, grad_fn)
-        return trained.put(direction, updates), after
+        if flat_gradients is None:
+            step = step_from(updates, grad_fn)
+            direction, after = _as_link(rule, step, check_gradient and reads_gradient)
+        else:
+            if flat_gradients.share < 1 and not reads_gradient:
+                raise ValueError("This optimizer takes no further gradient, so it has no `share`.")
+            if check_gradient:
+                agreement.require_untouched(
+                    trained.leaves_of(updates), trained.leaves_of(flat_gradients.whole)
+                )
+            with precision.needed_by(state):
+                direction, after = _on_own_gradients(
+                    rule, step_from, flat_gradients, trained, state
+                )
+        return trained.put(direction, trained.without_frozen(updates)), after
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    optimizer = Optimizer(init, update)
+    optimizer._mask = mask
+    return optimizer
 
 
-def _over(shards: Shards, corrected: Callable[..., Outcome]) -> Outcome:
-    """The shards start from one state and decide together. Their results are averaged."""
+def _as_link(rule: Callable[[Step, Any], Outcome], step: Step, is_checked: bool) -> Outcome:
+    """Corrects a gradient that the caller took, which may be rounded or not `grad_fn`'s at all."""
+    state = step.state
+    step = dataclasses.replace(step, may_be_rounded=precision.is_raised_for(state))
+    is_refused = agreement.disagrees(step) if is_checked else jnp.array(False)
+    # A refused step counts as not finite. That also has the further gradients wait for the check,
+    # and use the same memory.
+    length = jnp.where(is_refused, jnp.nan, step.origin.gradient_norm)
+    step = dataclasses.replace(step, origin=step.origin._replace(gradient_norm=length))
+    with precision.needed_by(state):
+        outcome = rule(step, state)
+    return agreement.spoiled_if(is_refused, outcome) if is_checked else outcome
 
-    def of_one(grads: PyTree, batch: Any) -> Outcome:
-        return corrected(grads, lambda params: shards.grad_fn(params, batch), _SHARDS)
 
-    each = jax.vmap(of_one, axis_name=_SHARDS)(shards.grads, shards.batches)
-    return jax.tree.map(
-        lambda x: x.mean(0) if jnp.issubdtype(x.dtype, jnp.floating) else x[0], each
-    )
+def _on_own_gradients(
+    rule: Callable[[Step, Any], Outcome],
+    step_from: Callable[[PyTree, GradFn], Step],
+    gradients: Gradients,
+    trained: TrainedLeaves,
+    before: Any,
+) -> Outcome:
+    """Corrects the gradient of the perturbed rows, shard by shard, and adds that of the rest."""
+
+    axis = _SHARDS if gradients.shards > 1 else None
+
+    def of_shard(grads: PyTree, rows: PyTree) -> Outcome:
+        step = step_from(grads, lambda params: gradients.gradient_at(params, rows))
+        step = dataclasses.replace(step, share=gradients.share, shard_axis=axis)
+        return rule(step, before)
+
+    if axis is None:
+        direction, state = of_shard(gradients.perturbed, gradients.rows)
+    else:
+        outcomes = jax.vmap(of_shard, axis_name=axis)(gradients.perturbed, gradients.rows)
+        direction, state = jax.tree.map(_pooled, outcomes)
+        state = jax.tree.map(sharded_like, state, before)
+    if gradients.rest is not None:
+        # This is 1, but known only once the step has ended. The rest's backward pass then comes
+        # last, and its gradient can go on to the base optimizer without waiting in memory.
+        afterwards = jnp.minimum(state.task_step + 1, 1)
+        rest = trained.take(gradients.rest(afterwards), "`updates`")
+        direction = add_scaled(rest, float(gradients.share), direction)
+    return direction, state
 
 
-def _restrict(
-    grad_fn: Callable[[PyTree], PyTree], trained: TrainedLeaves
-) -> Callable[[Vector], Vector]:
-    """`grad_fn` as a function of the trained leaves alone."""
+def _pooled(leaf: jax.Array) -> jax.Array:
+    """Averages over the shards. They start from one state, and agree on all that is not a float."""
+    return leaf.mean(0) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf.max(0)
+
+
+def _restrict(grad_fn: GradFn, trained: TrainedLeaves) -> Callable[[Vector], Vector]:
+    """Returns `grad_fn` as a function of the trained leaves alone."""
 
     def gradient_at(point: Vector) -> Vector:
         return trained.take(grad_fn(trained.put(point, trained.params)), "The result of `grad_fn`")
@@ -116,15 +176,29 @@ def _restrict(
     staged = jax.jit(with_fast_convolutions(gradient_at))
 
     def dispatch(point: Vector) -> Vector:
-        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in point)
-        return staged(point) if is_traced else gradient_at(point)
+        return staged(point) if is_traced(point) else gradient_at(point)
 
     return dispatch
 
 
+def _notice_missing_task(is_needed: bool, keywords: Iterable[str]) -> None:
+    """Other keywords are for other links of the chain, so a misspelt one cannot be an error."""
+    if is_needed:
+        raise ValueError(
+            "`task` is missing. With `num_tasks` set, pass the task's index from 0, as `task=t`."
+        )
+    for name in keywords:
+        is_similar = difflib.SequenceMatcher(None, name.lower(), "task").quick_ratio() > 0.8
+        if is_similar or "task" in name.lower():
+            warnings.warn(
+                f"`update` got `{name}`, but no `task`. Only a new `task` restarts the optimizer.",
+                stacklevel=3,
+            )
+
+
 def _task_index(task: ArrayLike) -> jax.Array:
     is_integer = jnp.shape(task) == () and jnp.issubdtype(jnp.result_type(task), jnp.integer)
-    if not is_integer or (not isinstance(task, jax.core.Tracer) and int(task) < 0):  # type: ignore[arg-type]
+    if not is_integer or (not is_traced(task) and int(task) < 0):  # type: ignore[arg-type]
         raise ValueError(f"`task` must be one integer, counted from 0, but got {task!r}.")
     return jnp.asarray(task).astype(jnp.int32)
 

@@ -39,9 +39,13 @@ def decay(**values: Any) -> None:
         _require(name, value, lambda x: 0 <= x < 1, "at least 0 and below 1")
 
 
-def share(**values: Any) -> None:
+def fraction(**values: Any) -> None:
     for name, value in values.items():
         _require(name, value, lambda x: 0 <= x <= 1, "between 0 and 1")
+
+
+def share_of_batch(value: Any) -> None:
+    _require("share", value, lambda x: 0 < x <= 1, "above 0 and at most 1")
 
 
 def radius(**values: Any) -> None:
@@ -63,7 +67,7 @@ def trigger(value: Any) -> None:
 
 def probability(value: Any) -> None:
     if not callable(value):
-        share(probability=value)
+        fraction(probability=value)
 
 
 def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:

@@ -1,0 +1,89 @@
+"""Notices when the gradient that reaches an optimizer is not the one that `grad_fn` gives.
+
+The optimizer would take the difference for curvature, and train wrongly without a sign.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from cflat_jax.optim.core.branching import is_traced, when
+from cflat_jax.optim.core.geometry import Vector, norm, scale, subtract
+from cflat_jax.optim.core.step import Outcome, Step
+
+REFUSED = -1
+"""What `grad_evals` holds once the gradients have disagreed."""
+_TOLERANCE = 0.05
+"""Relative to the gradient's length."""
+_NUDGE = 2.0**-11
+"""Scaling the weights by this much changes how half precision rounds, and little else."""
+_NOISE_MARGIN = 2
+_REMEDY = (
+    "Put this optimizer first in the chain and outside `optax.MultiSteps`, or use "
+    "`cflat_jax.value_and_grad`, which any chain can follow."
+)
+
+
+def require_untouched(updates: Vector, own: Vector) -> None:
+    """Compares `updates` with a gradient that this package took. It needs no computation."""
+    if any(incoming is not leaf for incoming, leaf in zip(updates, own, strict=True)):
+        raise ValueError(f"A transformation has changed the gradient on its way here. {_REMEDY}")
+
+
+def disagrees(step: Step) -> jax.Array:
+    """Compares the caller's gradient with `grad_fn`'s, at the first step after `init`."""
+    is_first = step.state.task_step == 0
+    differs = when(is_first, lambda: _differs(step), lambda: jnp.array(False))
+    is_refused = differs | (step.state.grad_evals == REFUSED)
+    if not is_traced(is_refused) and is_refused:
+        raise ValueError(
+            "The gradient given to `update` is not `grad_fn(params)`. Make both with the same "
+            f"batch, random key and loss scale. {_REMEDY}"
+        )
+    return is_refused
+
+
+def spoiled_if(is_refused: jax.Array, outcome: Outcome) -> Outcome:
+    """A compiled program cannot raise and stay pure, so it gives NaN and marks the state."""
+    direction, state = outcome
+    direction = [jnp.where(is_refused, jnp.nan, leaf) for leaf in direction]
+    return direction, state._replace(grad_evals=jnp.where(is_refused, REFUSED, state.grad_evals))
+
+
+def _differs(step: Step) -> jax.Array:
+    """No fixed tolerance would do: in half precision, or near a minimum, two evaluations of one
+    gradient can be far apart. So a second one, at slightly larger weights, measures that noise."""
+    origin = jax.lax.stop_gradient(step.origin)
+
+    def sketch_at(factor: jax.Array) -> Vector:
+        return _sketch(step.gradient_at(scale(factor, origin.point)))
+
+    factors = jnp.array([1, 1 + max(_NUDGE, step.trained.epsilon)], jnp.float32)
+    if is_traced(origin):  # In a loop, the program holds one copy of the backward pass for both.
+        both = jax.lax.map(sketch_at, factors)
+        expected = [leaf[0] for leaf in both]
+        nudged = [leaf[1] for leaf in both]
+    else:
+        expected, nudged = map(sketch_at, factors)
+
+    distance = norm(subtract(_sketch(origin.gradient), expected))
+    noise = norm(subtract(nudged, expected))
+    return distance > _TOLERANCE * origin.gradient_norm + _NOISE_MARGIN * noise
+
+
+def _sketch(gradient: Vector) -> Vector:
+    """Sums each leaf down to its longest axis, so that comparing takes no memory to speak of.
+
+    The entries get weights that are as good as random, which roughly preserves distances.
+    """
+
+    def shrunk(leaf: jax.Array) -> jax.Array:
+        if leaf.ndim < 2:
+            return leaf
+        others = sorted(range(leaf.ndim), key=leaf.shape.__getitem__)[:-1]
+        angles = jnp.ones((), leaf.dtype)
+        for axis in others:
+            places = jax.lax.broadcasted_iota(leaf.dtype, leaf.shape, axis)
+            angles = 0.7 * angles + 2.4 * places
+        return jnp.sum(2**0.5 * jnp.cos(angles) * leaf, others)
+
+    return [shrunk(leaf) for leaf in gradient]

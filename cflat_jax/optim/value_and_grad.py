@@ -1,0 +1,100 @@
+"""The call that owns the loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+from jax.typing import ArrayLike
+
+from cflat_jax.optim.core import precision
+from cflat_jax.optim.core.masks import PyTree, is_float_array
+from cflat_jax.optim.core.measuring import measure_call
+from cflat_jax.optim.core.parts import Reduction, Split
+
+
+def value_and_grad(
+    optimizer: optax.GradientTransformation,
+    loss_fn: Callable[..., Any],
+    *,
+    has_aux: bool = False,
+    share: float = 1.0,
+    accumulate: int = 1,
+    shards: int = 1,
+    weight: Callable[..., ArrayLike] | None = None,
+    reduction: Reduction = "mean",
+    aux_reduction: PyTree = None,
+) -> Callable[..., tuple[Any, PyTree, Any]]:
+    """Like `jax.value_and_grad`, with the gradient corrected by one of this package's optimizers.
+
+    Hand that gradient to any Optax chain. `share`, `accumulate` and `shards` split the batch along
+    the first axis of its arrays. Each part then gets its own fold of any random key among the
+    further arguments, and the last three settings say how the parts add up.
+
+    Args:
+        optimizer: One of this package's optimizers, such as `cflat_jax.sam(rho=0.05)`.
+        loss_fn: `loss_fn(params, batch, *args)` returns the loss. `params` is any tree, such as an
+            Equinox model. Its floating-point arrays are trained; its other leaves get None.
+        has_aux: Whether `loss_fn` returns `(loss, aux)`.
+        share: Take the further gradients on this much of the batch, rounded to whole rows. With a
+            quarter, SAM costs 1.25 gradients a step. `rho` keeps its meaning.
+        accumulate: Take each gradient in this many parts, one after another, to save memory.
+        shards: Perturb this many parts each along its own gradient (m-sharpness).
+        weight: `weight(batch, *args)` returns what the loss divides by, such as the number of
+            unmasked tokens. The default is the number of rows.
+        reduction: Whether the loss is a "mean" or a "sum" over the batch.
+        aux_reduction: The same for the auxiliary values, or a tree of such words that is a prefix
+            of theirs. By default, integers are summed and floats are averaged. A value with a row
+            for each example comes back whole, in the batch's order.
+
+    Returns:
+        A function `(state, params, batch, *args, task=None)`, where `state` comes from
+        `optimizer.init(params)` and `task` is the index of the task from 0. It returns what
+        `loss_fn` gives at `params`, the corrected gradient, and the new state.
+
+    Example:
+        >>> import cflat_jax, jax.numpy as jnp
+        >>> flat = cflat_jax.sam(rho=0.1)
+        >>> loss_fn = lambda w, x: jnp.mean((x @ w - 1) ** 2)
+        >>> loss_and_grad = cflat_jax.value_and_grad(flat, loss_fn, share=0.25)
+        >>> params, batch = jnp.zeros(3), jnp.ones((8, 3))
+        >>> state = flat.init(params)
+        >>> for _ in range(20):
+        ...     loss, grads, state = loss_and_grad(state, params, batch)
+        ...     params = params - 0.05 * grads
+        >>> int(state.grad_evals)  # 1.25 a step.
+        25
+    """
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(
+            "The first argument must be an optimizer, such as `cflat_jax.sam()`, and the loss "
+            f"comes second. Got {optimizer!r:.80}."
+        )
+    split = Split(share, accumulate, shards, weight, reduction, aux_reduction)
+
+    def loss_and_grad(
+        state: Any, params: PyTree, *args: Any, task: ArrayLike | None = None
+    ) -> tuple[Any, PyTree, Any]:
+        _require_own(state)
+        if not any(map(is_float_array, jax.tree.leaves(params))):
+            raise ValueError("`params` holds no floating-point array, so nothing can be trained.")
+        with precision.needed_by(state):
+            measured = measure_call(loss_fn, params, args, has_aux, split)
+        grads, state = optimizer.update(
+            measured.gradients.whole, state, params, task=task, **measured.keywords
+        )
+        return measured.output(has_aux), grads, state
+
+    return loss_and_grad
+
+
+def _require_own(state: Any) -> None:
+    """A chain would return updates. Taken for gradients, they would lead uphill."""
+    while hasattr(state, "inner_state"):  # As under `optax.inject_hyperparams`.
+        state = state.inner_state
+    if not hasattr(state, "grad_evals"):
+        raise TypeError(
+            "`cflat_jax.value_and_grad` takes one of this package's optimizers alone, not a chain. "
+            "Call its result as `loss_and_grad(state, params, batch)`, with the state from that "
+            "optimizer's `init`, and hand the gradient to your chain."
+        )

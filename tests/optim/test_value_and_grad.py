@@ -1,0 +1,282 @@
+"""The call that owns the loss: shares, parts of a batch, and what can follow it."""
+
+import chex
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import cflat_jax
+import cflat_jax.linen
+from tests.optim.problems import (
+    OPTIMIZERS,
+    batches,
+    drive,
+    every_optimizer,
+    flat,
+    grad_evals,
+    initial_params,
+    loss,
+    train,
+    with_sgd,
+)
+from tests.optim.reference import Reference
+from tests.optim.test_reference import SAM
+from tests.optim.test_relatives import PP, Rule, cflat_pp, gam, gsam
+
+X, Y = (part[0] for part in batches(1))
+
+
+def first_step(loss_fn, *args, optimizer=None, params=None, **options):
+    optimizer = optimizer or cflat_jax.cflat(0.3)
+    params = initial_params() if params is None else params
+    loss_and_grad = cflat_jax.value_and_grad(optimizer, loss_fn, **options)
+    return jax.jit(loss_and_grad)(optimizer.init(params), params, *args)[:2]
+
+
+def train_with(optimizer, tx, data, loss_fn=loss, **options):
+    loss_and_grad = cflat_jax.value_and_grad(optimizer, loss_fn, **options)
+
+    @jax.jit
+    def step(params, states, batch):
+        _, grads, flat_state = loss_and_grad(states[0], params, batch)
+        updates, opt_state = tx.update(grads, states[1], params)
+        return optax.apply_updates(params, updates), (flat_state, opt_state)
+
+    params = initial_params()
+    return drive(step, params, (optimizer.init(params), tx.init(params)), data)
+
+
+@every_optimizer
+def test_equals_the_link_in_a_chain(make):
+    found, states = train_with(make(), optax.sgd(0.05, momentum=0.9), batches(20))
+    expected, state = train(with_sgd(make()))
+    chex.assert_trees_all_close(found, expected, atol=1e-4)
+    assert grad_evals(states) == grad_evals(state)
+
+
+# On a quarter of the rows the radii are doubled, so the NumPy versions have twice ours.
+ON_A_QUARTER = {
+    "sam": (cflat_jax.sam(0.1), lambda: Reference(0.2, **SAM)),
+    "cflat": (cflat_jax.cflat(0.1), lambda: Reference(0.2, trigger=None, k=1)),
+    "turbo": (cflat_jax.cflat_turbo(0.1), lambda: Reference(0.2)),
+    "steady": (
+        cflat_jax.steady(0.1),
+        lambda: Reference(0.2, beta="auto", k=9, trigger=None, compensate=True),
+    ),
+    "looksam": (cflat_jax.looksam(0.1, 0.7), lambda: Reference(0.2, **SAM | {"beta": 0.7, "k": 5})),
+    "ae_sam": (cflat_jax.ae_sam(0.1), lambda: Reference(0.2, **SAM | {"trigger": 0.0})),
+    "ss_sam": (cflat_jax.ss_sam(0.1, 1.0, key=jax.random.key(0)), lambda: Reference(0.2, **SAM)),
+    "gsam": (cflat_jax.gsam(0.15, 0.4), lambda: Rule(gsam)),
+    "gam": (cflat_jax.gam(0.15, 0.7, 0.4, 0.2, rho_probe=0.05), lambda: Rule(gam)),
+    "cflat_pp": (cflat_jax.cflat_pp(0.1, **PP | {"rho_probe": 0.025}), lambda: Rule(cflat_pp)),
+}
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("ours", "make_theirs"), ON_A_QUARTER.values(), ids=ON_A_QUARTER)
+def test_share_against_numpy(ours, make_theirs):
+    """The share's rows are spread evenly over the batch: of eight, they are 0 and 4."""
+
+    def sines(theta, batch):
+        a, b = batch
+        return jnp.mean(jnp.sin(a @ theta - b))
+
+    step = jax.jit(cflat_jax.value_and_grad(ours, sines, share=0.25))
+    rng, theirs = np.random.default_rng(0), make_theirs()
+    theta = rng.normal(0, 0.3, 9)
+    state = ours.init(theta)
+    for index in range(80):
+        a, b = rng.normal(0, 0.4, (8, 9)), rng.normal(size=8)
+
+        def gradient(point, rows=(0, 4), a=a, b=b):
+            return np.mean([a[row] * np.cos(a[row] @ point - b[row]) for row in rows], axis=0)
+
+        rest = gradient(theta, (1, 2, 3, 5, 6, 7))
+        expected = 0.75 * rest + 0.25 * theirs.step(theta, gradient, index // 40)
+        value, grads, state = step(state, theta, (a, b), task=index // 40)
+        np.testing.assert_allclose(value, np.mean(np.sin(a @ theta - b)), rtol=0, atol=1e-12)
+        np.testing.assert_allclose(grads, expected, rtol=0, atol=1e-11)
+        theta = theta - 0.05 * expected
+    assert theirs.grad_evals > 80
+    assert state.grad_evals == pytest.approx(80 + (theirs.grad_evals - 80) / 4, abs=3)
+
+
+@pytest.mark.parametrize(("name", "cost"), [("sam", 1.25), ("cflat", 1.75)])
+def test_quarter_share_costs_what_it_counts(name, cost):
+    params, batch = [jnp.eye(64)] * 6, jnp.ones((1024, 64))
+
+    def deep(params, batch):
+        return jnp.mean(jax.tree.reduce(lambda x, w: jnp.tanh(x @ w), params, batch))
+
+    def flops(function, *args):
+        return jax.jit(function).lower(*args).compile().cost_analysis()["flops"]
+
+    optimizer = OPTIMIZERS[name]()
+    ours = cflat_jax.value_and_grad(optimizer, deep, share=0.25)
+    plain = flops(jax.value_and_grad(deep), params, batch)
+    assert flops(ours, optimizer.init(params), params, batch) / plain == pytest.approx(cost, 0.03)
+    _, states = train_with(optimizer, optax.sgd(0.05), batches(20), share=0.25)
+    assert grad_evals(states) == 20 * cost
+
+
+def test_rho_has_one_strength_with_any_share():
+    """Where examples' gradients are unrelated, the correction has one length along the gradient."""
+    rows = np.random.default_rng(0).normal(size=(64, 4096)).astype("f")
+    params = jnp.zeros(4096)
+
+    def squares(params, rows):
+        return jnp.mean((rows @ params - 1) ** 2) / 2
+
+    plain = jax.grad(squares)(params, rows)
+    sam = cflat_jax.sam(0.01)
+    results = (
+        first_step(squares, rows, optimizer=sam, params=params, share=share)[1]
+        for share in (1, 0.5, 0.125)
+    )
+    whole, half, eighth = (jnp.vdot(grads - plain, plain) for grads in results)
+    assert half / whole == pytest.approx(1, abs=0.1) == eighth / whole
+
+
+PARTS = [{"accumulate": 4}, {"share": 0.25}, {"shards": 2, "accumulate": 2, "share": 0.5}]
+MASK = np.arange(4) < np.array([4, 1, 3, 0, 1, 2, 4, 0])[:, None]
+
+
+def squared_errors(params, x, y):
+    return (jnp.tanh(x @ params["w1"] + params["b1"]) @ params["w2"] - y) ** 2
+
+
+def masked_loss(params, batch):
+    x, y, mask = batch
+    return (squared_errors(params, x, y) * mask).sum() / mask.sum()
+
+
+@pytest.mark.parametrize("parts", PARTS, ids=str)
+def test_masked_loss_in_parts_equals_the_whole_batch(parts):
+    """With four turns, rows 3 and 7 make a part that is all padding."""
+    optimizer = cflat_jax.cflat(0.3 if parts.keys() == {"accumulate"} else 0.0)
+    expected = first_step(masked_loss, (X, Y, MASK), optimizer=optimizer)
+    found = first_step(
+        masked_loss, (X, Y, MASK), optimizer=optimizer, weight=lambda b: b[2].sum(), **parts
+    )
+    chex.assert_trees_all_close(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("parts", PARTS, ids=str)
+def test_summed_loss_and_auxiliary_values_in_parts(parts):
+    def summed(params, batch):
+        errors = squared_errors(params, *batch)
+        aux = {"float": jnp.float32(errors.size), "mean": errors.mean(), "rows": errors}
+        return errors.sum(), aux | {"integer": jnp.int32(len(errors))}
+
+    how = {"float": "sum", "mean": "mean", "rows": None, "integer": None}
+    options = {"optimizer": cflat_jax.sam(0.0), "has_aux": True}
+    found = first_step(summed, (X, Y), reduction="sum", aux_reduction=how, **options, **parts)
+    chex.assert_trees_all_close(found, first_step(summed, (X, Y), **options), rtol=1e-5, atol=1e-5)
+    assert (found[0][1]["float"], found[0][1]["integer"]) == (32, 8)
+
+
+def test_only_the_batch_is_split():
+    def weighted(params, batch, unit_weights):
+        return loss(params | {"b1": unit_weights * params["b1"]}, batch)
+
+    as_long_as_the_batch = jnp.arange(8.0)
+    found = first_step(weighted, (X, Y), as_long_as_the_batch, accumulate=4)
+    expected = first_step(weighted, (X, Y), as_long_as_the_batch)
+    chex.assert_trees_all_close(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_each_part_has_its_own_key_for_all_its_passes(make_key):
+    def noisy(params, batch, keys):
+        noise = jax.random.normal(keys["dropout"], batch.shape)
+        return jnp.mean(noise * params), noise
+
+    (_, noise), grads = first_step(
+        noisy,
+        jnp.zeros(8),
+        {"dropout": make_key(0)},
+        params=jnp.ones(()),
+        has_aux=True,
+        **PARTS[-1],
+    )
+    assert len(np.unique(noise)) == 8
+    # The loss is linear, so only another key could make a further gradient differ.
+    np.testing.assert_allclose(grads, noise.mean(), atol=1e-6)
+
+
+@pytest.mark.parametrize("parts", [{}, PARTS[-1]], ids=str)
+def test_equinox_model(parts):
+    model, optimizer = eqx.nn.MLP(4, 4, 8, 1, key=jax.random.key(0)), cflat_jax.cflat_turbo()
+    arrays, rest = eqx.partition(model, eqx.is_inexact_array)
+
+    def squares(model, x):
+        return jnp.mean(jax.vmap(model)(x) ** 2)
+
+    step = eqx.filter_jit(cflat_jax.value_and_grad(optimizer, squares, **parts))
+    found = step(optimizer.init(model), model, X)[:2]
+    expected = first_step(
+        lambda p, x: squares(eqx.combine(p, rest), x),
+        X,
+        optimizer=optimizer,
+        params=arrays,
+        **parts,
+    )
+    np.testing.assert_allclose(flat(found), flat(expected), atol=1e-5)
+
+
+class TestWhatFollows:
+    """On L = w²/2 at w = 4, SAM's gradient at a radius of 1 is 5."""
+
+    def updates(self, tx, *loss_fns):
+        params, sam = jnp.array(4.0), cflat_jax.sam(1.0)
+        flat_state, state = sam.init(params), tx.init(params)
+        for loss_fn in loss_fns:
+            _, grads, flat_state = cflat_jax.value_and_grad(sam, loss_fn)(flat_state, params)
+            updates, state = tx.update(grads, state, params)
+        return updates
+
+    def test_clipping(self):
+        assert self.updates(optax.clip(4.5), lambda w: w**2 / 2) == 4.5
+
+    def test_multisteps(self):
+        tx = optax.MultiSteps(optax.identity(), 2)
+        assert self.updates(tx, lambda w: w**2 / 2, lambda w: w**2) == (5 + 10) / 2
+
+    def test_apply_if_finite(self):
+        tx = optax.apply_if_finite(optax.identity(), 3)
+        assert self.updates(tx, lambda w: -jnp.sqrt(4.5 - w)) == 0
+
+    def test_loss_scaling(self):
+        assert self.updates(optax.scale(1 / 1024), lambda w: 1024 * w**2 / 2) == 5
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"acumulate": 4}, TypeError, "acumulate"),
+        ({"share": 0}, ValueError, "`share` must be"),
+        ({"share": 25}, ValueError, "`share` must be"),
+        ({"accumulate": 3}, ValueError, "8 rows cannot be split into 3 parts"),
+        ({"reduction": "none"}, ValueError, "`reduction` must be"),
+        ({"weight": 3.0}, ValueError, "`weight` must be a function"),
+        ({"has_aux": True}, TypeError, "must return a pair"),
+        ({"optimizer": cflat_jax.msam(), "share": 0.5}, ValueError, "has no `share`"),
+        ({"optimizer": with_sgd(cflat_jax.sam())}, TypeError, "not a chain"),
+    ],
+)
+def test_mistakes_are_named(options, error, message):
+    with pytest.raises(error, match=message):
+        first_step(loss, (X, Y), **options)
+
+
+def test_labels_outside_the_batch_are_explained():
+    with pytest.raises(TypeError, match="Only the batch is split"):
+        first_step(lambda params, x, y: loss(params, (x, y)), X, Y, accumulate=2)
+
+
+def test_misspelt_keyword_of_a_helper():
+    with pytest.raises(TypeError, match="acumulate"):
+        cflat_jax.linen.train_step(None, loss, (X, Y), acumulate=4)
