@@ -2,8 +2,8 @@
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.base import Method, Scores
-from cflat_jax.methods.losses import cross_entropy
+from cflat_jax.methods.core.base import Method, Scores
+from cflat_jax.methods.core.losses import cross_entropy
 from cflat_jax.models.backbones import features_of, train_features
 from cflat_jax.options import Options
 from cflat_jax.training.step import Objective

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 from PIL import Image
 
-from cflat_jax.data.pixels import settle
+from cflat_jax.data.images.pixels import settle
 from cflat_jax.data.reading import read_through
 from cflat_jax.data.sources import SourceOptions, load_dataset
 from cflat_jax.progress import Progress

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from cflat_jax.cli import main
-from cflat_jax.experiment.config import FIELDS
-from cflat_jax.experiment.grid import ComparisonOptions
+from cflat_jax.config.schema import FIELDS
+from cflat_jax.experiment.grid.axes import ComparisonOptions
 from cflat_jax.options import flag
 
 

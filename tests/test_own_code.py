@@ -18,7 +18,7 @@ SOURCE = """
 from pathlib import Path
 import jax, optax
 from flax import nnx
-from cflat_jax.methods.classifier import TuningOptions
+from cflat_jax.methods.core.classifier import TuningOptions
 from cflat_jax.methods.finetune import Finetune
 
 Path(__file__).with_suffix(".imported").touch()

@@ -12,8 +12,8 @@ from benchmarks.study.images import Subset
 from benchmarks.study.protocol import study
 from benchmarks.study.settings import SETTINGS, Perceptron, Setting
 from benchmarks.study.tables import tables
-from cflat_jax.data.arrays import from_arrays
-from cflat_jax.data.digits import load_digits
+from cflat_jax.data.sources.arrays import from_arrays
+from cflat_jax.data.sources.digits import load_digits
 from cflat_jax.report.formats import markdown
 from cflat_jax.training.loop import Diverged
 
@@ -48,7 +48,7 @@ def test_choices_follow_validation_and_no_run_is_repeated(tmp_path):
         rel=1e-3,
     )
     assert [score.seed for score in found["Turbo"]] == [0, 1]
-    with mock.patch("cflat_jax.experiment.engine.execute", side_effect=Diverged):
+    with mock.patch("cflat_jax.experiment.grid.driver.execute", side_effect=Diverged):
         again = study(toy, load_digits().held_out(0.2, 0), tmp_path, None)
     np.testing.assert_equal(again, found)
 

@@ -13,8 +13,8 @@ import optax
 from cflat_jax.backends.base import reserved_bytes
 from cflat_jax.data.batches import Epochs
 from cflat_jax.data.feeds import FEEDS
-from cflat_jax.experiment.feeding import choose_feed
-from cflat_jax.experiment.plan import Planner
+from cflat_jax.experiment.planning.feeding import choose_feed
+from cflat_jax.experiment.planning.plan import Planner
 from cflat_jax.methods import method_type
 from cflat_jax.optim.turbo import PAPER_BETA
 from cflat_jax.progress import Progress

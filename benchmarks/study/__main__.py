@@ -14,7 +14,7 @@ from benchmarks.study.tables import figure, tables
 from cflat_jax.backends.cpu import keep_scratch_memory
 from cflat_jax.data.sources import SourceOptions, load_dataset
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment.workers import WorkerOptions
+from cflat_jax.experiment.grid.workers import WorkerOptions
 from cflat_jax.progress import Progress
 from cflat_jax.report.formats import markdown
 from cflat_jax.report.plots import png

@@ -12,7 +12,7 @@ from benchmarks.study.scores import Arms, Score
 from benchmarks.study.settings import ARMS, CFLAT, MATCHED, SHORTER, TURBO, VANILLA, Setting
 from cflat_jax.data.dataset import Dataset
 from cflat_jax.experiment import Results, compare
-from cflat_jax.experiment.grid import Variant
+from cflat_jax.experiment.grid.axes import Variant
 
 _FIRST_TUNING_SEED = 1000
 

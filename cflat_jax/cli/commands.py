@@ -12,7 +12,7 @@ from cflat_jax.backends.cpu import keep_scratch_memory
 from cflat_jax.backends.devices import ClusterOptions, connect, is_first_host
 from cflat_jax.cli.parser import parse
 from cflat_jax.cli.predictions import print_predictions
-from cflat_jax.data.tree import readable
+from cflat_jax.data.sources.tree import readable
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment import (
     Model,
@@ -25,17 +25,17 @@ from cflat_jax.experiment import (
     reproduce,
     run,
 )
-from cflat_jax.experiment.assessment import CONFUSION_NAME
-from cflat_jax.experiment.config import check_group
-from cflat_jax.experiment.presets import built_in_presets, load_preset
-from cflat_jax.experiment.workers import WorkerOptions
+from cflat_jax.experiment.trained.evaluation import CONFUSION_NAME
+from cflat_jax.config.schema import check_group
+from cflat_jax.config.presets import built_in_presets, load_preset
+from cflat_jax.experiment.grid.workers import WorkerOptions
 from cflat_jax.options import flag, without
 from cflat_jax.paths import user_path
 from cflat_jax.report.cells import Table
 from cflat_jax.report.comparisons import comparison_tables
 from cflat_jax.report.formats import terminal
 from cflat_jax.report.tables import evaluation_table, published, run_tables
-from cflat_jax.results import Comparison
+from cflat_jax.storage.results import Comparison
 from cflat_jax.storage.manifest import Manifest, Request
 
 

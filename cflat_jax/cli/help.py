@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from cflat_jax.backends.devices import ClusterOptions
-from cflat_jax.experiment import config
-from cflat_jax.experiment.workers import WorkerOptions
+from cflat_jax.config import schema as config
+from cflat_jax.experiment.grid.workers import WorkerOptions
 from cflat_jax.methods import METHODS
 from cflat_jax.options import Options
 from cflat_jax.storage.folder import OutputOptions

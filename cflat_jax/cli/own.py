@@ -14,7 +14,7 @@ import cloudpickle
 from flax import nnx
 
 from cflat_jax.errors import ExperimentError, did_you_mean, reason_for
-from cflat_jax.experiment.grid import Variant, variants
+from cflat_jax.experiment.grid.axes import Variant, variants
 from cflat_jax.models.own import is_own
 from cflat_jax.options import OWN_PREFIX
 from cflat_jax.paths import user_path

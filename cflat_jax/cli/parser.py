@@ -12,10 +12,10 @@ import cflat_jax
 from cflat_jax.cli.help import SECTIONS, Help, owners
 from cflat_jax.cli.own import with_objects
 from cflat_jax.errors import ExperimentError, did_you_mean
-from cflat_jax.experiment.config import fields_for
-from cflat_jax.experiment.grid import ComparisonOptions
-from cflat_jax.experiment.reproduction import ReproductionOptions
-from cflat_jax.experiment.workers import WorkerOptions
+from cflat_jax.config.schema import fields_for
+from cflat_jax.experiment.grid.axes import ComparisonOptions
+from cflat_jax.experiment.grid.reproduction import ReproductionOptions
+from cflat_jax.experiment.grid.workers import WorkerOptions
 from cflat_jax.options import flag, without
 
 FIELDS = {n: f for groups in SECTIONS.values() for g in groups for n, f in g.model_fields.items()}

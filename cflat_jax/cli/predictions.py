@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from cflat_jax.data.tree import Tree, readable
+from cflat_jax.data.sources.tree import Tree, readable
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment import Model
-from cflat_jax.experiment.config import convert
+from cflat_jax.config.schema import convert
 from cflat_jax.options import Count
 from cflat_jax.paths import user_path
 from cflat_jax.progress import Progress

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cflat_jax.data.pipeline import DRAWS
+from cflat_jax.data.images.pipeline import DRAWS
 
 
 class Batch(NamedTuple):

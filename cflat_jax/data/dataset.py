@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from cflat_jax.data.image_files import ImageFiles
-from cflat_jax.data.pixels import Scale
+from cflat_jax.data.images.files import ImageFiles
+from cflat_jax.data.images.pixels import Scale
 
 _READ_FACTS = ("sizes", "fingerprints")
 

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from cflat_jax.backends.devices import Devices
-from cflat_jax.data import views
+from cflat_jax.data.images import views
 from cflat_jax.data.batches import Batch, Epochs, ExtendedBatch, Picks
 from cflat_jax.data.dataset import Split
-from cflat_jax.data.pipeline import Jitter, Kernel, Pipeline, Window
+from cflat_jax.data.images.pipeline import Jitter, Kernel, Pipeline, Window
 from cflat_jax.data.reading import ahead, each_image
 from cflat_jax.options import Count, Options
 

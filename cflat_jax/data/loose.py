@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from cflat_jax.data.arrays import image_array
-from cflat_jax.data.image_files import decode, values_of
-from cflat_jax.data.pipeline import Pipeline
-from cflat_jax.data.pixels import Extent, Scale, settle
+from cflat_jax.data.sources.arrays import image_array
+from cflat_jax.data.images.files import decode, values_of
+from cflat_jax.data.images.pipeline import Pipeline
+from cflat_jax.data.images.pixels import Extent, Scale, settle
 from cflat_jax.data.reading import each_image
-from cflat_jax.data.views import centre_on_host
+from cflat_jax.data.images.views import centre_on_host
 from cflat_jax.errors import ExperimentError
 from cflat_jax.paths import user_path
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pydantic
 
-from cflat_jax.data.tree import readable
+from cflat_jax.data.sources.tree import readable
 from cflat_jax.errors import ExperimentError, did_you_mean, reason_for, some_of
 from cflat_jax.options import split_commas
 from cflat_jax.paths import user_path

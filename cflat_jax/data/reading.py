@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from cflat_jax.data.dataset import Split
-from cflat_jax.data.pixels import Extent, Scale, is_nearly_black
+from cflat_jax.data.images.pixels import Extent, Scale, is_nearly_black
 from cflat_jax.progress import Progress
 
 T = TypeVar("T")

@@ -12,22 +12,22 @@ from cflat_jax.data.later import continued
 from cflat_jax.data.sources import SourceOptions, load_dataset
 from cflat_jax.data.stream import StreamOptions, TaskStream, build_stream, default_increment
 from cflat_jax.errors import ExperimentError, some_of
-from cflat_jax.experiment.config import check_options, pick
-from cflat_jax.experiment.defaults import resolve
-from cflat_jax.experiment.earlier import Earlier
-from cflat_jax.experiment.notes import announce
-from cflat_jax.experiment.plan import Plan, on_backend, refuse_lone_classes
-from cflat_jax.experiment.presets import Preset, override
+from cflat_jax.config.schema import check_options, pick
+from cflat_jax.config.defaults import resolve
+from cflat_jax.experiment.planning.earlier import Earlier
+from cflat_jax.experiment.planning.notes import announce
+from cflat_jax.experiment.planning.plan import Plan, on_backend, refuse_lone_classes
+from cflat_jax.config.presets import Preset, override
 from cflat_jax.experiment.resuming import Asked, merge
 from cflat_jax.experiment.runner import execute
-from cflat_jax.experiment.saved_run import SavedRun, blank_variables
+from cflat_jax.experiment.trained.saved_run import SavedRun, blank_variables
 from cflat_jax.methods import is_method
 from cflat_jax.models.backbones import BackboneSource, Pretrained
 from cflat_jax.models.own import is_own
 from cflat_jax.options import describe
 from cflat_jax.paths import user_path
 from cflat_jax.progress import Progress
-from cflat_jax.results import Results
+from cflat_jax.storage.results import Results
 from cflat_jax.storage.curves import Callback
 from cflat_jax.storage.manifest import Manifest
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cflat_jax.data.stream import Task, TaskStream
-from cflat_jax.results import Accuracy, Stage
+from cflat_jax.storage.results import Accuracy, Stage
 
 
 def best_classes(

@@ -9,8 +9,8 @@ import cflat_jax
 from cflat_jax.data.feeds import FeedName
 from cflat_jax.diagnostics.reuse import from_tallies
 from cflat_jax.experiment.metrics import summarise
-from cflat_jax.experiment.plan import Plan
-from cflat_jax.results import PaperFigures, Results
+from cflat_jax.experiment.planning.plan import Plan
+from cflat_jax.storage.results import PaperFigures, Results
 from cflat_jax.storage.checkpoints import History
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "pillow")

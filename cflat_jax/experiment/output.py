@@ -9,9 +9,9 @@ from typing import Any, Self, TypeVar
 
 from cflat_jax.backends.devices import is_first_host, on_all_hosts
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment.config import check_group
+from cflat_jax.config.schema import check_group
 from cflat_jax.paths import user_path
-from cflat_jax.records import Saved
+from cflat_jax.storage.records import Saved
 from cflat_jax.storage import curves, folder
 from cflat_jax.storage.folder import OutputOptions, Takeover
 from cflat_jax.storage.manifest import Description, Manifest, Request

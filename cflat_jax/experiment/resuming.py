@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cflat_jax.experiment.config import (
+from cflat_jax.config.schema import (
     FIELDS,
     TAKE_OBJECTS,
     as_json,
     check_group,
     check_options,
 )
-from cflat_jax.experiment.grid import ComparisonOptions
+from cflat_jax.experiment.grid.axes import ComparisonOptions
 from cflat_jax.experiment.output import Output
 from cflat_jax.options import flag, within, without
 from cflat_jax.storage import folder

@@ -14,24 +14,24 @@ from cflat_jax.backends.devices import host_memory, is_first_host, on_all_hosts
 from cflat_jax.data.feeds import FEEDS, FeedName
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment.evaluation import Evaluator
-from cflat_jax.experiment.feeding import choose_feed
+from cflat_jax.experiment.scoring import Evaluator
+from cflat_jax.experiment.planning.feeding import choose_feed
 from cflat_jax.experiment.outcome import results_of
 from cflat_jax.experiment.output import Output
-from cflat_jax.experiment.plan import Plan
+from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.methods import Method, method_type
 from cflat_jax.methods.simplecil import SimpleCIL
 from cflat_jax.options import Options
 from cflat_jax.progress import Progress
 from cflat_jax.report.cells import Number
-from cflat_jax.results import Results
+from cflat_jax.storage.results import Results
 from cflat_jax.storage import folder
 from cflat_jax.storage.checkpoints import Checkpoint, History, leaf_names
 from cflat_jax.storage.learned import Learned
 from cflat_jax.storage.manifest import Manifest
 from cflat_jax.storage.run_journal import STATE, RunJournal
 from cflat_jax.training.inference import Reader
-from cflat_jax.training.journal import Cost
+from cflat_jax.training.phases import Cost
 from cflat_jax.training.trainer import Trainer
 
 

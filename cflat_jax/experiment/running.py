@@ -5,12 +5,12 @@ from typing import Any
 
 from cflat_jax.backends.devices import is_first_host
 from cflat_jax.experiment.learning import go_on
-from cflat_jax.experiment.notes import announce
-from cflat_jax.experiment.plan import Planner
+from cflat_jax.experiment.planning.notes import announce
+from cflat_jax.experiment.planning.plan import Planner
 from cflat_jax.experiment.resuming import merge
 from cflat_jax.experiment.runner import execute
 from cflat_jax.progress import Progress
-from cflat_jax.results import Results
+from cflat_jax.storage.results import Results
 from cflat_jax.storage.curves import Callback
 from cflat_jax.storage.manifest import Manifest
 

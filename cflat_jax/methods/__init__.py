@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cflat_jax.methods.base import Method
+from cflat_jax.methods.core.base import Method
 from cflat_jax.methods.coda_prompt import CodaPrompt
 from cflat_jax.methods.der import Der
 from cflat_jax.methods.derpp import DerPP

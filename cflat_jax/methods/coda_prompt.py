@@ -15,10 +15,10 @@ import numpy as np
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.base import Once, Scores, ViTMethod, afresh
-from cflat_jax.methods.losses import cross_entropy
-from cflat_jax.methods.prompting import RECIPE, PoolOptions, queried
-from cflat_jax.methods.prototypes import imprinted
+from cflat_jax.methods.core.base import Once, Scores, ViTMethod, afresh
+from cflat_jax.methods.core.losses import cross_entropy
+from cflat_jax.methods.core.prompting import RECIPE, PoolOptions, queried
+from cflat_jax.methods.core.prototypes import imprinted
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import LinearHead, normalise
 from cflat_jax.models.vit import ViT

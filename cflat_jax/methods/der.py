@@ -5,8 +5,8 @@ This is PyCIL's and C-Flat's version, without the paper's masks and pruning.
 
 import jax
 
-from cflat_jax.methods.branches import Branching, BranchObjective, State
-from cflat_jax.methods.memory import MemoryOptions
+from cflat_jax.methods.core.branches import Branching, BranchObjective, State
+from cflat_jax.methods.core.memory import MemoryOptions
 from cflat_jax.training.trainer import Trainer
 
 

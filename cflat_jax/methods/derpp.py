@@ -13,10 +13,10 @@ import optax
 
 from cflat_jax.data.batches import Batch, ExtendedBatch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.classifier import ClassifierObjective, Network, OneNetwork, Weights, started
-from cflat_jax.methods.losses import batch_mean, cross_entropy
-from cflat_jax.methods.memory import MemoryOptions
-from cflat_jax.methods.reservoir import Reservoir
+from cflat_jax.methods.core.classifier import ClassifierObjective, Network, OneNetwork, Weights, started
+from cflat_jax.methods.core.losses import batch_mean, cross_entropy
+from cflat_jax.methods.core.memory import MemoryOptions
+from cflat_jax.methods.core.reservoir import Reservoir
 from cflat_jax.models.backbones import Variables, train_features
 from cflat_jax.models.heads import LinearHead
 from cflat_jax.options import NonNegative

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.prompting import RECIPE, Prompting, PromptOptions, State, choose, uniform
+from cflat_jax.methods.core.prompting import RECIPE, Prompting, PromptOptions, State, choose, uniform
 from cflat_jax.models.backbones import Variables
 from cflat_jax.training.trainer import Trainer
 

@@ -16,11 +16,11 @@ from scipy.special import logsumexp
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.base import Method, Scores
-from cflat_jax.methods.classifier import Tuning
-from cflat_jax.methods.losses import cross_entropy
-from cflat_jax.methods.prototypes import HeadOptions
-from cflat_jax.methods.prototypes import class_means as measured_means
+from cflat_jax.methods.core.base import Method, Scores
+from cflat_jax.methods.core.classifier import Tuning
+from cflat_jax.methods.core.losses import cross_entropy
+from cflat_jax.methods.core.prototypes import HeadOptions
+from cflat_jax.methods.core.prototypes import class_means as measured_means
 from cflat_jax.models.backbones import Backbone, Variables, features_of
 from cflat_jax.models.heads import CosineHead, cosines, normalise
 from cflat_jax.options import Fraction, Index, NonNegative

@@ -11,9 +11,9 @@ import scipy.special
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.adapter_tuning import AdapterOptions, adapted_features, tune_adapters
-from cflat_jax.methods.base import Once, Scores, ViTMethod, afresh
-from cflat_jax.methods.prototypes import class_means
+from cflat_jax.methods.core.adapter_tuning import AdapterOptions, adapted_features, tune_adapters
+from cflat_jax.methods.core.base import Once, Scores, ViTMethod, afresh
+from cflat_jax.methods.core.prototypes import class_means
 from cflat_jax.models.adapters import Adapters
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import cosines

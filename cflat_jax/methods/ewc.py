@@ -12,7 +12,7 @@ import optax
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.classifier import (
+from cflat_jax.methods.core.classifier import (
     Network,
     NewClassesObjective,
     OneNetwork,

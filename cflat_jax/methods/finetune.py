@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import jax
 
-from cflat_jax.methods.classifier import (
+from cflat_jax.methods.core.classifier import (
     Network,
     NewClassesObjective,
     OneNetwork,

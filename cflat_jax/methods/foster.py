@@ -11,9 +11,9 @@ import numpy as np
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods import classifier
-from cflat_jax.methods.base import Once, Scores, afresh
-from cflat_jax.methods.branches import (
+from cflat_jax.methods.core import classifier
+from cflat_jax.methods.core.base import Once, Scores, afresh
+from cflat_jax.methods.core.branches import (
     Branching,
     BranchObjective,
     Network,
@@ -21,8 +21,8 @@ from cflat_jax.methods.branches import (
     Trained,
     branch_features,
 )
-from cflat_jax.methods.losses import cross_entropy, distillation
-from cflat_jax.methods.memory import Memory, MemoryOptions
+from cflat_jax.methods.core.losses import cross_entropy, distillation
+from cflat_jax.methods.core.memory import Memory, MemoryOptions
 from cflat_jax.models.backbones import Variables
 from cflat_jax.options import Count, Decay
 from cflat_jax.training.trainer import Trainer

@@ -6,7 +6,7 @@ import jax
 
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.prompting import RECIPE, Prompting, PromptOptions, choose, uniform
+from cflat_jax.methods.core.prompting import RECIPE, Prompting, PromptOptions, choose, uniform
 from cflat_jax.models.backbones import Variables
 from cflat_jax.options import Count
 

@@ -9,9 +9,9 @@ import optax
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.base import Once, Scores, afresh
-from cflat_jax.methods.branches import Branching, BranchObjective, Part, State
-from cflat_jax.methods.memory import MemoryOptions
+from cflat_jax.methods.core.base import Once, Scores, afresh
+from cflat_jax.methods.core.branches import Branching, BranchObjective, Part, State
+from cflat_jax.methods.core.memory import MemoryOptions
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.own import OwnBackbone
 from cflat_jax.models.vit import ViT

@@ -1,7 +1,7 @@
 """Replay: cross-entropy over all seen classes, on the new images and the exemplars."""
 
-from cflat_jax.methods.classifier import SeenClassesObjective
-from cflat_jax.methods.rehearsal import Rehearsal
+from cflat_jax.methods.core.classifier import SeenClassesObjective
+from cflat_jax.methods.core.rehearsal import Rehearsal
 
 
 class Replay(Rehearsal):

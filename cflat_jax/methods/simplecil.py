@@ -8,8 +8,8 @@ import numpy as np
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.base import UNTOUCHED, Method, Once, Scores, afresh
-from cflat_jax.methods.prototypes import class_means
+from cflat_jax.methods.core.base import UNTOUCHED, Method, Once, Scores, afresh
+from cflat_jax.methods.core.prototypes import class_means
 from cflat_jax.models.backbones import Variables, features_of
 from cflat_jax.models.heads import cosines
 from cflat_jax.training.trainer import Trainer

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.classifier import Network, NewClassesObjective, OneNetwork, TuningOptions
+from cflat_jax.methods.core.classifier import Network, NewClassesObjective, OneNetwork, TuningOptions
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import LinearHead
 from cflat_jax.models.vit import ViT

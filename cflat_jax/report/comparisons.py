@@ -16,7 +16,7 @@ from cflat_jax.report.tables import (
     remarks,
     speed,
 )
-from cflat_jax.results import Comparison, Planned, Reproduction, Results
+from cflat_jax.storage.results import Comparison, Planned, Reproduction, Results
 
 _FAILED = Number(None, absent="failed")
 

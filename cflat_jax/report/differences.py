@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from cflat_jax.report.cells import Number
-from cflat_jax.results import Results
+from cflat_jax.storage.results import Results
 
 
 def order_of(run: Results) -> Hashable:

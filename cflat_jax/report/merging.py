@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from cflat_jax.data.stream import StreamOptions
 from cflat_jax.errors import ExperimentError
 from cflat_jax.report.differences import repeat_of
-from cflat_jax.results import Arm, Comparison, Failure, Results
+from cflat_jax.storage.results import Arm, Comparison, Failure, Results
 from cflat_jax.training.optimizers import OptimizerOptions
 
 _REPEATS = {"seed", "order_seed", "class_order"}

@@ -14,7 +14,7 @@ from cflat_jax.report.comparisons import comparison_tables, title_of
 from cflat_jax.report.merging import merge
 from cflat_jax.report.tables import run_tables
 from cflat_jax.report.training_plots import training_figures
-from cflat_jax.results import Comparison, Results, checked_by
+from cflat_jax.storage.results import Comparison, Results, checked_by
 from cflat_jax.storage import curves, folder
 
 _STYLE = """

@@ -7,7 +7,7 @@ import numpy as np
 
 from cflat_jax.report.comparisons import title_of
 from cflat_jax.report.tables import evaluation_table
-from cflat_jax.results import Comparison, Evaluation, Results
+from cflat_jax.storage.results import Comparison, Evaluation, Results
 
 
 def new_figure(title: str, columns: int, rows: int = 1, **sharing: Any) -> tuple[Any, list[Any]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from cflat_jax.errors import some_of
 from cflat_jax.report.cells import Number, Table
-from cflat_jax.results import Accuracy, Evaluation, Results
+from cflat_jax.storage.results import Accuracy, Evaluation, Results
 
 METRICS = {"avg": "Avg", "last": "Last", "forgetting": "Forgetting"}
 MORE_METRICS = {

@@ -18,11 +18,11 @@ import numpy as np
 
 from cflat_jax.errors import ExperimentError, reason_for
 from cflat_jax.progress import Progress
-from cflat_jax.records import NewerFormat, Record, Saved
-from cflat_jax.results import Stage
+from cflat_jax.storage.records import NewerFormat, Record, Saved
+from cflat_jax.storage.results import Stage
 from cflat_jax.storage import arrays as stored
 from cflat_jax.storage import folder, migrations
-from cflat_jax.training.journal import Cost, Phase
+from cflat_jax.training.phases import Cost, Phase
 
 
 class History(Record):

@@ -12,8 +12,8 @@ import filelock
 
 from cflat_jax.errors import ExperimentError
 from cflat_jax.options import NonNegative, Options
-from cflat_jax.records import Saved
-from cflat_jax.results import Comparison, Results
+from cflat_jax.storage.records import Saved
+from cflat_jax.storage.results import Comparison, Results
 
 PLOT_NAME = "comparison.png"
 CHECKPOINTS = "checkpoints"

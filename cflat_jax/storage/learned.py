@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 
 from cflat_jax.data.dataset import Split
-from cflat_jax.data.image_files import decode
+from cflat_jax.data.images.files import decode
 from cflat_jax.data.reading import each_image
 from cflat_jax.errors import ExperimentError, reason_for
-from cflat_jax.records import Saved
+from cflat_jax.storage.records import Saved
 from cflat_jax.storage import folder
 
 _KEPT_SIDES = 2

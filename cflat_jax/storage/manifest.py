@@ -9,11 +9,11 @@ from typing import Any, Self
 import pydantic
 
 from cflat_jax.data.feeds import FeedName
-from cflat_jax.data.pipeline import Pipeline
-from cflat_jax.data.pixels import FORMAT_1, Depth, Range, Scale, settle
+from cflat_jax.data.images.pipeline import Pipeline
+from cflat_jax.data.images.pixels import FORMAT_1, Depth, Range, Scale, settle
 from cflat_jax.errors import ExperimentError, trusting
 from cflat_jax.options import flag
-from cflat_jax.records import Record, Saved
+from cflat_jax.storage.records import Record, Saved
 from cflat_jax.storage import folder
 
 # Where things are does not matter: checksums say whether they are the same. The feed is settled

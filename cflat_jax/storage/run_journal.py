@@ -12,11 +12,11 @@ from typing import Any
 import jax
 
 from cflat_jax.backends import Backend
-from cflat_jax.results import Stage
+from cflat_jax.storage.results import Stage
 from cflat_jax.storage import checkpoints, folder
 from cflat_jax.storage.checkpoints import Checkpoint, History
 from cflat_jax.storage.curves import Callback, Curves
-from cflat_jax.training.journal import Cost, Journal, Phase
+from cflat_jax.training.phases import Cost, Journal, Phase
 from cflat_jax.training.step import Carry
 
 STATE = "state"

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from cflat_jax.data.batches import Batch, ExtendedBatch
-from cflat_jax.data.views import normalised
+from cflat_jax.data.images.views import normalised
 from cflat_jax.training.step import Carry, Problem, Turn, step
 
 

@@ -14,7 +14,7 @@ from cflat_jax.data.batches import Epochs
 from cflat_jax.data.feeds import Feed
 from cflat_jax.errors import ExperimentError
 from cflat_jax.training.chunk import Chunk, train_chunk
-from cflat_jax.training.journal import Cost, Journal, Phase, Report
+from cflat_jax.training.phases import Cost, Journal, Phase, Report
 from cflat_jax.training.step import Carry, Problem
 
 CHUNK_SECONDS = 1.0

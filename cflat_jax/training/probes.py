@@ -12,7 +12,7 @@ from cflat_jax.diagnostics.reuse import tally
 from cflat_jax.options import CommaSeparated, Options
 from cflat_jax.training.chunk import Chunk
 from cflat_jax.training.correction import correction_size
-from cflat_jax.training.journal import Report
+from cflat_jax.training.phases import Report
 from cflat_jax.training.step import Carry, Problem, Turn
 
 LANDSCAPE_OFFSETS = np.linspace(-0.5, 0.5, 11).round(2).tolist()

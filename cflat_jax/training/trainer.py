@@ -15,7 +15,7 @@ from cflat_jax.data.stream import Task
 from cflat_jax.progress import Progress
 from cflat_jax.training.chunk import add_gradients
 from cflat_jax.training.inference import Reader
-from cflat_jax.training.journal import Cost, Journal, Phase
+from cflat_jax.training.phases import Cost, Journal, Phase
 from cflat_jax.training.loop import Loop, whole_blocks
 from cflat_jax.training.optimizers import OptimizerOptions, OptimizerSettings
 from cflat_jax.training.probes import DiagnosticOptions, Diagnostics

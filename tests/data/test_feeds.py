@@ -13,7 +13,7 @@ from cflat_jax.backends import Devices
 from cflat_jax.data.batches import Batch, Epochs
 from cflat_jax.data.dataset import Split
 from cflat_jax.data.feeds import DeviceFeed, HostFeed
-from cflat_jax.data.pipeline import Pipeline
+from cflat_jax.data.images.pipeline import Pipeline
 from tests.images import read
 
 NOISE = np.random.default_rng(0).integers(0, 256, (12, 8, 8, 3), np.uint8)

@@ -14,7 +14,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from cflat_jax.data import cifar
+from cflat_jax.data.sources import cifar
 from cflat_jax.errors import ExperimentError
 from tests.images import content, load
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from cflat_jax.data.sources import SourceOptions, load_dataset
-from cflat_jax.data.tfds import import_offline
+from cflat_jax.data.sources.tfds import import_offline
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment import run
 from cflat_jax.progress import Progress
@@ -111,7 +111,7 @@ def test_configurations_as_domains(tmp_path):
     ],
 )
 def test_refusals(tmp_path, name, message, monkeypatch):
-    monkeypatch.setattr("cflat_jax.data.tfds._has_tensorflow", lambda: False)
+    monkeypatch.setattr("cflat_jax.data.sources.tfds._has_tensorflow", lambda: False)
     prepare(tmp_path, "numbers", {"train": [1]}, labelled=False)
     with pytest.raises(ExperimentError, match=message):
         load(name, tmp_path)

@@ -4,9 +4,9 @@ import pytest
 from cflat_jax.cli import main
 from cflat_jax.data.dataset import Dataset, Split
 from cflat_jax.experiment import load, run
-from cflat_jax.experiment.config import check_options
-from cflat_jax.experiment.defaults import first_stream, resolve
-from cflat_jax.experiment.presets import built_in_presets
+from cflat_jax.config.schema import check_options
+from cflat_jax.config.defaults import first_stream, resolve
+from cflat_jax.config.presets import built_in_presets
 from cflat_jax.options import flag
 from tests.models.checkpoints import save, timm_vit
 

@@ -9,8 +9,9 @@ import jax
 import pytest
 
 from cflat_jax.experiment import run
-from cflat_jax.experiment.evaluation import Evaluator
-from cflat_jax.methods import base, branches, ease, ranpac, simplecil
+from cflat_jax.experiment.scoring import Evaluator
+from cflat_jax.methods.core import base, branches
+from cflat_jax.methods import ease, ranpac, simplecil
 from tests.images import write_folder
 
 OPTIONS = {"backbone": "vit2", "image_size": 8, "optimizer": "vanilla", "epochs": 1}

@@ -5,8 +5,8 @@ import pytest
 
 from cflat_jax.backends import Backend
 from cflat_jax.cli import main
-from cflat_jax.experiment.feeding import choose_feed
-from cflat_jax.experiment.plan import Planner
+from cflat_jax.experiment.planning.feeding import choose_feed
+from cflat_jax.experiment.planning.plan import Planner
 from cflat_jax.progress import Progress
 from tests.runs import as_on_an_accelerator
 

@@ -8,8 +8,8 @@ import pytest
 
 from cflat_jax.cli import main
 from cflat_jax.experiment import Comparison, ExperimentError, compare, reproduce, run
-from cflat_jax.experiment.plan import Planner
-from cflat_jax.experiment.presets import Preset, entries, load_preset
+from cflat_jax.experiment.planning.plan import Planner
+from cflat_jax.config.presets import Preset, entries, load_preset
 from cflat_jax.progress import Progress
 from cflat_jax.report.comparisons import comparison_tables
 from cflat_jax.report.tables import remarks

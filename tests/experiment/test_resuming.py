@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from cflat_jax.backends import Backend
 from cflat_jax.cli import main
 from cflat_jax.experiment import Comparison, ExperimentError, Results, compare, predict, run
-from cflat_jax.experiment.evaluation import Evaluator
+from cflat_jax.experiment.scoring import Evaluator
 from tests.images import write_folder
 
 OPTIONS = {"method": "simplecil", "backbone": "vit2", "image_size": 8, "order_seed": 7}
@@ -75,7 +75,7 @@ def test_conflict_is_refused_before_anything_is_written(interrupted, change):
 
 
 def test_run_keeps_its_values_when_a_default_changes(interrupted, whole, tmp_path, monkeypatch):
-    monkeypatch.setattr("cflat_jax.experiment.defaults.default_increment", lambda *_: 4)
+    monkeypatch.setattr("cflat_jax.config.defaults.default_increment", lambda *_: 4)
     out = shutil.copytree(interrupted, tmp_path / "run")
     assert run(out=out, resume=True).task_sizes == whole.task_sizes == [2, 2]
 
@@ -138,7 +138,7 @@ def test_printed_command_continues_this_experiment(
     if earlier:
         assert main([*words, "--out=o ut", "--order-seed=1"]) == 0
         words += ["--out=o ut", "--overwrite"]
-    reading = mock.patch("cflat_jax.experiment.plan.read_through", side_effect=KeyboardInterrupt)
+    reading = mock.patch("cflat_jax.experiment.planning.plan.read_through", side_effect=KeyboardInterrupt)
     with reading if moment == "reading" else failing_in_test(moment):
         assert main(words) == 130
     again = shlex.split(capsys.readouterr().err.split("To go on: cflat ")[1])

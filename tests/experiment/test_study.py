@@ -12,7 +12,7 @@ import pytest
 
 from cflat_jax.cli import main
 from cflat_jax.experiment import Comparison, ExperimentError, compare, report, run
-from cflat_jax.experiment.plan import Planner
+from cflat_jax.experiment.planning.plan import Planner
 from cflat_jax.progress import Progress
 from cflat_jax.report import formats
 from cflat_jax.report.cells import Number, Table
@@ -163,7 +163,7 @@ def test_diagnostics_change_nothing_and_reach_the_report(tmp_path):
 )
 def test_refused_before_training(options, message):
     with (
-        mock.patch("cflat_jax.experiment.engine.execute", side_effect=AssertionError),
+        mock.patch("cflat_jax.experiment.grid.driver.execute", side_effect=AssertionError),
         pytest.raises(ExperimentError, match=message),
     ):
         compare(**options)

@@ -12,7 +12,7 @@ import portpicker
 import pytest
 
 from cflat_jax.experiment import compare
-from cflat_jax.experiment.workers import gpu_environment
+from cflat_jax.experiment.grid.workers import gpu_environment
 from tests.experiment.test_grid import SMALL
 from tests.runs import losses
 

@@ -19,14 +19,14 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from cflat_jax.backends import Devices, choose_backend
 from cflat_jax.data.dataset import Split
 from cflat_jax.data.feeds import HostFeed
-from cflat_jax.data.pipeline import Pipeline
+from cflat_jax.data.images.pipeline import Pipeline
 from cflat_jax.data.stream import split_into_tasks
 from cflat_jax.methods import METHODS
 from cflat_jax.models.resnet import ResNet
 from cflat_jax.models.vit import ViT
 from cflat_jax.progress import Progress
 from cflat_jax.training.inference import Reader
-from cflat_jax.training.journal import Journal
+from cflat_jax.training.phases import Journal
 from cflat_jax.training.optimizers import OptimizerOptions
 from cflat_jax.training.recipe import Recipe
 from cflat_jax.training.trainer import Trainer

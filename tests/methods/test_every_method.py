@@ -13,7 +13,7 @@ import pytest
 
 from cflat_jax.data.stream import Task
 from cflat_jax.experiment import export, load, predict, run
-from cflat_jax.experiment.plan import Planner
+from cflat_jax.experiment.planning.plan import Planner
 from cflat_jax.methods import METHODS
 from cflat_jax.progress import Progress
 from cflat_jax.storage import checkpoints

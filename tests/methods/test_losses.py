@@ -6,7 +6,7 @@ import pytest
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.classifier import NewClassesObjective, SeenClassesObjective
+from cflat_jax.methods.core.classifier import NewClassesObjective, SeenClassesObjective
 from cflat_jax.methods.icarl import DistillationObjective
 
 LOGITS, TEACHER = np.random.default_rng(0).normal(0, 3, (2, 4, 6)).astype("f")

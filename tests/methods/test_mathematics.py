@@ -9,7 +9,8 @@ import pytest
 from sklearn.linear_model import Ridge
 
 from cflat_jax.data.stream import Task
-from cflat_jax.methods import coda_prompt, dualprompt, duct, ease, prompting, ranpac, slca
+from cflat_jax.methods import coda_prompt, dualprompt, duct, ease, ranpac, slca
+from cflat_jax.methods.core import prompting
 from cflat_jax.models.heads import CosineHead, LinearHead
 
 

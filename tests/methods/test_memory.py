@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.memory import Memory, MemoryOptions, herd
+from cflat_jax.methods.core.memory import Memory, MemoryOptions, herd
 
 
 def normalised(x):

@@ -1,6 +1,6 @@
 import numpy as np
 
-from cflat_jax.methods.reservoir import Reservoir
+from cflat_jax.methods.core.reservoir import Reservoir
 
 
 def test_draws_and_writes_follow_a_buffer_that_is_kept_step_by_step():

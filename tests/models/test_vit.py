@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.adapter_tuning import adapted_features
+from cflat_jax.methods.core.adapter_tuning import adapted_features
 from cflat_jax.models.adapters import Adapters
 from cflat_jax.models.backbones import features_of, open_backbone
 from cflat_jax.models.vit import VITS

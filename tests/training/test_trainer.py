@@ -11,7 +11,7 @@ from cflat_jax.backends import Devices, choose_backend
 from cflat_jax.data.batches import Extras
 from cflat_jax.data.dataset import Split
 from cflat_jax.data.feeds import DeviceFeed, HostFeed
-from cflat_jax.data.pipeline import Pipeline
+from cflat_jax.data.images.pipeline import Pipeline
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
 from cflat_jax.progress import Progress

@@ -1,0 +1,1 @@
+"""The options of a run: their schema, their defaults, and presets."""

@@ -1,0 +1,108 @@
+"""Turns the `data` option into a data set."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import pydantic
+
+from cflat_jax.data.sources import cifar
+from cflat_jax.data.sources.arrays import load_arrays, load_npz
+from cflat_jax.data.dataset import Dataset
+from cflat_jax.data.sources.digits import load_digits
+from cflat_jax.data.sources.idx import load_idx
+from cflat_jax.data.sources.layout import Layout, load_layout
+from cflat_jax.data.sources.lists import load_cub, load_domain_lists
+from cflat_jax.data.images.pixels import PixelRange
+from cflat_jax.data.sources.tfds import load_tfds
+from cflat_jax.data.sources.tree import Tree, readable, unwrapped
+from cflat_jax.errors import ExperimentError, did_you_mean
+from cflat_jax.options import Index, NonNegative, Options, PathOrName, or_object
+from cflat_jax.paths import cache_folder, user_path
+from cflat_jax.progress import Progress
+
+DIGITS = "digits"
+_TFDS = "tfds:"
+
+
+class SourceOptions(Options):
+    data: Annotated[PathOrName, or_object(lambda v: isinstance(v, Mapping | tuple | list))] = DIGITS
+    """A folder of images, domains or idx files; an .npz file; cifar10, cifar100 or their files;
+    tfds:NAME; or digits for the embedded UCI digits."""
+    data_dir: PathOrName | None = None
+    """Where cifar10, cifar100 and tfds:NAME are kept. Default: ~/.cache/cflat_jax, or TFDS's own
+    folder."""
+    layout: Layout | None = None
+    """For DIR/<a>/<b>/<image>, where the names b recur: whether the names a are classes or
+    domains."""
+    pixel_range: PixelRange | None = None
+    """LOW,HIGH: the stored values of black and white, such as 0,4095 for 12 bits. Default: from 0
+    to 1, 255 or 65535, where the data leaves no doubt."""
+    test_fraction: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.2
+    """For data without a test split, the share of each class that is held out."""
+    split_seed: Index = 0
+    """Seed of that choice."""
+    image_cache: NonNegative = 64
+    """A split whose decoded images fit in this many MiB stays in memory; a larger one is read
+    anew in every epoch."""
+
+    def place(self) -> dict[str, Any]:
+        """Enough to open the data again from another working directory."""
+        where = self.model_dump(mode="json", include={"data", "data_dir", "layout"})
+        for name in ("data", "data_dir"):
+            if where[name] not in (None, DIGITS) and user_path(where[name]).exists():
+                where[name] = readable(str(user_path(where[name]).absolute()))
+        return where
+
+
+def load_dataset(options: SourceOptions, progress: Progress, by_domain: bool = False) -> Dataset:
+    """The result has a test split. `by_domain` says that tasks are to be domains."""
+    dataset = open_dataset(options, progress, by_domain)
+    if dataset.test is not None:
+        return dataset
+    for label in np.flatnonzero(np.bincount(dataset.train.labels) < 2):
+        raise ExperimentError(
+            f"Class {dataset.class_names[label]!r} has one image, but needs one to train on and "
+            "one to test. Add some, or remove the class."
+        )
+    note = (
+        f"the data has no labelled test split, so {options.test_fraction:.0%} of each class is "
+        f"held out, chosen with --split-seed {options.split_seed}"
+    )
+    dataset = dataclasses.replace(dataset, notes=(*dataset.notes, note))
+    return dataset.held_out(options.test_fraction, options.split_seed)
+
+
+def _open_folder(root: Path, layout: Layout | None, by_domain: bool) -> Dataset:
+    for folder in unwrapped(root):
+        for reader in (cifar.find_cifar, load_idx, load_cub, load_domain_lists):
+            if dataset := reader(folder):
+                return dataset
+    return load_layout(Tree.of(root), layout, by_domain)
+
+
+def open_dataset(options: SourceOptions, progress: Progress, by_domain: bool = False) -> Dataset:
+    """As it is, with or without a test split."""
+    if not isinstance(data := options.data, str):
+        return load_arrays(data)
+    path, folder = user_path(data), user_path(options.data_dir) if options.data_dir else None
+    if data == DIGITS:
+        return load_digits()
+    if data.startswith(_TFDS):
+        return load_tfds(data.removeprefix(_TFDS), folder, progress)
+    if data in cifar.RELEASES and (folder or not path.is_dir()):
+        return cifar.fetch_cifar(data, folder or cache_folder(), progress)
+    if data and path.is_dir():
+        return _open_folder(path, options.layout, by_domain)
+    if path.is_file() and data.lower().endswith(".npz"):
+        return load_npz(path)
+    if path.is_file() and data.lower().endswith((".tar.gz", ".tgz", ".tar")):
+        return cifar.load_cifar(path)
+    names = (DIGITS, *cifar.RELEASES)
+    raise ExperimentError(
+        f"--data {data!r} {'is of no kind that we read' if path.is_file() else 'does not exist'}."
+        f"{did_you_mean(data, names)} Give a folder that holds train/ and test/, an .npz file, "
+        f"tfds:NAME, or one of {', '.join(names)}."
+    )

@@ -1,0 +1,155 @@
+"""The axes of a comparison: methods, optimizers, class orders, seeds and swept values."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, NamedTuple, Self
+
+import pydantic
+
+from cflat_jax.data.sources import SourceOptions
+from cflat_jax.data.stream import StreamOptions
+from cflat_jax.errors import ExperimentError
+from cflat_jax.config.schema import FIELDS, as_json, check_options
+from cflat_jax.options import Count, Options, describe, flag, split_commas
+
+_SHARED = {*SourceOptions.model_fields, *StreamOptions.model_fields, "seed", "method", "optimizer"}
+
+
+def _with_commas(text: str) -> str:
+    """Within a list, + stands for a comma; but not in 1e+3."""
+    return re.sub(r"(?<![\d.][eE])\+", ",", text)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return "+".join(map(_as_text, value))
+    if isinstance(value, bool | None):
+        return str(value).lower()
+    return str(value if isinstance(value, int | float) else describe(value)).replace(",", "+")
+
+
+class Variant(NamedTuple):
+    """A method or an optimizer, with options that hold for it alone."""
+
+    choice: Any
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, item: Any) -> Self:
+        """From "turbo:beta=auto:k=9", an object, or a pair of either and a dictionary."""
+        if isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], Mapping):
+            return cls(item[0], dict(item[1]))
+        if not isinstance(item, str):
+            return cls(item, {})
+        name, *pairs = re.split(r":\s*(?=[\w-]+=)", item)
+        parts = (pair.partition("=") for pair in pairs)
+        return cls(name, {key.replace("-", "_"): _with_commas(value) for key, _, value in parts})
+
+    @property
+    def label(self) -> str:
+        pairs = (f"{name}={_as_text(value)}" for name, value in self.options.items())
+        return ":".join([describe(self.choice), *pairs])
+
+    @property
+    def folder(self) -> str:
+        return re.sub(r"[^\w.=+-]+", "_", self.label)
+
+
+def variants(value: Any) -> tuple[Variant, ...]:
+    if isinstance(value, str):  # No name has an equals sign, so k=9 goes with what is before it.
+        value = split_commas(re.sub(r",(?=\s*[\w-]+=)", ":", value))
+    return tuple(map(Variant.of, value if type(value) in (list, tuple) else [value]))
+
+
+def _labels(axis: tuple[Variant, ...]) -> list[str]:
+    return [variant.label for variant in axis]
+
+
+Axis = Annotated[
+    tuple[Any, ...], pydantic.PlainValidator(variants), pydantic.PlainSerializer(_labels)
+]
+
+
+def _parse_sweep(value: Any) -> Any:
+    """From "rho=0.02,0.05 k=2,5"."""
+    if not isinstance(value, str):
+        return value
+    pairs = [part.partition("=") for part in value.split()]
+    if not all(values for _, _, values in pairs):
+        raise ValueError("it should be like rho=0.02,0.05")
+    return {name.replace("-", "_"): [*map(_with_commas, v.split(","))] for name, _, v in pairs}
+
+
+class ComparisonOptions(Options):
+    methods: Axis = ()
+    """Several in place of --method, written like the optimizers."""
+    optimizers: Axis = variants("vanilla,cflat,turbo")
+    """Separated by commas. Each may have options of its own, as in turbo:beta=auto:k=9. Default:
+    vanilla,cflat,turbo."""
+    orders: Count = 1
+    """How many class orders, from --order-seed up."""
+    seeds: Count = 1
+    """How many for each order, from --seed up."""
+    sweep: Annotated[dict[str, list[Any]] | None, pydantic.BeforeValidator(_parse_sweep)] = None
+    """Values to try for any options, as in --sweep rho=0.02,0.05 k=2,5. Each optimizer gets the
+    combination with its best Avg on a validation split."""
+    control: bool = False
+    """For each optimizer, also train vanilla for as many more epochs as it takes gradients."""
+
+    def swept(self) -> dict[str, list[Any]]:
+        """The sweep, with its values checked and as JSON."""
+        return {
+            name: [as_json(check_options({name: v}))[name] if name in FIELDS else v for v in values]
+            for name, values in (self.sweep or {}).items()
+        }
+
+    def settings(self) -> list[dict[str, Any]]:
+        """Every combination of the swept values."""
+        sweep = self.sweep or {}
+        return [dict(zip(sweep, each, strict=True)) for each in itertools.product(*sweep.values())]
+
+    def check(self, shared: Mapping[str, Any]) -> None:
+        """Against the options that all runs share."""
+        sweep = self.sweep or {}
+        if "optimizer" in shared or "optimizer" in sweep:
+            raise ExperimentError("A comparison takes --optimizers, not --optimizer.")
+        if self.methods and ("method" in shared or "method" in sweep):
+            raise ExperimentError("Give either --method or --methods.")
+        if self.control and "vanilla" not in _labels(self.optimizers):
+            raise ExperimentError("--control needs vanilla among the --optimizers.")
+        for name, values in sweep.items():
+            if name in ("seed", "order_seed", "class_order", "split_seed", "validation"):
+                axis = {"seed": "Use --seeds", "order_seed": "Use --orders"}
+                remedy = axis.get(name, "Run a comparison for each value")
+                raise ExperimentError(f"Choosing the best {flag(name)} would pick luck. {remedy}.")
+            if name in shared or not values:
+                raise ExperimentError(f"Give {flag(name)} either one value, or some in --sweep.")
+        if not self.optimizers:
+            raise ExperimentError("--optimizers must name one at least, such as turbo.")
+        _check_axis("method", self.methods)
+        _check_axis("optimizer", self.optimizers)
+
+    def grown_by(self, later: Self) -> dict[str, Any]:
+        """The axes of both. An object of the user's own takes the place of its saved name."""
+        _check_axis("method", later.methods)
+        _check_axis("optimizer", later.optimizers)
+
+        def joined(axis: str) -> tuple[Variant, ...]:
+            return tuple({v.label: v for own in (self, later) for v in getattr(own, axis)}.values())
+
+        sizes = {
+            n: max(getattr(self, n), getattr(later, n)) for n in ("orders", "seeds", "control")
+        }
+        return sizes | {axis: joined(axis) for axis in ("methods", "optimizers")}
+
+
+def _check_axis(kind: str, axis: tuple[Variant, ...]) -> None:
+    if len({variant.folder.casefold() for variant in axis}) < len(axis):
+        raise ExperimentError(f"--{kind}s must name each {kind} once.")
+    for variant in axis:
+        for name in variant.options.keys() & _SHARED:
+            raise ExperimentError(
+                f"{variant.label} cannot have a {flag(name)} of its own, or its runs would not "
+                "pair with the others'. Give it to all, or run a comparison for each value."
+            )

@@ -1,0 +1,1 @@
+"""From options to a plan, which settles and checks everything before a run trains."""

@@ -1,0 +1,1 @@
+"""What can be done with a run's model: predicting, evaluating, exporting and passing it on."""

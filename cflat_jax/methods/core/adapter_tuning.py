@@ -1,0 +1,65 @@
+"""What RanPAC and EASE share: new adapters on a frozen ViT, trained under a throw-away head."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from cflat_jax.data.batches import Batch
+from cflat_jax.data.stream import Task
+from cflat_jax.methods.core.losses import cross_entropy
+from cflat_jax.models.adapters import Adapters
+from cflat_jax.models.backbones import Variables
+from cflat_jax.models.heads import CosineHead
+from cflat_jax.models.vit import ViT
+from cflat_jax.options import Count, Options
+from cflat_jax.training.trainer import Trainer
+
+
+class AdapterOptions(Options):
+    adapter_size: Count = 64
+    """Width of the adapters' bottleneck."""
+
+
+@dataclasses.dataclass(frozen=True)
+class AdapterObjective:
+    vit: ViT
+
+    def prepare(self, frozen: Variables, batch: Batch, task: Task) -> Any:
+        return frozen, self.vit.apply(frozen, batch.images, method="first_block")
+
+    def features(self, adapters: Adapters, prepared: Any, key: jax.Array | None) -> jax.Array:
+        variables, (attended, tokens) = prepared
+        tokens += adapters.output(0, attended, key)
+        encoded: Any = self.vit.apply(
+            variables, tokens, 1, keep=1, adapters=adapters, dropout_key=key, method="encode"
+        )
+        return encoded[:, 0]
+
+    def loss(
+        self, params: Any, stats: None, prepared: Any, batch: Batch, task: Task, key: jax.Array
+    ) -> tuple[jax.Array, None]:
+        adapters, head = params
+        logits = head.logits(self.features(adapters, prepared, key))
+        return cross_entropy(logits, batch, task.start, task.stop), None
+
+
+@functools.partial(jax.jit, static_argnames="vit")
+def adapted_features(vit: ViT, variables: Variables, adapters: Adapters, images: jax.Array) -> Any:
+    prepared = variables, vit.apply(variables, images, method="first_block")
+    return AdapterObjective(vit).features(adapters, prepared, None)
+
+
+def tune_adapters(
+    vit: ViT, variables: Variables, size: int, num_classes: int, trainer: Trainer, key: jax.Array
+) -> Adapters:
+    adapter_key, head_key, fit_key = jax.random.split(key, 3)
+    adapters = Adapters.draw(adapter_key, vit.depth, vit.width, size)
+    head = CosineHead.zeros(num_classes, vit.width).grow(
+        head_key, trainer.task.start, trainer.task.stop
+    )
+    (adapters, _), _ = trainer.fit(
+        AdapterObjective(vit), (adapters, head), None, variables, trainer.new_indices, fit_key
+    )
+    return adapters

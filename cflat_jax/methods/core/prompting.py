@@ -1,0 +1,178 @@
+"""What the prompt methods share: a frozen ViT whose own features pick prompts from a pool."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cflat_jax.data.batches import Batch
+from cflat_jax.data.stream import Task
+from cflat_jax.errors import ExperimentError
+from cflat_jax.methods.core.base import Once, Scores, ViTMethod, afresh
+from cflat_jax.methods.core.losses import batch_mean, cross_entropy
+from cflat_jax.methods.core.prototypes import HeadOptions, imprinted
+from cflat_jax.models.backbones import Variables
+from cflat_jax.models.heads import LinearHead, cosines
+from cflat_jax.models.vit import ViT
+from cflat_jax.options import Count, NonNegative
+from cflat_jax.training.trainer import Trainer
+
+RECIPE = {
+    "base_optimizer": "adam",
+    "weight_decay": 0,
+    "schedule": "constant",
+    "epochs": 5,
+    "rho": 0.02,
+}
+
+
+class PoolOptions(HeadOptions):
+    pool_size: Count = 10
+    """Prompts in the pool. Default: 10; for coda-prompt 100."""
+    prompt_length: Count = 5
+    """Tokens in a prompt. Default: 5; for coda-prompt 8."""
+
+
+class PromptOptions(PoolOptions):
+    prompt_scale: NonNegative = 1.0
+    """Multiplies the prompts' first values, from ±1, and their learning rate."""
+    key_weight: NonNegative = 0.1
+    """Weight of the term that pulls chosen keys to their queries."""
+    prompt_choice: Literal["image", "batch"] = "image"
+    """Whether each test image picks its prompts, or its batch votes as in PILOT.
+    Test batches are sorted by class, so the vote leaks the task."""
+
+
+class Weights(NamedTuple):
+    prompts: Any
+    keys: jax.Array
+    head: LinearHead
+
+
+class State(NamedTuple):
+    backbone: Variables
+    weights: Weights
+
+
+def choose(similarity: jax.Array, count: int, voters: jax.Array | None) -> jax.Array:
+    """(B, count) indices: each image's best keys, or the most voted for by the valid `voters`.
+
+    Ties go to the lower index.
+    """
+    own = jax.lax.top_k(similarity, count)[1]
+    if voters is None:
+        return own
+    votes = jnp.sum(jax.nn.one_hot(own, similarity.shape[1]), (0, 1), where=voters[:, None, None])
+    return jnp.broadcast_to(jax.lax.top_k(votes, count)[1], own.shape)
+
+
+def queried(vit: ViT, variables: Variables, images: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The images' tokens, and their queries: the features without any prompt."""
+    tokens: Any = vit.apply(variables, images, method="embed")
+    encoded: Any = vit.apply(variables, tokens, keep=1, method="encode")
+    return tokens, encoded[:, 0]
+
+
+def uniform(key: jax.Array, *shape: int) -> jax.Array:
+    return jax.random.uniform(key, shape, jnp.float32, -1, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompting(ViTMethod):
+    """It is its own objective."""
+
+    needs_rivals = True
+    learns_later = "new classes"
+    fixed_options = ("prompt_length",)
+    gentle_recipe: ClassVar = {"head_init": "means", "prompt_scale": 0.1}
+
+    def room_for(self, tasks: int, options: Mapping[str, Any]) -> dict[str, Any]:
+        if options["pool_size"] < self.options.pool_size:
+            raise ExperimentError(
+                f"The run has --pool-size {self.options.pool_size}, which can only grow."
+            )
+        return {}
+
+    @abc.abstractmethod
+    def draw_prompts(self, key: jax.Array) -> Any:
+        """The first values of `Weights.prompts`."""
+
+    @abc.abstractmethod
+    def pick(self, similarity: jax.Array, voters: jax.Array | None, task: Task | None) -> jax.Array:
+        """(B, n) indices into the pool. `task` is None at test time."""
+
+    @abc.abstractmethod
+    def features(
+        self, variables: Variables, tokens: jax.Array, prompts: Any, picked: jax.Array
+    ) -> Any:
+        """The ViT's features with the picked prompts."""
+
+    def init(self, variables: Variables, key: jax.Array) -> State:
+        prompt_key, keys_key, head_key = jax.random.split(key, 3)
+        head = LinearHead.zeros(self.num_classes, self.backbone.width)
+        head = head._replace(
+            weight=0.02 * jax.random.normal(head_key, head.weight.shape, jnp.float32)
+        )
+        keys = uniform(keys_key, self.options.pool_size, self.backbone.width)
+        prompts = optax.tree.scale(self.options.prompt_scale, self.draw_prompts(prompt_key))
+        return State(variables, Weights(prompts, keys, head))
+
+    def prepare(self, frozen: Variables, batch: Batch, task: Task) -> Any:
+        return frozen, *queried(self.backbone, frozen, batch.images)
+
+    def _forward(
+        self, weights: Weights, prepared: Any, voters: jax.Array | None, task: Task | None
+    ) -> tuple[jax.Array, jax.Array]:
+        """Features, and each image's summed similarity to the picked keys."""
+        variables, tokens, query = prepared
+        similarity = cosines(query, weights.keys)
+        picked = self.pick(similarity, voters, task)
+        features = self.features(variables, tokens, weights.prompts, picked)
+        return features, jnp.take_along_axis(similarity, picked, 1).sum(1)
+
+    def loss(
+        self, params: Weights, stats: None, prepared: Any, batch: Batch, task: Task, key: jax.Array
+    ) -> tuple[jax.Array, None]:
+        features, match = self._forward(params, prepared, batch.valid, task)
+        logits = params.head.logits(features)
+        pull = self.options.key_weight * batch_mean(match, batch)
+        return cross_entropy(logits, batch, task.start, task.stop) - pull, None
+
+    def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
+        objective = dataclasses.replace(self, tasks=())  # Any split shares its compiled step.
+        weights, indices = state.weights, trainer.new_indices
+        if self.options.head_init == "means":
+            features = functools.partial(self.represent, state)
+            weights = weights._replace(head=imprinted(weights.head, trainer, features, indices))
+        scales = Weights._make((self.options.prompt_scale, 1.0, 1.0))
+        weights, _ = trainer.fit(
+            objective, weights, None, state.backbone, indices, key, rate_scales=scales
+        )
+        return state._replace(weights=weights)
+
+    def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
+        return Scores(state.weights.head.logits(self.represent(state, batch, once)))
+
+    def represent(self, state: State, batch: Batch, once: Once = afresh) -> jax.Array:
+        query = self.untouched(state, batch, once)
+        return dataclasses.replace(self, tasks=())._prompted(state, batch, query)
+
+    def choices(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> jax.Array:
+        """(B, pool): whether each test image uses each prompt."""
+        similarity = cosines(self.untouched(state, batch, once), state.weights.keys)
+        picked = self.pick(similarity, self._voters(batch), None)
+        return (picked[..., None] == jnp.arange(self.options.pool_size)).any(1)
+
+    def _voters(self, batch: Batch) -> jax.Array | None:
+        return batch.valid if self.options.prompt_choice == "batch" else None
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _prompted(self, state: State, batch: Batch, query: jax.Array) -> jax.Array:
+        voters = self._voters(batch)
+        tokens = self.backbone.apply(state.backbone, batch.images, method="embed")
+        return self._forward(state.weights, (state.backbone, tokens, query), voters, None)[0]
