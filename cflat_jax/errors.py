@@ -9,8 +9,12 @@ class ExperimentError(ValueError):
     """A wrong option, unusable data or a failed run. The message is one line, with the remedy."""
 
 
+class OutOfMemory(ExperimentError):
+    """What was being read is sound, and must not be taken for damaged."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the closest known word, or nothing if none is close."""
+    """Returns a sentence that suggests the closest known word, or nothing if none is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
@@ -21,9 +25,24 @@ def some_of(names: Sequence[str], most: int = 4) -> str:
 
 
 def reason_for(error: BaseException) -> str:
-    """A library's error as a short clause, to go into one of our messages."""
+    """Returns a library's error as a short clause, to go into one of our messages."""
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return " ".join(text.split())[:200].rstrip(".")
+
+
+@contextlib.contextmanager
+def reading_file(name: object, remedy: str) -> Iterator[None]:
+    """Encloses a library that reads a file. A damaged file can make it raise anything."""
+    try:
+        yield
+    except ExperimentError:
+        raise
+    except MemoryError:
+        raise OutOfMemory(
+            f"Memory ran out while reading {name}. Free some, or use a machine with more."
+        ) from None
+    except Exception as error:
+        raise ExperimentError(f"Cannot read {name}: {reason_for(error)}. {remedy}") from None
 
 
 @contextlib.contextmanager

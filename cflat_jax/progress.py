@@ -21,7 +21,7 @@ class Progress:
         self._console().print(text, highlight=False, soft_wrap=True)
 
     def warn(self, text: str) -> None:
-        """Shown even when progress is not."""
+        """Shows a warning, even when progress is not shown."""
         Progress().note(f"warning: {text}")
 
     @contextlib.contextmanager

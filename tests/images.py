@@ -1,11 +1,8 @@
 """Small, easy image folders."""
 
-import functools
-
 import numpy as np
 from PIL import Image
 
-from cflat_jax.data.images.pixels import settle
 from cflat_jax.data.reading import read_through
 from cflat_jax.data.sources import SourceOptions, load_dataset
 from cflat_jax.progress import Progress
@@ -33,8 +30,7 @@ def load(data, by_domain=False, **options):
 
 
 def read(*splits, pixel_range=None, cache_bytes=0):
-    scale_for = functools.partial(settle, given=pixel_range)
-    return read_through(splits, scale_for, cache_bytes, Progress(False))
+    return read_through(splits, cache_bytes, Progress(False), pixel_range)
 
 
 def content(dataset, pixel_range=None):

@@ -10,6 +10,7 @@ TOY = {"STEPS": 12, "TASKS": 2, "EPOCHS": 1, "SEEDS": 2, "CLASSES": 4}
 NOTEBOOKS = sorted(Path(__file__).parents[1].glob("notebooks/*.ipynb"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook_draws_its_plots(notebook, tmp_path, monkeypatch):
     plt.switch_backend("agg")

@@ -9,8 +9,9 @@ import cflat_jax
 from cflat_jax import extend
 from cflat_jax.cli import main
 from cflat_jax.experiment import Comparison, ExperimentError, compare, run
+from cflat_jax.methods.core.classifier import TuningOptions
 from cflat_jax.methods.finetune import Finetune
-from tests.experiment.test_grid import SMALL
+from tests.experiment.grid.test_grid import SMALL
 from tests.images import write_folder
 from tests.runs import losses
 
@@ -57,6 +58,7 @@ def cflat(words):
     return main(words.split())
 
 
+@pytest.mark.slow
 def test_grid_of_own_code(tmp_path, capsys):
     own = "--methods finetune,my.py:Mine --backbone my.py:Net --strength 3 --out out"
     own += " --optimizers sam,my.py:ahead,my.py:ahead:passes=2"
@@ -120,6 +122,17 @@ class Clashing(Finetune):
 def test_colliding_option(own, name):
     with pytest.raises(ExperimentError, match=f"`{name}` collides with --{name}"):
         run(**own)
+
+
+def test_option_may_have_the_name_of_one_that_the_optimizer_does_not_read():
+    class Weighted(Finetune):
+        class options_type(TuningOptions):
+            alpha: float = 1.0
+
+    options = SMALL | {"method": Weighted, "alpha": 3, "dry_run": True}
+    assert compare(optimizers="sam", **options).planned
+    with pytest.raises(ExperimentError, match="`alpha` collides"):
+        compare(optimizers="sam,gsam", **options)
 
 
 def test_option_that_collides_with_a_grids():

@@ -34,6 +34,7 @@ def test_validation_images_are_neither_trained_nor_tested_on():
     assert set(noisy[1][:200]) == set(train[1][:200]) and (clean[1] == validation[1]).all()
 
 
+@pytest.mark.slow
 def test_choices_follow_validation_and_no_run_is_repeated(tmp_path):
     options = {"method": "replay", "backbone": Perceptron(16), "increment": 2, "epochs": 6}
     subset = Subset("fashion", 2, train=16, scored=16, size=8)
@@ -48,7 +49,7 @@ def test_choices_follow_validation_and_no_run_is_repeated(tmp_path):
         rel=1e-3,
     )
     assert [score.seed for score in found["Turbo"]] == [0, 1]
-    with mock.patch("cflat_jax.experiment.grid.driver.execute", side_effect=Diverged):
+    with mock.patch("cflat_jax.experiment.grid.attempt.execute", side_effect=Diverged):
         again = study(toy, load_digits().held_out(0.2, 0), tmp_path, None)
     np.testing.assert_equal(again, found)
 

@@ -13,16 +13,15 @@ import optax
 from cflat_jax.backends.base import reserved_bytes
 from cflat_jax.data.batches import Epochs
 from cflat_jax.data.feeds import FEEDS
-from cflat_jax.experiment.planning.feeding import choose_feed
-from cflat_jax.experiment.planning.plan import Planner
-from cflat_jax.methods import method_type
+from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.optim.turbo import PAPER_BETA
 from cflat_jax.progress import Progress
 from cflat_jax.training.chunk import Chunk, train_chunk
 from cflat_jax.training.inference import Reader
 from cflat_jax.training.optimizers import OptimizerOptions, OptimizerSettings, optimizer_defaults
+from cflat_jax.training.phases import total_cost
 from cflat_jax.training.step import Carry, Problem, start
-from cflat_jax.training.trainer import Trainer
+from cflat_jax.training.trainer import Setup, Trainer
 
 VIT = "google/vit-base-patch16-224"
 WORKLOADS: dict[str, dict[str, Any]] = {
@@ -60,16 +59,21 @@ class Workload:
     def __init__(self, data: str, options: dict[str, Any]) -> None:
         options = {"data": data, "max_classes": 10, "increment": 10, "test_per_class": 1} | options
         options["defaults"] = "published"
-        plan, key = Planner(None, _QUIET).plan(options), jax.random.key(0)
-        config, self.backend = plan.config, plan.backend
-        self.backbone, variables = plan.backbone.build(key, config.pipeline.image_size)
-        method = method_type(config.method)(self.backbone, plan.stream.tasks, config.method_options)
-        self.config, self.batch_size = config, config.recipe.batch_size
-        kind = FEEDS[choose_feed(plan, None, None)]
-        self._feed = kind(plan.stream.train, config.pipeline, self.backend.devices)
+        plan = Planner(None, _QUIET).plan(options)
+        key = jax.random.key(0)
+        method = plan.method
+        self.config = config = plan.config
+        self.backend = plan.backend
+        self.backbone = method.backbone
+        self.batch_size = config.recipe.batch_size
+        variables = plan.backbone.first_variables(key, config.pipeline.image_size)
+        self._feed = FEEDS[plan.feed.name](plan.stream.train, config.pipeline, self.backend.devices)
         reader = Reader(self._feed, self.batch_size, _QUIET)
-        self._settings = plan.stream.tasks[0], _NUM_TASKS, reader, config.recipe
-        trainer = _CapturingTrainer(*self._settings, config.optimizer, self.backend, _QUIET)
+        self._task = plan.stream.tasks[0]
+        self._setup = Setup(
+            _NUM_TASKS, reader, config.recipe, config.optimizer, self.backend, _QUIET
+        )
+        trainer = _CapturingTrainer(self._task, self._setup)
         try:
             method.learn(method.init(variables, key), trainer, key)
         except _Captured as captured:
@@ -91,11 +95,12 @@ class Workload:
     def whole_loop(self, steps: int) -> float:
         """Seconds a vanilla step as `cflat run` counts them, with loading and augmentation."""
         plain, problem = OptimizerOptions(optimizer="vanilla"), self.problem
-        trainer = Trainer(*self._settings, plain, self.backend, _QUIET)
+        trainer = Trainer(self._task, dataclasses.replace(self._setup, optimizer=plain))
         indices = np.resize(self._indices, steps * self.batch_size)
         weights = self.params, self.stats, problem.frozen
         trainer.fit(problem.objective, *weights, indices, problem.key, epochs=1)
-        return trainer.cost.train_seconds / trainer.cost.steps
+        cost = total_cost(trainer.finished)
+        return cost.train_seconds / cost.steps
 
 
 class Stepper:

@@ -35,7 +35,7 @@ class _Program:
 
 
 def reserved_bytes(program: jax.stages.Compiled) -> int:
-    """What XLA reserves on each device: arguments, results and intermediate values."""
+    """Returns what XLA reserves on each device: arguments, results and intermediate values."""
     return _reserved_bytes(_Program(program.runtime_executable() or program, program))
 
 
@@ -77,20 +77,24 @@ class Backend:
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         """A host that overcommits would end the process without a word, so room is checked here."""
         program = lowered.compile(dict(self.compiler_options))
-        if (needed := reserved_bytes(program)) > (room := self.memory()):
+        needed = reserved_bytes(program)
+        room = self.memory()
+        if needed > room:
             raise _lack_of_memory(f"a step takes {needed >> 20:,} MiB of {room >> 20:,}")
         return program
 
     def looped(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """`step` in the form that is fastest inside a compiled loop."""
+        """Returns `step` in the form that is fastest inside a compiled loop."""
         return step
 
     def tuned(self, optimizer: Any) -> optax.GradientTransformationExtraArgs:
-        """One of this package's optimizers, which may then lay out its state in its own way."""
+        """Returns one of this package's optimizers, which may then lay out its state in its own
+        way.
+        """
         return optimizer
 
     def to_saved(self, state: Any, params: Any) -> Any:
-        """A tuned optimizer's state, as that of the optimizer itself."""
+        """Returns a tuned optimizer's state, as that of the optimizer itself."""
         return state
 
     def from_saved(self, saved: Any, like: Any) -> Any:
@@ -98,18 +102,18 @@ class Backend:
         return saved
 
     def memory(self) -> int:
-        """Bytes that the smallest device has."""
-        own = (self.devices.first.memory_stats() or {}).get("bytes_limit", host_memory())
-        return min(on_all_hosts(own >> 20)) << 20
+        """Returns the bytes that the smallest device has."""
+        local = (self.devices.first.memory_stats() or {}).get("bytes_limit", host_memory())
+        return min(on_all_hosts(local >> 20)) << 20
 
     def image_room(self) -> int:
-        """Bytes that images may take on each device: half of it, or of the host they cross."""
+        """Returns the bytes that images may take: half a device, or half the host they cross."""
         return min(host_memory(), self.memory()) // 2
 
     def prefers_device_feed(self, side: int, total_bytes: int) -> bool:
-        """For images that fit, and are kept with up to `side` pixels a side."""
+        """Chooses the feed for images that fit, and are kept with up to `side` pixels a side."""
         return True
 
     def peak_bytes(self) -> int | None:
-        """The most memory that this process has held on its first device."""
+        """Returns the most memory that this process has held on its first device."""
         return (self.devices.first.memory_stats() or {}).get("peak_bytes_in_use")

@@ -30,7 +30,8 @@ def _own_settings() -> dict[str, Any]:
         return {}
     try:
         # Programs from this folder are run, so only its owner may write to it.
-        (folder := cache_folder() / "compiled").mkdir(0o700, parents=True, exist_ok=True)
+        folder = cache_folder() / "compiled"
+        folder.mkdir(0o700, parents=True, exist_ok=True)
     except (OSError, RuntimeError):  # Without a home folder, a run only compiles for longer.
         return {}
     if not os.access(folder, os.W_OK):

@@ -26,7 +26,9 @@ class ClusterOptions(Options):
 
 def connect(options: ClusterOptions) -> None:
     """Joins the other hosts, if there are any. It has to precede all computation."""
-    address, count, number = options.coordinator, options.num_processes, options.process_id
+    address = options.coordinator
+    count = options.num_processes
+    number = options.process_id
     if address is None and count is None and number is None:
         return
     if address is None or count is None or number is None:
@@ -57,14 +59,14 @@ def is_first_host() -> bool:
 
 
 def on_all_hosts(value: int) -> list[int]:
-    """Each host's `value`, a 32-bit unsigned number. Every host has to call this."""
+    """Returns each host's `value`, a 32-bit unsigned number. Every host has to call this."""
     if jax.process_count() == 1:
         return [value]
     return multihost_utils.process_allgather(np.uint32(value)).tolist()
 
 
 def host_memory() -> int:
-    """Bytes that the smallest host has. Every host has to call this."""
+    """Returns the bytes that the smallest host has. Every host has to call this."""
     return min(on_all_hosts(psutil.virtual_memory().total >> 20)) << 20
 
 
@@ -75,7 +77,7 @@ class Devices:
 
     @classmethod
     def all(cls) -> Self:
-        """Every device of every host, unless `jax.default_device` has chosen one."""
+        """Returns every device of every host, unless `jax.default_device` has chosen one."""
         chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
         is_one = isinstance(chosen, jax.Device)
         found = jax.devices(chosen.platform if is_one else chosen)
@@ -102,7 +104,7 @@ class Devices:
         return self.first.platform
 
     def own_rows(self, batch_size: int) -> np.ndarray:
-        """Those that this host loads, of a batch padded to a multiple of the devices."""
+        """Returns the rows that this host loads, of a batch padded to a multiple of the devices."""
         rows = np.arange(-(-batch_size // self.count) * self.count)
         if self.mesh is None:
             return rows
@@ -124,21 +126,21 @@ class Devices:
         return jax.tree.map(place, tree)
 
     def shard(self, tree: Any) -> Any:
-        """Whole arrays (steps, B, …), given this host's rows of each batch."""
+        """Returns whole arrays (steps, B, …), given this host's rows of each batch."""
         if self.mesh is None:
             return jax.device_put(tree)
         sharding = NamedSharding(self.mesh, PartitionSpec(None, "batch"))
         return jax.make_array_from_process_local_data(sharding, tree)
 
     def constrain(self, tree: Any, *axes: str | None) -> Any:
-        """Under `jit`: splits the axis called "batch" among the devices, or else nothing."""
+        """Splits the axis called "batch" among the devices, and no other. It works under `jit`."""
         if self.mesh is None:
             return tree
         sharding = NamedSharding(self.mesh, PartitionSpec(*axes))
         return jax.lax.with_sharding_constraint(tree, sharding)
 
     def gather(self, tree: Any) -> Any:
-        """Whole NumPy arrays, on every host."""
+        """Returns whole NumPy arrays, on every host."""
         if self.mesh is not None and jax.process_count() > 1:
             tree = self.replicate(tree)
         return jax.device_get(tree)

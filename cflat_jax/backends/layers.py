@@ -6,7 +6,8 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-NORM_MOMENTUM, NORM_EPSILON = 0.9, 1e-5
+NORM_MOMENTUM = 0.9
+NORM_EPSILON = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Layers:
     """JAX's and Flax's own. A subclass has the same variables, and values up to rounding."""
 
     def convolve(self, *arguments: Any, **options: Any) -> jax.Array:
-        """For `nn.Conv`, without dilation or groups, and padded by half the kernel."""
+        """Serves `nn.Conv`, without dilation or groups, and padded by half the kernel."""
         return jax.lax.conv_general_dilated(*arguments, **options)
 
     def batch_norm(
@@ -34,5 +35,5 @@ class Layers:
         return jax.nn.dot_product_attention(query, key, value)
 
     def once(self, x: Any) -> Any:
-        """The identity, which marks a value that is better stored than computed again."""
+        """Marks a value that is better stored than computed again, and returns it."""
         return x

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 
 from cflat_jax.errors import ExperimentError, reason_for
@@ -24,13 +25,32 @@ def _leaving_at_once_on_ctrl_c() -> Iterator[None]:
         yield
 
 
+def _silence_libraries() -> None:
+    """Hides what libraries say about things that the command explains itself."""
+    # Our own limit lies between the size at which Pillow warns and that at which it refuses.
+    warnings.filterwarnings("ignore", message="Image size .* exceeds limit")
+
+    def report(unraisable: "sys.UnraisableHookArgs") -> None:
+        # After one of Orbax's reads or writes has failed, the others end later, each with this.
+        if str(unraisable.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = report
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command. Without `argv` it is the process's own, and may change the process."""
+    if argv is None:
+        _silence_libraries()
     try:
         with _leaving_at_once_on_ctrl_c():
             from cflat_jax.cli import commands
         commands.execute(list(sys.argv[1:] if argv is None else argv))
     except (ExperimentError, OSError) as error:
         print(f"cflat: error: {error}", file=sys.stderr)
+        return 2
+    except MemoryError:
+        print("cflat: error: Memory ran out. Free some, or use smaller images.", file=sys.stderr)
         return 2
     except KeyboardInterrupt as interruption:
         print(f"cflat: interrupted{interruption}", file=sys.stderr)

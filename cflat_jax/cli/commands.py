@@ -12,7 +12,8 @@ from cflat_jax.backends.cpu import keep_scratch_memory
 from cflat_jax.backends.devices import ClusterOptions, connect, is_first_host
 from cflat_jax.cli.parser import parse
 from cflat_jax.cli.predictions import print_predictions
-from cflat_jax.data.sources.tree import readable
+from cflat_jax.config.checking import check_group
+from cflat_jax.config.presets import built_in_presets, load_preset
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment import (
     Model,
@@ -24,19 +25,18 @@ from cflat_jax.experiment import (
     report,
     reproduce,
     run,
+    strip,
 )
-from cflat_jax.experiment.trained.evaluation import CONFUSION_NAME
-from cflat_jax.config.schema import check_group
-from cflat_jax.config.presets import built_in_presets, load_preset
 from cflat_jax.experiment.grid.workers import WorkerOptions
+from cflat_jax.experiment.trained.evaluation import CONFUSION_NAME
 from cflat_jax.options import flag, without
-from cflat_jax.paths import user_path
+from cflat_jax.paths import readable, user_path
 from cflat_jax.report.cells import Table
 from cflat_jax.report.comparisons import comparison_tables
 from cflat_jax.report.formats import terminal
 from cflat_jax.report.tables import evaluation_table, published, run_tables
-from cflat_jax.storage.results import Comparison
 from cflat_jax.storage.manifest import Manifest, Request
+from cflat_jax.storage.results import Comparison
 
 
 def _presets(name: str | None) -> str:
@@ -75,17 +75,21 @@ def _written_at(file: Path) -> tuple[int, int] | None:
 
 def _default_out(command: str, options: dict[str, Any]) -> str:
     if command == "reproduce":  # The same command then goes on with the same table.
-        return f"runs/{options['table']}{'-small' * (options.get('scale') == 'small')}"
+        suffix = "-small" if options.get("scale") == "small" else ""
+        return f"runs/{options['table']}{suffix}"
     return time.strftime(f"runs/{command}-%Y%m%d-%H%M%S")
 
 
 def _train(command: str, options: dict[str, Any], argv: list[str]) -> None:
     if options.get("resume") and not options.get("out") and command != "reproduce":
         raise ExperimentError("--resume needs --out, the folder to continue.")
-    if not (out := options.pop("out", None)):
-        argv = [*argv, "--out", out := _default_out(command, options)]
+    out = options.pop("out", None)
+    if not out:
+        out = _default_out(command, options)
+        argv = [*argv, "--out", out]
     description = user_path(out) / (Request if command == "compare" else Manifest).file_name
-    before, progress = _written_at(description), not options.pop("quiet", False)
+    before = _written_at(description)
+    progress = not options.pop("quiet", False)
     train: Any = {"run": run, "learn": learn, "compare": compare, "reproduce": reproduce}[command]
     try:
         connect(check_group(ClusterOptions, options))
@@ -113,12 +117,18 @@ def execute(argv: list[str]) -> None:
         print(_presets(**options))
     elif command == "report":
         print(readable(str(report(*options.pop("run"), **options))))
+    elif command == "strip":
+        print(readable(str(strip(**options))))
     elif command in ("predict", "evaluate", "export"):
-        own = {kind: options.pop(kind) for kind in ("method", "backbone") if kind in options}
-        opener = functools.partial(load, options["run"], progress=True, **own)
+        users_objects = {
+            kind: options.pop(kind) for kind in ("method", "backbone") if kind in options
+        }
+        opener = functools.partial(load, options["run"], progress=True, **users_objects)
         if command == "predict":
             print_predictions(opener, **{k: v for k, v in options.items() if k != "run"})
+        elif command == "evaluate":
+            _evaluate(model=opener(), **options)
         else:
-            (_evaluate if command == "evaluate" else _export)(model=opener(), **options)
+            _export(model=opener(), **options)
     else:
         _train(command, options, argv)

@@ -6,16 +6,15 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from cflat_jax.backends.devices import ClusterOptions
-from cflat_jax.config import schema as config
+from cflat_jax.config import schema
 from cflat_jax.experiment.grid.workers import WorkerOptions
 from cflat_jax.methods import METHODS
 from cflat_jax.options import Options
-from cflat_jax.storage.folder import OutputOptions
 from cflat_jax.training.optimizers import OPTIMIZERS, optimizer_defaults
 
 SECTIONS: dict[str, tuple[type[Options], ...]] = {
-    **config.SECTIONS,
-    "saving": (OutputOptions,),
+    **schema.SECTIONS,
+    "saving": (schema.SavingOptions,),
     "hosts": (ClusterOptions,),
 }
 _COMMON = {"data", "increment", "method", "memory", "backbone", "epochs", "batch_size", "lr"}
@@ -23,7 +22,7 @@ _COMMON |= {"seed", "optimizer", "rho", "resume", "workers", "dry_run"}
 
 
 def _topics() -> Mapping[str, Collection[str]]:
-    """The options of each."""
+    """Returns the options of each topic."""
     sections = SECTIONS | {"workers": (WorkerOptions,)}
     topics = {t: [n for g in groups for n in g.model_fields] for t, groups in sections.items()}
     topics |= {name: ["method", *kind.options_type.model_fields] for name, kind in METHODS.items()}
@@ -31,14 +30,15 @@ def _topics() -> Mapping[str, Collection[str]]:
 
 
 def owners(option: str) -> str:
-    """What begins the help of an option that only a few methods have."""
+    """Returns what begins the help of an option that only a few methods have."""
     names = [name for name, kind in METHODS.items() if option in kind.options_type.model_fields]
     return f"For {', '.join(names)}. " if 0 < len(names) <= 3 else ""
 
 
 class Help(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, _: Any, topic: Any, *__: Any) -> None:
-        topics, actions = _topics(), [a for a in parser._actions if a is not self]
+        topics = _topics()
+        actions = [a for a in parser._actions if a is not self]
         on_request = {name for names in topics.values() for name in names} - _COMMON
         offered = {action.dest for action in actions}
         if "epochs" in offered:  # The commands that do not train have few options.

@@ -23,7 +23,7 @@ _KINDS = ("method", "backbone", "optimizer", "base_optimizer")
 
 
 def with_objects(options: dict[str, Any]) -> dict[str, Any]:
-    """The typed options, with objects in place of FILE.py:NAME."""
+    """Returns the typed options, with objects in place of FILE.py:NAME."""
     found = dict(options)
     for kind in ("method", "optimizer"):
         if f"{kind}s" in found:
@@ -46,12 +46,15 @@ def _objects(options: dict[str, Any]) -> dict[str, Any]:
 def _object(kind: str, text: str) -> Any:
     if text.endswith(".py"):
         raise ExperimentError(f"Say which object of {text} you mean: {text}:NAME.")
-    if text.startswith(OWN_PREFIX) or not (match := re.fullmatch(r"(.+\.py):(\w+)", text)):
+    match = re.fullmatch(r"(.+\.py):(\w+)", text)
+    if text.startswith(OWN_PREFIX) or not match:
         return text
-    if not (file := user_path(match[1])).is_file():
+    file = user_path(match[1])
+    if not file.is_file():
         raise ExperimentError(f"{match[1]} does not exist.")
     try:
-        if not hasattr(module := _imported(file.resolve()), match[2]):
+        module = _imported(file.resolve())
+        if not hasattr(module, match[2]):
             raise ExperimentError(f"{file} has no {match[2]}.{did_you_mean(match[2], dir(module))}")
         found = getattr(module, match[2])
         return _built(found) if kind == "backbone" else found
@@ -74,12 +77,8 @@ def _built(backbone: Any) -> Any:
     """A module's class, or a function that makes one, is called."""
     if is_own(backbone) or not callable(backbone):
         return backbone
-    takes_rngs = (
-        "rngs"
-        in inspect.signature(
-            backbone.__init__ if inspect.isclass(backbone) else backbone
-        ).parameters
-    )
+    maker = backbone.__init__ if inspect.isclass(backbone) else backbone
+    takes_rngs = "rngs" in inspect.signature(maker).parameters
     return backbone(rngs=nnx.Rngs(0)) if takes_rngs else backbone()
 
 

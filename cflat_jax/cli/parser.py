@@ -11,12 +11,13 @@ from pydantic.fields import FieldInfo
 import cflat_jax
 from cflat_jax.cli.help import SECTIONS, Help, owners
 from cflat_jax.cli.own import with_objects
+from cflat_jax.config.checking import fields_for
 from cflat_jax.errors import ExperimentError, did_you_mean
-from cflat_jax.config.schema import fields_for
 from cflat_jax.experiment.grid.axes import ComparisonOptions
 from cflat_jax.experiment.grid.reproduction import ReproductionOptions
 from cflat_jax.experiment.grid.workers import WorkerOptions
 from cflat_jax.options import flag, without
+from cflat_jax.training.optimizers import OptimizerOptions, describe_defaults
 
 FIELDS = {n: f for groups in SECTIONS.values() for g in groups for n, f in g.model_fields.items()}
 
@@ -37,8 +38,11 @@ class _Parser(argparse.ArgumentParser):
 
 def _add_option(section: argparse._ActionsContainer, name: str, field: FieldInfo) -> None:
     text = owners(name) + " ".join((field.description or "").split())
-    if not field.is_required() and field.default not in (None, ()) and "Default" not in text:
-        text += "" if field.annotation is bool else f" Default: {field.default}."
+    if "Default" not in text and field.annotation is not bool:
+        if field is OptimizerOptions.model_fields.get(name):
+            text += f" {describe_defaults(name)}"
+        elif not field.is_required() and field.default not in (None, ()):
+            text += f" Default: {field.default}."
     text = text.replace("%", "%%")
     if field.annotation is bool:
         section.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
@@ -114,8 +118,9 @@ def build_parser() -> argparse.ArgumentParser:
         command = add_command(name, summary)
         command.usage = f"%(prog)s RUN {usage}[options]"
         command.add_argument("run", metavar="RUN", help="The --out folder of a run.")
-        if name != "learn":
+        if name not in ("learn", "strip"):
             _add_by(command)
+        if name != "learn":
             for kind in ("method", "backbone"):
                 command.add_argument(flag(kind), metavar="FILE.py:NAME", help="If it was your own.")
         return command
@@ -159,6 +164,10 @@ def build_parser() -> argparse.ArgumentParser:
         )
     exporting = on_a_run("export", "Write a model as a program that needs only JAX.", "")
     exporting.add_argument("--out", help="Folder for the files. Default: RUN/export.")
+    stripping = on_a_run(
+        "strip", "Copy a run without its images and paths, to pass it on.", "--out DIR "
+    )
+    stripping.add_argument("--out", required=True, help="A new folder for the copy.")
     reporting = add_command("report", "Write an HTML page, and Markdown, CSV and LaTeX tables.")
     reporting.usage = "%(prog)s DIR [DIR ...] [options]"
     reporting.add_argument(
@@ -173,18 +182,19 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
-    """The command, and the options that were given: as text, or as the objects that it names."""
+    """Returns the command and its options: as text, or as the objects that the text names."""
     parser = build_parser()
     typed = vars(parser.parse_known_args(argv)[0])
-    own = subparsers(parser)[command := typed["command"]]
-    known = own._option_string_actions
+    command = typed["command"]
+    subparser = subparsers(parser)[command]
+    known = subparser._option_string_actions
     # A table's --methods and --optimizers only narrow it.
     named = with_objects(without(typed, ReproductionOptions) if command == "reproduce" else typed)
     for kind in ("method", "optimizer"):
         for choice in (named.get(kind), *(variant.choice for variant in named.get(f"{kind}s", ()))):
             for name, field in fields_for({kind: choice}).items():
                 if name not in FIELDS and flag(name) not in known:
-                    _add_option(own, name, field)
+                    _add_option(subparser, name, field)
     namespace, unknown = parser.parse_known_args(argv)
     options = {name: value for name, value in vars(namespace).items() if name != "command"}
     options |= {name: v for name, v in named.items() if name not in typed or v is not typed[name]}

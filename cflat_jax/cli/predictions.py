@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from cflat_jax.data.sources.tree import Tree, readable
+from cflat_jax.config.checking import convert
+from cflat_jax.data.sources.tree import Tree
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment import Model
-from cflat_jax.config.schema import convert
 from cflat_jax.options import Count
-from cflat_jax.paths import user_path
+from cflat_jax.paths import readable, user_path
 from cflat_jax.progress import Progress
 from cflat_jax.report.formats import inert
 
@@ -24,7 +24,8 @@ def _files(places: list[str]) -> list[str]:
         if not user_path(place).is_dir():
             files.append(place)
             continue
-        if not (tree := Tree.of(user_path(place))).images:
+        tree = Tree.of(user_path(place))
+        if not tree.images:
             raise ExperimentError("; ".join([f"{place} has no images", *tree.notes()]) + ".")
         for note in tree.notes():
             Progress().note(f"note: {note}")
@@ -39,7 +40,9 @@ def print_predictions(
     form: str = "text",
     **options: Any,
 ) -> None:
-    count, files, failures = convert("top", top or 1, Count), _files(images), dict[int, str]()
+    count = convert("top", top or 1, Count)
+    files = _files(images)
+    failures: dict[int, str] = {}
 
     def report(index: int, error: ExperimentError) -> None:
         is_named = files[index] in str(error)
@@ -60,7 +63,8 @@ def print_predictions(
     if form == "json":
         print(json.dumps(records, indent=2))
     elif form == "csv":
-        (writer := csv.writer(sys.stdout)).writerow(["path", "rank", "class", "score"])
+        writer = csv.writer(sys.stdout)
+        writer.writerow(["path", "rank", "class", "score"])
         for record in classified:
             for rank, each in enumerate(record["classes"], 1):
                 writer.writerow([inert(record["path"]), rank, inert(each["name"]), each["score"]])

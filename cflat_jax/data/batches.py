@@ -17,16 +17,10 @@ class Batch(NamedTuple):
     """int32 (B,), numbered in the order of learning."""
     valid: Any
     """bool (B,). False for padding, which repeats the batch's examples."""
-
-
-class ExtendedBatch(NamedTuple):
-    """A `Batch` with its step's `Extras`. Every array has a row for each of its images."""
-
-    images: Any
-    labels: Any
-    valid: Any
-    others: tuple[Batch, ...]
-    notes: Any
+    others: tuple["Batch", ...] = ()
+    """Further batches of the same size, if the phase has `Extras`."""
+    notes: Any = None
+    """This step's rows of the `Extras`' notes."""
 
 
 class Extras(NamedTuple):
@@ -74,7 +68,8 @@ class Epochs:
         """Part 0 is the step's own batch, and the others are its extras."""
         members = self.extras.indices[part - 1][step] if part else self.members(step)
         count = int((members >= 0).sum())
-        sources, draws = rows % max(count, 1), None
+        sources = rows % max(count, 1)
+        draws = None
         if self.seed is not None:
             epoch, position = divmod(step, self.steps_per_epoch)
             rng = np.random.default_rng([1 + position, *self.seed, epoch])
@@ -83,7 +78,8 @@ class Epochs:
 
     @functools.cached_property
     def _order(self) -> Callable[[int], np.ndarray]:
-        indices, seed = np.asarray(self.indices), self.seed
+        indices = np.asarray(self.indices)
+        seed = self.seed
         if seed is None:
             return lambda epoch: indices
         return functools.lru_cache(2)(

@@ -35,6 +35,14 @@ class Split:
         return cls(source, np.arange(len(labels)), np.asarray(labels, np.int32))
 
     @classmethod
+    def empty(cls) -> Self:
+        """Returns a split without images, which counts as read."""
+        nothing = cls.of(np.zeros((0, 1, 1, 3), np.uint8), np.zeros(0))
+        return dataclasses.replace(
+            nothing, sizes=np.zeros((0, 2), int), fingerprints=np.zeros(0, np.uint32)
+        )
+
+    @classmethod
     def join(cls, *splits: "Split") -> Self:
         """If they have been read, each keeps its own scale."""
         labels = np.concatenate([split.labels for split in splits])
@@ -52,7 +60,7 @@ class Split:
         return self.source[int(self.rows[index])]
 
     def image(self, index: int) -> np.ndarray:
-        """uint8 (H, W, 3)."""
+        """Returns the image as uint8 (H, W, 3)."""
         return self.scale.rgb(self.values(index))
 
     def subset(self, indices: np.ndarray, labels: np.ndarray) -> Self:
@@ -61,7 +69,7 @@ class Split:
         return dataclasses.replace(self, rows=self.rows[indices], labels=labels, **facts)
 
     def between(self, start: int, stop: int) -> np.ndarray:
-        """Indices of the examples whose label is in [start, stop)."""
+        """Returns indices of the examples whose label is in [start, stop)."""
         return np.flatnonzero((start <= self.labels) & (self.labels < stop))
 
 
@@ -79,9 +87,10 @@ class _Joined:
 
 
 def hold_out(groups: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The indices kept and held. Each group of two or more has some on either side."""
+    """Returns the indices kept and held. Each group of two or more has some on either side."""
     # The legacy generator's stream is the one that NumPy promises never to change.
-    rng, is_held = np.random.RandomState(seed), np.zeros(len(groups), bool)
+    rng = np.random.RandomState(seed)
+    is_held = np.zeros(len(groups), bool)
     for group in np.unique(groups):
         members = rng.permutation(np.flatnonzero(groups == group))
         is_held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
@@ -130,8 +139,9 @@ class Dataset:
         return cls(tuple(map(str, labels)), train, test or None, named, notes=tuple(notes))
 
     def held_out(self, fraction: float, seed: int) -> Self:
-        """With a test split, taken from each class of each domain."""
-        train, domains = self.train, self.domains
+        """Adds a test split, taken from each class of each domain."""
+        train = self.train
+        domains = self.domains
         groups = train.labels + (len(self.class_names) * domains.train if domains else 0)
         sides = hold_out(groups, fraction, seed)
         train, test = (train.subset(side, train.labels[side]) for side in sides)
@@ -143,7 +153,7 @@ class Dataset:
         return dataclasses.replace(self, domains=Domains((name,), *members))
 
     def typical_size(self) -> int:
-        """The median shorter side, over a few training images spread across the classes."""
+        """Returns the median shorter side, over a few training images spread across the classes."""
         sample = np.unique(np.linspace(0, len(self.train) - 1, 15).astype(int))
         sides = sorted(min(self.train.values(index).shape[:2]) for index in sample)
         return sides[len(sides) // 2]

@@ -9,29 +9,30 @@ import dataclasses
 import functools
 import math
 from collections.abc import Generator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from cflat_jax.backends.devices import Devices
-from cflat_jax.data.images import views
-from cflat_jax.data.batches import Batch, Epochs, ExtendedBatch, Picks
+from cflat_jax.data.batches import Batch, Epochs, Picks
 from cflat_jax.data.dataset import Split
+from cflat_jax.data.images import views
 from cflat_jax.data.images.pipeline import Jitter, Kernel, Pipeline, Window
 from cflat_jax.data.reading import ahead, each_image
-from cflat_jax.options import Count, Options
+from cflat_jax.options import Count, Options, Trait
 
 FeedName = Literal["device", "host"]
-_BLOCK_STEPS, _BLOCK_BYTES = 256, 2**25
+_BLOCK_STEPS = 256
+_BLOCK_BYTES = 2**25
 
 
 class FeedOptions(Options):
-    feed: Literal["auto", "device", "host"] = "auto"
+    feed: Annotated[Literal["auto", "device", "host"], Trait.FREE] = "auto"
     """device keeps all images on the devices; host streams them. auto takes device if they fit,
     and on a CPU only if they are small."""
-    eval_batch_size: Count
+    eval_batch_size: Annotated[Count, Trait.FREE]
     """Images at a time when testing and reading features. Default: 256 up to 64 px, else 64, or
     fewer for small tasks; never below --batch-size."""
 
@@ -58,30 +59,31 @@ class Feed(abc.ABC):
         batch_bytes = -(-batch_size // self.devices.count) * self.pipeline.image_size**2 * 3
         return max(1, min(_BLOCK_STEPS, _BLOCK_BYTES // batch_bytes))
 
-    def blocks(self, epochs: Epochs, skip: int = 0) -> Generator[Batch | ExtendedBatch]:
-        """All steps but the first `skip`. The last block is filled up with zeros."""
-        parts, viewer = range(1 + len(epochs.extras.indices)), self._viewer(epochs)
+    def blocks(self, epochs: Epochs, skip: int = 0) -> Generator[Batch]:
+        """Yields all steps but the first `skip`. The last block is filled up with zeros."""
+        parts = range(1 + len(epochs.extras.indices))
+        viewer = self._viewer(epochs)
         length = self.block_length(epochs.batch_size * len(parts))
         rows = self.devices.own_rows(epochs.batch_size)
 
         def load(first: int) -> tuple[list[_Rows], Any]:
             steps = range(first, min(first + length, epochs.steps))
             loaded = [self._load([epochs.picks(s, rows, part) for s in steps]) for part in parts]
-            own = np.ix_(steps, rows % epochs.batch_size)
-            notes = jax.tree.map(lambda note: note[own], epochs.extras.notes)
+            places = np.ix_(steps, rows % epochs.batch_size)
+            notes = jax.tree.map(lambda note: note[places], epochs.extras.notes)
             return jax.tree.map(functools.partial(_filled_up, length), (loaded, notes))
 
         firsts = range(skip, epochs.steps, length)
         for first, block in zip(firsts, ahead(load, firsts, threads=1), strict=True):
             count = np.int32(min(length, epochs.steps - first))
             loaded, notes = self.devices.shard(block)
-            own, *others = (_block(viewer, self.stored, part, count) for part in loaded)
-            is_extended = others or notes is not None
-            yield ExtendedBatch._make((*own, tuple(others), notes)) if is_extended else own
+            main, *others = (_block(viewer, self.stored, part, count) for part in loaded)
+            yield main._replace(others=tuple(others), notes=notes)
 
     def in_order(self, indices: np.ndarray, batch_size: int) -> Generator[Batch]:
-        """Normalised test views."""
-        epochs, scaling = Epochs(indices, batch_size), self.pipeline.scaling
+        """Yields normalised test views."""
+        epochs = Epochs(indices, batch_size)
+        scaling = self.pipeline.scaling
         rows = self.devices.own_rows(batch_size)
         for block in ahead(lambda at: self._load([epochs.picks(at, rows)]), range(epochs.steps)):
             yield _batch(self._viewer(epochs), self.stored, self.devices.shard(block), scaling)
@@ -93,7 +95,10 @@ class Feed(abc.ABC):
 
     @abc.abstractmethod
     def _load(self, batches: Sequence[Picks]) -> _Rows:
-        """With a leading axis for the batches. It runs in a thread, and touches no device."""
+        """Loads the rows, with a leading axis for the batches.
+
+        It runs in a thread, and touches no device.
+        """
 
     def _viewer(self, epochs: Epochs) -> "_Viewer":
         kernel = self.pipeline.kernel(training=epochs.seed is not None)
@@ -107,7 +112,8 @@ class HostFeed(Feed):
         return _stacked(list(ahead(lambda at: self._read(batches[at]), range(len(batches)))))
 
     def _read(self, picks: Picks) -> _Rows:
-        pipeline, indices = self.pipeline, picks.indices.tolist()
+        pipeline = self.pipeline
+        indices = picks.indices.tolist()
         images = {index: self.split.image(index) for index in set(indices)}
         sizes = np.array([images[index].shape[:2] for index in indices])
         windows, jitter = pipeline.draw(sizes, picks.draws)
@@ -146,7 +152,8 @@ class DeviceFeed(Feed):
     def _load(self, batches: Sequence[Picks]) -> _Rows:
         indices, valid, draws = _stacked(batches)
         window, jitter = self.pipeline.draw(self._sizes[indices], draws)
-        labels, sources = self.split.labels[indices], indices.astype(np.int32)
+        labels = self.split.labels[indices]
+        sources = indices.astype(np.int32)
         return _Rows(sources, None if self._keeps_views else window, jitter, labels, valid)
 
     @property
@@ -187,7 +194,7 @@ class _Viewer:
     devices: Devices
 
     def __call__(self, stored: jax.Array | None, block: _Rows, step: Any) -> jax.Array:
-        """One step's uint8 views."""
+        """Returns one step's uint8 views."""
 
         def view(row: _Rows) -> jax.Array:
             image = row.source if stored is None else stored[row.source]

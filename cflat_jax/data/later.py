@@ -29,14 +29,21 @@ class Known(NamedTuple):
         return alike.pop() if len(alike) == 1 else name
 
     def label(self, name: str, domain: str) -> int:
-        """The latest for that class and domain, or -1."""
+        """Returns the latest label for that class and domain, or -1."""
         keys = {key: label for label, key in enumerate(zip(self.names, self.domains, strict=True))}
         return keys.get((self.spelling(name), domain), -1)
 
     def among(self, side: list[list[int]], split: Split, names: Sequence[str]) -> np.ndarray:
-        """Which images are on that side, under their class in any domain. `names` are by label."""
+        """Says which images are on that side, under their class in any domain.
+
+        `names` are by label.
+        """
         assert split.fingerprints is not None
-        met = {(name, mark) for name, own in zip(self.names, side, strict=False) for mark in own}
+        met = {
+            (name, mark)
+            for name, of_label in zip(self.names, side, strict=False)
+            for mark in of_label
+        }
         spelled = [self.spelling(name) for name in names]
         pairs = zip(split.labels.tolist(), split.fingerprints.tolist(), strict=True)
         return np.array([(spelled[label], mark) in met for label, mark in pairs], bool)
@@ -65,22 +72,24 @@ def continued(
     targets = np.array([known.label(*key) for key in zip(names, new.label_domains, strict=True)])
     # Each domain brings labels of its own, for known classes too.
     is_added = targets < 0 if protocol else np.isin(np.arange(len(names)), images.labels[trains])
-    targets[is_added] = first + np.arange(added := int(is_added.sum()))
+    added = int(is_added.sum())
+    targets[is_added] = first + np.arange(added)
     if protocol:
         sizes = [t.stop - t.start for t in split_into_tasks(added, *protocol)] if added else [0]
         domains: list[str] = []
     else:
         counts = [int(is_added[task.start : task.stop].sum()) for task in new.tasks]
-        sizes, domains = [*filter(None, counts)], [*itertools.compress(new.domains, counts)]
+        sizes = [*filter(None, counts)]
+        domains = [*itertools.compress(new.domains, counts)]
         domains = [known.domains[task.start] for task in known.tasks] + domains
     spans = itertools.pairwise(itertools.accumulate(sizes, initial=first))
     tasks = [Task(number, *span) for number, span in enumerate(spans, len(known.tasks))]
 
     labels = targets[images.labels]
-    train, test = (
-        images.subset(rows := np.flatnonzero(side & (labels >= 0)), labels[rows])
-        for side in (trains, is_fresh & is_test)
-    )
+    train_rows = np.flatnonzero(trains & (labels >= 0))
+    test_rows = np.flatnonzero(is_fresh & is_test & (labels >= 0))
+    train = images.subset(train_rows, labels[train_rows])
+    test = images.subset(test_rows, labels[test_rows])
     label_names = [*known.names, *itertools.compress(names, is_added)]
     class_names = {name: number for number, name in enumerate(dict.fromkeys(label_names))}
     return dataclasses.replace(
@@ -94,11 +103,15 @@ def continued(
         domains=tuple(domains),
         earlier_tasks=len(known.tasks),
         revisited=len(exemplars) + train.between(0, first),
+        earlier_counts=dict(enumerate(map(len, known.trained))),
     )
 
 
 def _merged(parts: Sequence[Split], without: Split) -> Split:
-    """Sorted by label. Later parts add only images that are neither there yet, nor in `without`."""
+    """Joins the parts, sorted by label.
+
+    Later parts add only images that are neither there yet, nor in `without`.
+    """
 
     def keys(split: Split) -> np.ndarray:
         assert split.fingerprints is not None

@@ -15,7 +15,8 @@ _ALWAYS_ALLOWED_BYTES = 2**28
 
 def check_expansion(file: Path, expanded_bytes: int) -> None:
     allowed = max(_ALWAYS_ALLOWED_BYTES, EXPANSION_RATIO * file.stat().st_size)
-    if expanded_bytes > (limit := min(allowed, EXPANDED_BYTES)):
+    limit = min(allowed, EXPANDED_BYTES)
+    if expanded_bytes > limit:
         raise ExperimentError(
             f"{file} expands to {expanded_bytes >> 20:,} MiB, beyond its limit of "
             f"{limit >> 20:,} MiB. Give the images as a folder, which is streamed."

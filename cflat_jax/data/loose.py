@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from cflat_jax.data.sources.arrays import image_array
 from cflat_jax.data.images.files import decode, values_of
 from cflat_jax.data.images.pipeline import Pipeline
 from cflat_jax.data.images.pixels import Extent, Scale, settle
-from cflat_jax.data.reading import each_image
 from cflat_jax.data.images.views import centre_on_host
+from cflat_jax.data.reading import each_image
+from cflat_jax.data.sources.arrays import image_array
 from cflat_jax.errors import ExperimentError
 from cflat_jax.paths import user_path
 
@@ -38,14 +38,17 @@ def test_views(
     settled = Scale() if stated else scale
 
     def view(index: int, is_last_try: bool) -> np.ndarray | Extent | ExperimentError:
-        """Only its extent, if the scale of its depth has to be settled with the other images."""
+        """Returns only its extent, if the scale of its depth has to be settled with the other
+        images.
+        """
         image = images[index]
         try:
-            extent = Extent.of(values := _values(image, f"Image {index}"))
+            values = _values(image, f"Image {index}")
+            extent = Extent.of(values)
             if not (is_last_try or extent.depth in settled.ranges):
                 return extent
-            own = settle([extent], None, settled)
-            return centre_on_host(own.rgb(values), pipeline)
+            scale_of_image = settle([extent], None, settled)
+            return centre_on_host(scale_of_image.rgb(values), pipeline)
         except ExperimentError as error:
             return error
 

@@ -8,10 +8,9 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pydantic
 
-from cflat_jax.data.sources.tree import readable
 from cflat_jax.errors import ExperimentError, did_you_mean, reason_for, some_of
 from cflat_jax.options import split_commas
-from cflat_jax.paths import user_path
+from cflat_jax.paths import readable, user_path
 
 SORTED = "sorted"
 
@@ -50,7 +49,7 @@ def class_order(num_classes: int, seed: int) -> np.ndarray:
 
 
 def ordered_labels(names: Sequence[str], wanted: Sequence[str] | None, seed: int) -> np.ndarray:
-    """Only those of the classes that are `wanted`, if that names any."""
+    """Returns the labels of the classes that are `wanted`, or of all if that names none."""
     if wanted is None:
         return class_order(len(names), seed)
     if wanted == SORTED:

@@ -1,6 +1,7 @@
 """Reads images in threads, ahead of their use. Pillow releases the GIL."""
 
-import contextlib
+import collections
+import concurrent.futures
 import dataclasses
 import math
 import os
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from cflat_jax.data.dataset import Split
-from cflat_jax.data.images.pixels import Extent, Scale, is_nearly_black
+from cflat_jax.data.images.pixels import Extent, Range, Scale, is_nearly_black, settle
 from cflat_jax.progress import Progress
 
 T = TypeVar("T")
@@ -19,31 +20,26 @@ _AT_A_TIME = 64
 
 
 def ahead(make: Callable[[int], T], positions: range, threads: int = 16) -> Generator[T]:
-    """`make` at each position, in order, with each thread up to one position ahead."""
+    """Yields `make` at each position, in order, with each thread up to one position ahead."""
     if len(positions) < 2:
         yield from map(make, positions)
         return
-    import grain  # Slow to import, and a wrong option should be refused quickly.
-
     threads = min(os.cpu_count() or 1, threads)
-    reading = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
-
-    def attempt(position: int) -> tuple[Any, Exception | None]:
-        try:
-            return make(position), None
-        except Exception as error:  # Grain would add its own notes to the message.
-            return None, error
-
-    results = iter(grain.MapDataset.source(positions).map(attempt).to_iter_dataset(reading))
-    with contextlib.closing(results):
-        for value, error in results:
-            if error is not None:
-                raise error
-            yield value
+    under_way: collections.deque[concurrent.futures.Future[T]] = collections.deque()
+    pool = concurrent.futures.ThreadPoolExecutor(threads)
+    try:
+        for position in positions:
+            under_way.append(pool.submit(make, position))
+            if len(under_way) > threads:
+                yield under_way.popleft().result()
+        while under_way:
+            yield under_way.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def each_image(read: Callable[[int], T], count: int) -> Generator[T]:
-    """`ahead` for work so small that a thread takes many positions at a time."""
+    """Does as `ahead` does, for work so small that a thread takes many positions at a time."""
 
     def some(start: int) -> list[T]:
         return [read(index) for index in range(start, min(start + _AT_A_TIME, count))]
@@ -63,11 +59,15 @@ class Reading(NamedTuple):
 
 def read_through(
     splits: Sequence[Split],
-    scale_for: Callable[[list[Extent]], Scale],
     cache_bytes: float,
     progress: Progress,
+    pixel_range: Range | None = None,
+    trained_scale: Scale | None = None,
 ) -> Reading:
-    """Decodes every image, so that a broken file stops the run before it trains."""
+    """Decodes every image, so that a broken file stops the run before it trains.
+
+    The last two arguments go into `settle`.
+    """
 
     def read_all(scale: Scale) -> Any:
         with progress.bar("reading images", sum(map(len, splits))) as advance:
@@ -75,7 +75,8 @@ def read_through(
             return zip(*[_read(split, cache_bytes, advance) for split in scaled], strict=True)
 
     read, checksums, each = read_all(Scale())
-    scale = scale_for(extents := [extent for own in each for extent in own])
+    extents = [extent for of_split in each for extent in of_split]
+    scale = settle(extents, pixel_range, trained_scale)
     if not scale.keeps_values(extents):
         read, checksums, _ = read_all(scale)
     return Reading(list(read), list(checksums), scale, is_nearly_black(extents, scale))
@@ -85,15 +86,19 @@ def _read(
     split: Split, cache_bytes: float, on_image: Callable[[], None]
 ) -> tuple[Split, int, list[Extent]]:
     def read(index: int) -> tuple[np.ndarray | None, tuple[int, ...], int, Extent]:
-        image = split.scale.rgb(values := split.values(index))
+        values = split.values(index)
+        image = split.scale.rgb(values)
         facts = image.shape[:2], zlib.crc32(image.tobytes()), Extent.of(values)
         return image if image.nbytes <= share else None, *facts
 
     # An image far above its share means that the split will not fit, so it is dropped at once.
-    share, kept = 4 * cache_bytes / max(len(split), 1), list[Any]()
-    sizes, extents = list[Any](), list[Extent]()
+    share = 4 * cache_bytes / max(len(split), 1)
+    kept: list[Any] = []
+    sizes: list[tuple[int, ...]] = []
+    extents: list[Extent] = []
     fingerprints = np.zeros(len(split), np.uint32)
-    checksum, total = zlib.crc32(split.labels.astype("<i4").tobytes()), 0.0
+    checksum = zlib.crc32(split.labels.astype("<i4").tobytes())
+    total = 0.0
     for image, size, own_checksum, extent in each_image(read, len(split)):
         total += math.inf if image is None else image.nbytes
         checksum = zlib.crc32(own_checksum.to_bytes(4), checksum)

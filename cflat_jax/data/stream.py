@@ -10,7 +10,7 @@ import pydantic
 from cflat_jax.data.dataset import Dataset, Split, hold_out
 from cflat_jax.data.order import SORTED, ClassOrder, ordered_labels
 from cflat_jax.errors import ExperimentError
-from cflat_jax.options import CommaSeparated, Count, Index, Options, split_commas
+from cflat_jax.options import Count, Index, Names, Options, Trait, split_commas
 
 
 def _sizes(value: Any) -> Any:
@@ -19,17 +19,17 @@ def _sizes(value: Any) -> Any:
 
 
 class StreamOptions(Options):
-    setting: Literal["cil", "til", "dil"] = "cil"
+    setting: Annotated[Literal["cil", "til", "dil"], Trait.OF_THE_MODEL] = "cil"
     """cil: tasks bring new classes. til: the same, but a test image's task is known. dil: tasks
     bring new domains. Default: dil for data with domains, otherwise cil."""
-    domains: Annotated[tuple[str, ...], CommaSeparated] | None = None
+    domains: Annotated[Names | None, Trait.OF_THE_DATA] = None
     """For dil, the domains to learn, in order. Default: all, by name."""
     increment: Annotated[Count | tuple[Count, ...], pydantic.BeforeValidator(_sizes)]
     """Classes in each task; a remainder forms a smaller last task. Or each task's own, as in 3,1,2.
     Default: a tenth of the classes or a little more, so that no task has a single one."""
-    base_classes: Index = 0
+    base_classes: Annotated[Index, Trait.OF_THE_DATA] = 0
     """Classes in the first task; 0 gives it as many as the others."""
-    max_classes: Count | None = None
+    max_classes: Annotated[Count | None, Trait.OF_THE_DATA] = None
     """Use only the first classes of the order."""
     train_per_class: Count | None = None
     """Use only each class's first training images."""
@@ -37,7 +37,7 @@ class StreamOptions(Options):
     """Use only each class's first test images."""
     order_seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)] = 1993
     """Seed of the class order."""
-    class_order: ClassOrder | None = None
+    class_order: Annotated[ClassOrder | None, Trait.OF_THE_DATA] = None
     """The classes to learn, in place of a drawn order: names with commas, a file with one on each
     line, or sorted for all in the data's own order."""
     validation: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0
@@ -73,6 +73,8 @@ class TaskStream:
     """Those that an earlier run has learned. Training then begins with its exemplars, unsorted."""
     revisited: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
     """Further training images of earlier classes, which the first later task takes in."""
+    earlier_counts: dict[int, int] = dataclasses.field(default_factory=dict)
+    """How many images of each label the earlier run has learned."""
 
     @property
     def label_domains(self) -> list[str]:
@@ -92,17 +94,19 @@ class TaskStream:
 def split_into_tasks(
     num_classes: int, base_classes: int, increment: int | tuple[int, ...]
 ) -> tuple[Task, ...]:
-    """B-m Inc-n: `base_classes` in the first task, and `increment` in each later one or in turn."""
+    """Puts `base_classes` in the first task, and `increment` in each later one or in turn."""
     if isinstance(increment, tuple):
         edges = sorted({0, *itertools.accumulate(increment, initial=base_classes)})
         if edges[-1] != num_classes:
+            other_way = f", or give --max-classes {edges[-1]}" if edges[-1] < num_classes else ""
             raise ExperimentError(
                 f"The tasks of --increment hold {edges[-1]} classes, but {num_classes} are in use. "
-                f"Change it{f', or give --max-classes {edges[-1]}' * (edges[-1] < num_classes)}."
+                f"Change it{other_way}."
             )
     else:
         name = "--base-classes" if base_classes else "--increment"
-        if (first := base_classes or increment) > num_classes:
+        first = base_classes or increment
+        if first > num_classes:
             raise ExperimentError(
                 f"{name} {first} is more than the {num_classes} classes in use. "
                 f"Choose {num_classes} or fewer."
@@ -112,8 +116,12 @@ def split_into_tasks(
 
 
 def default_increment(num_classes: int, base_classes: int, least: int | None = None) -> int:
-    rest, least = num_classes - base_classes, least or max(2, num_classes // 10)
-    return min(num_classes, next(i for i in itertools.count(least) if rest % i != 1 or i > rest))
+    """Returns the smallest increment from `least` up that leaves no last task of one class."""
+    rest = num_classes - base_classes
+    increment = least or max(2, num_classes // 10)
+    while increment <= rest and rest % increment == 1:
+        increment += 1
+    return min(num_classes, increment)
 
 
 def build_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
@@ -141,7 +149,8 @@ def _whole_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
         return _domain_stream(dataset, options)
     order = order[: options.max_classes]
     for name, split in (("training", dataset.train), ("test", dataset.test)):
-        if len(absent := np.setdiff1d(order, split.labels)):
+        absent = np.setdiff1d(order, split.labels)
+        if len(absent):
             raise ExperimentError(
                 f"Class {dataset.class_names[absent[0]]!r} has no {name} image. Add one."
             )
@@ -160,9 +169,10 @@ def _whole_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
 
 
 def _domain_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
-    """One task for each domain, with a label of its own for each class that occurs in it."""
+    """Makes a task of each domain, with a label of its own for each class that occurs in it."""
     assert dataset.test is not None
-    if (domains := dataset.domains) is None:
+    domains = dataset.domains
+    if domains is None:
         raise ExperimentError(
             "--setting dil needs data with domains: DIR/<domain>/<class>/<image>, with or without "
             "train and test folders, or the list files DIR/<domain>_{train,test}.txt."
@@ -173,18 +183,29 @@ def _domain_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
     order = range(len(dataset.class_names))[: options.max_classes]
 
     # Both splits as one, so that an image can change sides.
-    both, offset = Split.join(dataset.train, dataset.test), len(dataset.train)
-    train, test, classes, tasks, borrowed = [], [], list[int](), [], 0
+    both = Split.join(dataset.train, dataset.test)
+    offset = len(dataset.train)
+    train = []
+    test = []
+    classes: list[int] = []
+    tasks = []
+    borrowed = 0
     for number, name in enumerate(names):
-        domain, start = domains.names.index(name), len(classes)
-        in_train, in_test = domains.train == domain, domains.test == domain
+        domain = domains.names.index(name)
+        start = len(classes)
+        in_train = domains.train == domain
+        in_test = domains.test == domain
         for label in order:
-            own = np.flatnonzero(in_train & (dataset.train.labels == label))
+            kept = np.flatnonzero(in_train & (dataset.train.labels == label))
             held = offset + np.flatnonzero(in_test & (dataset.test.labels == label))
-            if len(held) and not len(own):  # As DUCT's authors do for DomainNet's painted t-shirts.
-                own, held, borrowed = held[:1], held[1:], borrowed + 1
-            if len(own):
-                train.append(own)
+            if len(held) and not len(
+                kept
+            ):  # As DUCT's authors do for DomainNet's painted t-shirts.
+                kept = held[:1]
+                held = held[1:]
+                borrowed = borrowed + 1
+            if len(kept):
+                train.append(kept)
                 test.append(held)
                 classes.append(label)
         if not sum(map(len, test[start:])):

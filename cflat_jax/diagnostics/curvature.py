@@ -21,7 +21,7 @@ LossFn = Callable[..., jax.Array]
 
 @functools.partial(jax.jit, static_argnames="loss_fn")
 def _expansion(loss_fn: LossFn, params: Any, args: Any, offset: Any, direction: Any) -> Any:
-    """At `params` + `offset`: the loss, its gradient, and the Hessian times `direction`."""
+    """Gives the loss, its gradient, and the Hessian times `direction`, at `params` + `offset`."""
     origin, unravel = ravel_pytree(params)
     evaluate = jax.value_and_grad(lambda point: loss_fn(unravel(point), *args))
 
@@ -43,14 +43,15 @@ class _Local:
     def __init__(self, loss_fn: LossFn, params: Any, args: Any) -> None:
         self._expand = functools.partial(_expansion, loss_fn, params, args)
         shape = jax.eval_shape(lambda: ravel_pytree(params)[0])
-        self.zero, self._dtype = np.zeros(shape.size), shape.dtype
+        self.zero = np.zeros(shape.size)
+        self._dtype = shape.dtype
 
     def __call__(self, offset: np.ndarray, direction: np.ndarray) -> list[np.ndarray]:
         outputs = self._expand(offset.astype(self._dtype), direction.astype(self._dtype))
         return [np.asarray(output, np.float64) for output in outputs]
 
     def uphill(self) -> np.ndarray:
-        """The gradient's direction, or a fixed random one at a stationary point."""
+        """Returns the gradient's direction, or a fixed random one at a stationary point."""
         gradient = self(self.zero, self.zero)[1]
         return _unit(
             gradient if gradient.any() else np.random.default_rng(0).normal(size=len(gradient))
@@ -64,25 +65,29 @@ def _unit(vector: np.ndarray) -> np.ndarray:
 def sharpness(
     loss_fn: LossFn, params: Any, *args: Any, rho: float = 0.05, steps: int = 10
 ) -> float:
-    """Zeroth-order sharpness: the largest rise of the loss within a radius `rho`.
+    """Returns the zeroth-order sharpness: the largest rise of the loss within a radius `rho`.
 
     It climbs on the sphere from SAM's point for `steps` steps, so it is a lower bound.
     """
     local = _Local(loss_fn, params, args)
-    base, heading, rise = local(local.zero, local.zero)[0], local.uphill(), 0.0
+    base = local(local.zero, local.zero)[0]
+    heading = local.uphill()
+    rise = 0.0
     for _ in range(steps):
         value, gradient, _ = local(rho * heading, local.zero)
-        heading, rise = _unit(gradient), max(rise, float(value - base))
+        heading = _unit(gradient)
+        rise = max(rise, float(value - base))
     return rise
 
 
 def flatness(loss_fn: LossFn, params: Any, *args: Any, rho: float = 0.05, steps: int = 10) -> float:
-    """First-order flatness: `rho` times the largest gradient norm within that radius.
+    """Returns the first-order flatness: `rho` times the largest gradient norm within that radius.
 
     It climbs along the gradient of the norm, H·g, so it is a lower bound too.
     """
     local = _Local(loss_fn, params, args)
-    offset, steepest = local.zero, 0.0
+    offset = local.zero
+    steepest = 0.0
     for _ in range(steps + 1):
         gradient = local(offset, local.zero)[1]
         steepest = max(steepest, float(np.linalg.norm(gradient)))
@@ -93,10 +98,14 @@ def flatness(loss_fn: LossFn, params: Any, *args: Any, rho: float = 0.05, steps:
 
 
 def top_eigenvalue(loss_fn: LossFn, params: Any, *args: Any, steps: int = 20) -> float:
-    """The Hessian's largest eigenvalue, from `steps` Lanczos iterations, which keep two vectors."""
+    """Returns the Hessian's largest eigenvalue, from `steps` Lanczos iterations, which keep two
+    vectors.
+    """
     local = _Local(loss_fn, params, args)
-    previous, vector = local.zero, _unit(np.random.default_rng(0).normal(size=len(local.zero)))
-    diagonal, beside = [], [0.0]
+    previous = local.zero
+    vector = _unit(np.random.default_rng(0).normal(size=len(local.zero)))
+    diagonal = []
+    beside = [0.0]
     for _ in range(min(steps, len(vector))):
         product = local(local.zero, vector)[2]
         diagonal.append(product @ vector)
@@ -104,15 +113,17 @@ def top_eigenvalue(loss_fn: LossFn, params: Any, *args: Any, steps: int = 20) ->
         beside.append(float(np.linalg.norm(residual)))
         if beside[-1] <= 1e-6 * np.linalg.norm(product):  # The Hessian has no further directions.
             break
-        previous, vector = vector, residual / beside[-1]
+        previous = vector
+        vector = residual / beside[-1]
     return float(np.linalg.eigvalsh(np.diag(diagonal) + np.diag(beside[1:-1], -1))[-1])
 
 
 def hessian_trace(
     loss_fn: LossFn, params: Any, *args: Any, samples: int = 20, seed: int = 0
 ) -> tuple[float, float]:
-    """Hutchinson's estimate of the Hessian's trace, and its standard error."""
-    local, rng = _Local(loss_fn, params, args), np.random.default_rng(seed)
+    """Returns Hutchinson's estimate of the Hessian's trace, and its standard error."""
+    local = _Local(loss_fn, params, args)
+    rng = np.random.default_rng(seed)
     signs = (rng.choice([-1.0, 1.0], len(local.zero)) for _ in range(max(samples, 2)))
     estimates = [probe @ local(local.zero, probe)[2] for probe in signs]
     return float(np.mean(estimates)), float(np.std(estimates, ddof=1) / len(estimates) ** 0.5)
@@ -126,7 +137,8 @@ def landscape(
     directions: Sequence[Any] | int = 1,
     seed: int = 0,
 ) -> np.ndarray:
-    """The loss on a line or a plane through `params`, with one axis of `offsets` a direction.
+    """Returns the loss on a line or a plane through `params`, with one axis of `offsets` a
+    direction.
 
     `directions` are trees like `params`, or a number of random ones. Those have the norm of the
     weights in each slice along a leaf's last axis, and leave biases and scales alone.
@@ -145,7 +157,8 @@ def landscape(
 
 
 def _filter_normalised(leaf: jax.Array, rng: np.random.Generator) -> jax.Array:
-    weights, noise = np.asarray(leaf, np.float64), rng.normal(size=jnp.shape(leaf))
+    weights = np.asarray(leaf, np.float64)
+    noise = rng.normal(size=jnp.shape(leaf))
     if weights.ndim < 2:
         return jnp.zeros_like(leaf)
     within = tuple(range(weights.ndim - 1))

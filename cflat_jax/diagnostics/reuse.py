@@ -29,7 +29,8 @@ def step_record(optimizer_state: Any) -> dict[str, jax.Array]:
     last = states[0].last_step
     record = {name: getattr(last, name) for name in ("gradient_norm", "proxy_gradient_norm")}
     for term in _TERMS:
-        fit, refreshed = getattr(states[0], f"{term}_cache").fit, getattr(last, f"{term}_refreshed")
+        fit = getattr(states[0], f"{term}_cache").fit
+        refreshed = getattr(last, f"{term}_refreshed")
         record |= {
             f"{term}_fired": getattr(last, f"{term}_fired"),
             f"{term}_refreshed": refreshed,
@@ -62,7 +63,7 @@ class ReuseSummary:
     flatness: TermSummary
 
     def warning(self, beta: float | str = 0.8) -> str | None:
-        """Plain words, if reuse with this `beta` adds mostly noise."""
+        """Returns plain words, if reuse with this `beta` adds mostly noise."""
         for name in _TERMS:
             term: TermSummary = getattr(self, name)
             if (
@@ -85,7 +86,7 @@ class ReuseSummary:
 
 
 def tally(records: Iterable[Mapping[str, Any]]) -> dict[str, float]:
-    """Sums that can be added up further, and then given to `from_tallies`."""
+    """Returns sums that can be added up further, and then given to `from_tallies`."""
     records = list(records)
     column = {name: np.hstack([r[name] for r in records]) for name in records[0]}
     sums = {"steps": len(column["gradient_norm"])}
@@ -120,6 +121,7 @@ def from_tallies(tallies: Iterable[Mapping[str, float]]) -> ReuseSummary:
 
 def summarise(records: Iterable[Mapping[str, Any]]) -> ReuseSummary:
     """Sums up results of `step_record`: one for each step, or stacked ones as `scan` gives them."""
-    if not (records := list(records)):
+    records = list(records)
+    if not records:
         raise ValueError("There are no records. Pass a list of results of `step_record`.")
     return from_tallies([tally(records)])

@@ -17,7 +17,10 @@ _FOLLOWED = ("g", "g_0", "v_s", "v_f")
 def cflat_terms(
     grad_fn: Callable[[Any], Any], params: Any, rho: float = 0.05
 ) -> dict[str, jax.Array]:
-    """The flat vectors g, g_s, g_0, g_f, v_s and v_f, at four gradients. It works under `jit`."""
+    """Returns the flat vectors g, g_s, g_0, g_f, v_s and v_f, at four gradients.
+
+    It works under `jit`.
+    """
     origin, unravel = ravel_pytree(params)
 
     def gradient(point: jax.Array) -> jax.Array:
@@ -25,7 +28,8 @@ def cflat_terms(
 
     g = gradient(origin)
     g_s = gradient(origin + rho * unit([g])[0])
-    g_0 = gradient(proxy := origin + rho * unit([g_s - g])[0])
+    proxy = origin + rho * unit([g_s - g])[0]
+    g_0 = gradient(proxy)
     g_f = gradient(proxy + rho * unit([g_0])[0]) - g_0
     parts = {"v_s": orthogonal([g_s - g], [g])[0], "v_f": orthogonal([g_f], [g_0])[0]}
     return {"g": g, "g_s": g_s, "g_0": g_0, "g_f": g_f} | parts

@@ -1,13 +1,13 @@
 """Continual-learning experiments: what the `cflat` command does, from Python."""
 
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment.trained.evaluation import evaluate
 from cflat_jax.experiment.grid.comparison import compare
-from cflat_jax.experiment.trained.exporting import export
-from cflat_jax.experiment.learning import learn
-from cflat_jax.experiment.trained.model import Model, load, predict
 from cflat_jax.experiment.grid.reproduction import reproduce
-from cflat_jax.experiment.running import run
+from cflat_jax.experiment.running import learn, run
+from cflat_jax.experiment.trained.evaluation import evaluate
+from cflat_jax.experiment.trained.exporting import export
+from cflat_jax.experiment.trained.model import Model, load, predict
+from cflat_jax.experiment.trained.stripping import strip
 from cflat_jax.report.page import report
 from cflat_jax.storage.results import Accuracy, Comparison, Evaluation, Results
 
@@ -27,4 +27,5 @@ __all__ = [
     "report",
     "reproduce",
     "run",
+    "strip",
 ]

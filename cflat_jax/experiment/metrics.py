@@ -15,8 +15,9 @@ def best_classes(
     classes: np.ndarray,
     true_labels: np.ndarray | None = None,
 ) -> np.ndarray:
-    """(images, up to 5), the best first. With `true_labels`, of each image's own task.
+    """Returns up to five classes for each image, with the best first.
 
+    With `true_labels`, they come from each image's own task.
     `classes` gives each label's class. With domains, a class scores as the best of its labels.
     """
     scores = scores[:, : seen[-1].stop]
@@ -34,7 +35,8 @@ def best_classes(
 def score_stage(
     best: np.ndarray, labels: np.ndarray, seen: Sequence[Task], classes: np.ndarray
 ) -> Stage:
-    hits = best == (truth := classes[labels])[:, None]
+    truth = classes[labels]
+    hits = best == truth[:, None]
     correct = hits[:, 0]
     return Stage(
         pooled=percent(correct),
@@ -48,7 +50,8 @@ def score_later_stage(
     best: np.ndarray, labels: np.ndarray, seen: Sequence[Task], stream: TaskStream
 ) -> Stage:
     """A figure over tasks whose test images are not all there would flatter, so it is NaN."""
-    stage, untested = score_stage(best, labels, seen, stream.classes), stream.untested
+    stage = score_stage(best, labels, seen, stream.classes)
+    untested = stream.untested
     if not stream.earlier_tasks:
         return stage
     correct = best[:, 0] == stream.classes[labels]
@@ -69,7 +72,9 @@ def percent(correct: np.ndarray) -> float:
 
 
 def summarise(stages: Sequence[Stage]) -> Accuracy:
-    pooled, matrix, last = [s.pooled for s in stages], [s.by_task for s in stages], stages[-1]
+    pooled = [s.pooled for s in stages]
+    matrix = [s.by_task for s in stages]
+    last = stages[-1]
     # A task's best accuracy may be its last, so that no drop is negative.
     columns = ([row[i] for row in matrix[i:]] for i in range(len(matrix) - 1))
     # A task that only added images to known classes was never tested, and has nothing to forget.

@@ -6,19 +6,21 @@ import platform
 import statistics
 
 import cflat_jax
-from cflat_jax.data.feeds import FeedName
 from cflat_jax.diagnostics.reuse import from_tallies
 from cflat_jax.experiment.metrics import summarise
 from cflat_jax.experiment.planning.plan import Plan
-from cflat_jax.storage.results import PaperFigures, Results
 from cflat_jax.storage.checkpoints import History
+from cflat_jax.storage.results import PaperFigures, Results
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "pillow")
 
 
-def results_of(plan: Plan, feed: FeedName, history: History, total_parameters: int) -> Results:
-    stream, cost, nearest = plan.stream, history.cost, history.nearest_mean_stages
-    rows, devices = history.curves, plan.backend.devices
+def results_of(plan: Plan, history: History, total_parameters: int) -> Results:
+    stream = plan.stream
+    devices = plan.backend.devices
+    cost = history.cost
+    nearest = history.nearest_mean_stages
+    rows = history.curves
     tallies = [row["reuse"] for row in rows if "reuse" in row]
     corrections = [row["correction"] for row in rows if "correction" in row]
     paper = plan.paper_figures.get(plan.manifest.config["optimizer"])
@@ -50,5 +52,5 @@ def results_of(plan: Plan, feed: FeedName, history: History, total_parameters: i
         | {name: importlib.metadata.version(name) for name in _LIBRARIES},
         device=devices.first.device_kind,
         num_devices=devices.count,
-        feed=feed,
+        feed=plan.feed.name,
     )

@@ -1,217 +1,202 @@
-"""Takes one method with one optimizer through a task stream."""
+"""Takes one method with one optimizer through the tasks of its plan."""
 
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 
 from cflat_jax.backends.devices import host_memory, is_first_host, on_all_hosts
-from cflat_jax.data.feeds import FEEDS, FeedName
+from cflat_jax.data.feeds import FEEDS
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment.scoring import Evaluator
-from cflat_jax.experiment.planning.feeding import choose_feed
+from cflat_jax.experiment.log import Log
 from cflat_jax.experiment.outcome import results_of
-from cflat_jax.experiment.output import Output
 from cflat_jax.experiment.planning.plan import Plan
-from cflat_jax.methods import Method, method_type
+from cflat_jax.experiment.planning.start import Position
+from cflat_jax.experiment.scoring import Scorer
+from cflat_jax.methods import Method
 from cflat_jax.methods.simplecil import SimpleCIL
+from cflat_jax.models.backbones import Variables
 from cflat_jax.options import Options
 from cflat_jax.progress import Progress
 from cflat_jax.report.cells import Number
-from cflat_jax.storage.results import Results
-from cflat_jax.storage import folder
-from cflat_jax.storage.checkpoints import Checkpoint, History, leaf_names
-from cflat_jax.storage.learned import Learned
-from cflat_jax.storage.manifest import Manifest
-from cflat_jax.storage.run_journal import STATE, RunJournal
+from cflat_jax.storage.checkpoints import leaf_names
+from cflat_jax.storage.curves import Callback
+from cflat_jax.storage.results import Results, Stage
+from cflat_jax.storage.run_folder import RunFolder
 from cflat_jax.training.inference import Reader
-from cflat_jax.training.phases import Cost
-from cflat_jax.training.trainer import Trainer
+from cflat_jax.training.phases import Cost, SavedPhase, Snapshot, total_cost
+from cflat_jax.training.trainer import Callbacks, Setup, Trainer
 
 
-def execute(plan: Plan, output: Output, progress: Progress) -> Results:
-    """Into a claimed folder."""
-    with plan.backend.active():
-        if finished := _finished(plan, output):
-            progress.note(f"{output.folder} is finished already")
-            return finished
-
-        feed = choose_feed(plan, _feed_so_far(output), progress)
-        config, began, count = plan.config, time.monotonic(), plan.backend.devices.count
-        backbone_key, method_key, key = jax.random.split(jax.random.key(config.recipe.seed), 3)
-        backbone, variables = plan.backbone.build(backbone_key, config.pipeline.image_size)
-        method = method_type(config.method)(backbone, plan.stream.tasks, config.method_options)
-        names, spread = plan.manifest.config, f", {count} devices" if count > 1 else ""
-        progress.note(
-            f"{names['method']} on {names['backbone']} with {names['optimizer']}, seed "
-            f"{names['seed']}: {len(plan.stream.train):,} training images, {feed} feed{spread}"
-        )
-        first_state = method.init(variables, method_key)
-        with _journal(plan, feed, output, method, first_state, began, progress) as journal:
-            trainer_for, evaluate = _stage(plan, feed, method, journal, progress)
-            _learn(plan, method, first_state, key, trainer_for, evaluate, journal, progress)
-            size = optax.tree.size(method.model_parameters(journal.state))
-            results = results_of(plan, feed, journal.history, size)
-            if _is_cheap_to_compare(plan, results):
-                floor = _class_means_last(method, variables, trainer_for, evaluate)
-                results = results.model_copy(update={"class_means_last": floor})
-            _keep_images(plan, output, method.kept_images(journal.state))
-            output.save(results)
-            journal.drop_spare()
-        return results
+def execute(
+    plan: Plan, folder: RunFolder, progress: Progress, callback: Callback | None = None
+) -> Results:
+    """Carries out a plan that was made for this folder, which has to be claimed."""
+    if folder.results:
+        progress.note(f"{folder.path} is finished already")
+        return folder.results
+    with plan.backend.active(), contextlib.closing(folder):
+        return _train(plan, folder, progress, callback)
 
 
-def check_start(plan: Plan, output: Output) -> Results | None:
-    """Raises what `execute` would before it trains. Returns the results if it is finished."""
-    if not (finished := _finished(plan, output)):
-        choose_feed(plan, _feed_so_far(output), None)
-    return finished
+def _train(plan: Plan, folder: RunFolder, progress: Progress, callback: Callback | None) -> Results:
+    began = time.monotonic()
+    method = plan.method
+    image_size = plan.config.pipeline.image_size
+    backbone_key, method_key, key = jax.random.split(jax.random.key(plan.config.recipe.seed), 3)
+    progress.note(_introduction(plan))
+    variables = plan.backbone.first_variables(backbone_key, image_size)
+    first_state = method.init(variables, method_key)
+
+    position = plan.start.position(method, first_state, progress)
+    _refuse_disagreeing_hosts(position, plan)
+    folder.begin(plan.manifest, position.history.curves)
+    listeners: list[Callback] = [folder.add_row]
+    if callback and is_first_host():
+        listeners.append(callback)
+    log = Log(position.history, listeners, plan.backend, began)
+    setup, scorer = _place_images(plan, progress)
+
+    run = _Run(plan, folder, log, setup, scorer)
+    state, history, saved, _ = position
+    del position  # The checkpoint's arrays are let go after the next task.
+    for task in plan.stream.tasks[len(history.stages) :]:
+        state = run.learn(task, state, saved, jax.random.fold_in(key, task.number))
+        saved = ()
+        _check_layout(method, first_state, state, task.number + 1)
+
+    results = results_of(plan, log.history(), optax.tree.size(method.model_parameters(state)))
+    if _is_cheap_to_compare(plan, results):
+        floor = _class_means_last(method, variables, setup, scorer)
+        results = results.model_copy(update={"class_means_last": floor})
+    learned = plan.learned_before.after(plan.stream, method.kept_images(state))
+    folder.finish(results, learned, image_size)
+    return results
 
 
-def _finished(plan: Plan, output: Output) -> Results | None:
-    """Refuses to resume something else. Returns the results if nothing is left to do."""
-    finished = output.saved(Results)
-    if output.folder and (finished or _feed_so_far(output)):
-        Manifest.load(output.folder).refuse_changes(plan.manifest, output.folder)
-    return finished
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """What stays the same from task to task."""
+
+    plan: Plan
+    folder: RunFolder
+    log: Log
+    setup: Setup
+    scorer: Scorer
+
+    def learn(self, task: Task, state: Any, saved: Sequence[SavedPhase], key: jax.Array) -> Any:
+        """Trains on the task, tests and saves. Returns the method's new state."""
+        trainer = self._trainer(task, state, saved)
+        state = self.plan.method.learn(self._placed(state), trainer, key)
+        state = jax.block_until_ready(self._placed(state))
+
+        began = time.perf_counter()
+        stage, nearest_mean = self.scorer(state, task)
+        testing = Cost(eval_seconds=time.perf_counter() - began)
+        self.log.end_task(total_cost(trainer.finished) + testing, stage, nearest_mean)
+        self.folder.save_checkpoint(self.log.history(), state)
+        self.setup.progress.note(self._outcome(task, stage))
+        return state
+
+    def _trainer(self, task: Task, state: Any, saved: Sequence[SavedPhase]) -> Trainer:
+        def save(phases: Sequence[Snapshot]) -> None:
+            self.folder.save_checkpoint(self.log.history(), state, phases)
+
+        callbacks = Callbacks(self.log.add_row, save, self.folder.checkpoint_seconds)
+        stream = self.plan.stream
+        if task.number != stream.earlier_tasks:
+            return Trainer(task, self.setup, callbacks, saved)
+        return Trainer(task, self.setup, callbacks, saved, stream.revisited, stream.earlier_counts)
+
+    def _placed(self, state: Any) -> Any:
+        """Puts the state on all devices. NumPy arrays stay on the host."""
+        replicate = self.plan.backend.devices.replicate
+        return jax.tree.map(lambda x: replicate(x) if isinstance(x, jax.Array) else x, state)
+
+    def _outcome(self, task: Task, stage: Stage) -> str:
+        stream = self.plan.stream
+        if stream.earlier_tasks:
+            found = f"new {Number(stage.new, suffix='%')}, old {Number(stage.old, suffix='%')}"
+        else:
+            found = f"{stage.pooled:.2f}% on {len(set(stream.classes[: task.stop]))} classes"
+        return f"  task {task.number + 1}/{len(stream.tasks)}: {found}"
 
 
-def _feed_so_far(output: Output) -> FeedName | None:
-    """None unless there is a checkpoint to go on from."""
-    if output.folder and output.options.resume and folder.checkpoints_in(output.folder):
-        return Manifest.load(output.folder).feed
-    return None
-
-
-@contextlib.contextmanager
-def _journal(
-    plan: Plan,
-    feed: FeedName,
-    output: Output,
-    method: Method,
-    first_state: Any,
-    began: float,
-    progress: Progress,
-) -> Iterator[RunJournal]:
-    out, state, history, resumed = output.folder, first_state, History(), None
-    if out is not None and output.options.resume:
-        resumed = Checkpoint.newest(out, progress)
-    position = int(resumed.path.name) if resumed else 0
-    if len(set(on_all_hosts(position))) > 1 or len(set(on_all_hosts(plan.data_checksum))) > 1:
-        raise ExperimentError("The hosts see different data or checkpoints. Share both folders.")
-    if resumed:
-        done, steps = len(resumed.history.stages), sum(p.cost.steps for p in resumed.history.phases)
-        state = resumed.restore(STATE, method.layout(first_state, done))
-        progress.note(f"  resuming after {done} task(s) and {steps} step(s)")
-        history = resumed.history
-    elif plan.earlier:
-        run = plan.earlier.run
-        state = method.grown(run.state, method.layout(first_state, len(run.seen)))
-        stages: Any = {
-            name: getattr(run.history, name) for name in ("stages", "nearest_mean_stages")
-        }
-        history = History(**stages)
-    output.begin(plan.manifest.model_copy(update={"feed": feed}))
-    own = out if is_first_host() else None
-    journal = RunJournal(
-        own, output.options, output.takeover, resumed, state, history, plan.backend, began
+def _introduction(plan: Plan) -> str:
+    config = plan.manifest.config
+    count = plan.backend.devices.count
+    devices = f", {count} devices" if count > 1 else ""
+    return (
+        f"{config['method']} on {config['backbone']} with {config['optimizer']}, seed "
+        f"{config['seed']}: {len(plan.stream.train):,} training images, {plan.feed.name} "
+        f"feed{devices}"
     )
-    journal.callback = output.callback if is_first_host() else None
-    del resumed, state  # The journal lets go of them after the next task.
-    with contextlib.closing(journal):
-        yield journal
+
+
+def _refuse_disagreeing_hosts(position: Position, plan: Plan) -> None:
+    for number in (position.checkpoint_number, plan.data_checksum):
+        if len(set(on_all_hosts(number))) > 1:
+            raise ExperimentError(
+                "The hosts see different data or checkpoints. Share both folders."
+            )
+
+
+def _place_images(plan: Plan, progress: Progress) -> tuple[Setup, Scorer]:
+    """Returns what the tasks train with, and what tests after each."""
+    config = plan.config
+    stream = plan.stream
+    # A batch larger than the data would be all padding beyond it.
+    most = max(len(stream.train), len(stream.test))
+    recipe = config.recipe.model_copy(update={"batch_size": min(config.recipe.batch_size, most)})
+    read_size = min(config.feeding.eval_batch_size, most)
+    feed_type = FEEDS[plan.feed.name]
+    train, test = (
+        Reader(feed_type(split, config.pipeline, plan.backend.devices), read_size, progress)
+        for split in (stream.train, stream.test)
+    )
+    with progress.bar("  placing images", None):
+        jax.block_until_ready((train.feed.stored, test.feed.stored))
+
+    setup = Setup(
+        num_tasks=len(stream.tasks),
+        reader=train,
+        recipe=recipe,
+        optimizer=config.optimizer,
+        backend=plan.backend,
+        progress=progress,
+        diagnostics=config.diagnostics,
+    )
+    task_is_known = config.stream.setting == "til"
+    return setup, Scorer(plan.method, stream, test, task_is_known, room=host_memory() // 4)
 
 
 def _check_layout(method: Method, first_state: Any, state: Any, tasks_done: int) -> None:
     """Found now, a wrong layout costs one task. Found on resuming, it would cost the run."""
-    if leaf_names(state, STATE) != leaf_names(method.layout(first_state, tasks_done), STATE):
+    if leaf_names(state) != leaf_names(method.layout(first_state, tasks_done)):
         raise ExperimentError(
             f"The state of {type(method).__name__} has changed its tree structure, so no "
             "checkpoint could be loaded into it. Describe that in the method's `layout`."
         )
 
 
-def _stage(
-    plan: Plan, feed: FeedName, method: Method, journal: RunJournal, progress: Progress
-) -> tuple[Callable[[Task], Trainer], Evaluator]:
-    """Places the images. Returns what gives each task its trainer, and what tests after it."""
-    config, stream, backend = plan.config, plan.stream, plan.backend
-    # A batch larger than the data would be all padding beyond it.
-    most = max(len(stream.train), len(stream.test))
-    recipe = config.recipe.model_copy(update={"batch_size": min(config.recipe.batch_size, most)})
-    feeds = (FEEDS[feed](s, config.pipeline, backend.devices) for s in (stream.train, stream.test))
-    train, test = (Reader(f, min(config.feeding.eval_batch_size, most), progress) for f in feeds)
-    evaluate = Evaluator(method, stream, test, config.stream.setting == "til", host_memory() // 4)
-    shared = train, recipe, config.optimizer, backend, progress, journal, config.diagnostics
-    with progress.bar("  placing images", None):
-        jax.block_until_ready((train.feed.stored, test.feed.stored))
-
-    def trainer_for(task: Task) -> Trainer:
-        trainer = Trainer(task, len(stream.tasks), *shared)
-        if plan.earlier and task.number == stream.earlier_tasks:
-            trainer.revisited = stream.revisited
-            trainer.earlier_counts = dict(enumerate(map(len, plan.earlier.learned.trained)))
-        return trainer
-
-    return trainer_for, evaluate
-
-
-def _learn(
-    plan: Plan,
-    method: Method,
-    first_state: Any,
-    key: jax.Array,
-    trainer_for: Callable[[Task], Trainer],
-    evaluate: Evaluator,
-    journal: RunJournal,
-    progress: Progress,
-) -> None:
-    """Trains and tests on each task that the journal lacks."""
-    stream, backend = plan.stream, plan.backend
-
-    def placed(state: Any) -> Any:
-        """NumPy arrays stay on the host."""
-        return jax.tree.map(
-            lambda x: backend.devices.replicate(x) if isinstance(x, jax.Array) else x, state
-        )
-
-    for task in stream.tasks[len(journal.history.stages) :]:
-        trainer = trainer_for(task)
-        state = method.learn(placed(journal.state), trainer, jax.random.fold_in(key, task.number))
-        state, began = jax.block_until_ready(placed(state)), time.perf_counter()
-        stage, nearest_mean = evaluate(state, task)
-        journal.end_task(state, Cost(eval_seconds=time.perf_counter() - began), stage, nearest_mean)
-        found = f"{stage.pooled:.2f}% on {len(set(stream.classes[: task.stop]))} classes"
-        if plan.earlier:
-            found = f"new {Number(stage.new, suffix='%')}, old {Number(stage.old, suffix='%')}"
-        progress.note(f"  task {task.number + 1}/{len(stream.tasks)}: {found}")
-        _check_layout(method, first_state, state, task.number + 1)
-
-
 def _is_cheap_to_compare(plan: Plan, results: Results) -> bool:
     """A pass without gradients costs a third of one with, so this is a ninth of the training."""
+    has_first_weights = bool(plan.backbone.pretrained) and not plan.stream.earlier_tasks
     images = len(plan.stream.train) + len(plan.stream.test)
-    return bool(plan.backbone.pretrained) and not plan.earlier and 3 * images <= results.images
+    return has_first_weights and 3 * images <= results.images
 
 
-def _class_means_last(
-    method: Method, variables: Any, trainer_for: Callable[[Task], Trainer], evaluate: Evaluator
-) -> float:
-    simple, key = SimpleCIL(method.backbone, method.tasks, Options()), jax.random.key(0)
-    state = evaluate.reader.feed.devices.replicate(simple.init(variables, key))
+def _class_means_last(method: Method, variables: Variables, setup: Setup, scorer: Scorer) -> float:
+    """Returns the last accuracy of SimpleCIL with the same pretrained weights."""
+    simple = SimpleCIL(method.backbone, method.tasks, Options())
+    key = jax.random.key(0)
+    state = setup.backend.devices.replicate(simple.init(variables, key))
     for task in simple.tasks:
-        state = simple.learn(state, trainer_for(task), key)
-    return dataclasses.replace(evaluate, method=simple)(state, simple.tasks[-1])[0].pooled
-
-
-def _keep_images(plan: Plan, output: Output, exemplars: np.ndarray) -> None:
-    if output.folder and output.options.checkpoints and is_first_host():
-        stream, earlier = plan.stream, plan.earlier.learned if plan.earlier else None
-        learned = Learned.of(stream.train, stream.test, len(stream.classes), exemplars, earlier)
-        learned.save(output.folder, plan.config.pipeline.image_size)
+        state = simple.learn(state, Trainer(task, setup), key)
+    stage, _ = dataclasses.replace(scorer, method=simple)(state, simple.tasks[-1])
+    return stage.pooled

@@ -1,9 +1,10 @@
 """Continual-learning methods, one to a file, and the parts they share."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from cflat_jax.methods.core.base import Method
 from cflat_jax.methods.coda_prompt import CodaPrompt
+from cflat_jax.methods.core.base import Method
 from cflat_jax.methods.der import Der
 from cflat_jax.methods.derpp import DerPP
 from cflat_jax.methods.dualprompt import DualPrompt
@@ -48,6 +49,13 @@ METHODS: dict[str, type[Method]] = {
 
 def is_method(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, Method)
+
+
+def depends_on_batch(options: Mapping[str, Any]) -> bool:
+    """Says whether the other images of a test batch sway a prediction, given a run's options."""
+    choice = options.get("method")
+    is_known = is_method(choice) or choice in METHODS
+    return is_known and method_type(options["method"]).depends_on_batch(options)
 
 
 def method_type(choice: str | type[Method]) -> type[Method]:

@@ -15,7 +15,7 @@ import numpy as np
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.core.base import Once, Scores, ViTMethod, afresh
+from cflat_jax.methods.core.base import Scores, ViTMethod
 from cflat_jax.methods.core.losses import cross_entropy
 from cflat_jax.methods.core.prompting import RECIPE, PoolOptions, queried
 from cflat_jax.methods.core.prototypes import imprinted
@@ -36,7 +36,7 @@ class Components(NamedTuple):
     masks: jax.Array
 
     def mixed(self, query: jax.Array) -> jax.Array:
-        """(B, blocks, length, width). The weights are cos(query ⊙ mask, key)."""
+        """Returns prefixes (B, blocks, length, width). The weights are cos(query ⊙ mask, key)."""
         dots = jnp.einsum("bw,mlw->bml", query, self.masks * normalise(self.keys))
         squares = jnp.einsum("bw,mlw->bml", query**2, self.masks**2)
         weights = dots * jax.lax.rsqrt(jnp.maximum(squares, 1e-24))
@@ -50,7 +50,7 @@ class State(NamedTuple):
 
 
 def orthonormal(earlier: np.ndarray, drawn: np.ndarray) -> np.ndarray:
-    """Gram–Schmidt of `drawn`'s rows after `earlier`'s, for as long as there is room."""
+    """Returns Gram–Schmidt of `drawn`'s rows after `earlier`'s, for as long as there is room."""
     rows = np.concatenate([earlier, drawn]).reshape(len(earlier) + len(drawn), -1).astype(float)
     basis, triangle = np.linalg.qr(rows.T)
     rows[: len(triangle)] = (basis * np.where(np.diag(triangle) < 0, -1, 1)).T
@@ -83,12 +83,13 @@ class CodaObjective:
     def loss(
         self, params: Any, stats: None, prepared: Any, batch: Batch, task: Task, key: jax.Array
     ) -> tuple[jax.Array, None]:
-        (new, head), (variables, tokens, query, old_share) = params, prepared
+        new, head = params
+        variables, tokens, query, old_share = prepared
         features = _features(self.vit, variables, tokens, old_share + new.mixed(query))
         return cross_entropy(head.logits(features), batch, task.start, task.stop), None
 
 
-class CodaPrompt(ViTMethod):
+class CodaPrompt(ViTMethod[State]):
     options_type = PoolOptions
     recipe: ClassVar = RECIPE | {
         "epochs": 20,
@@ -120,13 +121,15 @@ class CodaPrompt(ViTMethod):
         return {"pool_size": tasks * self._per_task}
 
     def init(self, variables: Variables, key: jax.Array) -> State:
-        width, leading = self.backbone.width, (self._per_task * len(self.tasks), _BLOCKS)
+        width = self.backbone.width
+        leading = (self._per_task * len(self.tasks), _BLOCKS)
         shapes = (self.options.prompt_length, width), (width,), (width,)
         components = Components(*(jnp.zeros(leading + shape, jnp.float32) for shape in shapes))
         return State(variables, components, LinearHead.uniform(key, self.num_classes, width))
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
-        first, indices = trainer.task.number * self._per_task, trainer.new_indices
+        first = trainer.task.number * self._per_task
+        indices = trainer.new_indices
         draw_key, fit_key = jax.random.split(key)
         rng = np.random.default_rng(int(jax.random.bits(draw_key)))
 
@@ -137,19 +140,21 @@ class CodaPrompt(ViTMethod):
             return jnp.asarray(np.stack(drawn, 1), jnp.float32)
 
         def with_own(new: Components, head: LinearHead) -> State:
-            own = slice(first, first + self._per_task)
-            components = jax.tree.map(lambda a, b: a.at[own].set(b), state.components, new)
+            of_task = slice(first, first + self._per_task)
+            components = jax.tree.map(lambda a, b: a.at[of_task].set(b), state.components, new)
             return State(state.backbone, components, head)
 
-        new, head = jax.tree.map(draw, state.components), state.head
+        new = jax.tree.map(draw, state.components)
+        head = state.head
         if self.options.head_init == "means":
             features = functools.partial(self.represent, with_own(new, head))
             head = imprinted(head, trainer, features, indices)
-        objective, frozen = CodaObjective(self.backbone), (state.backbone, state.components)
+        objective = CodaObjective(self.backbone)
+        frozen = (state.backbone, state.components)
         return with_own(*trainer.fit(objective, (new, head), None, frozen, indices, fit_key)[0])
 
-    def represent(self, state: State, batch: Batch, once: Once = afresh) -> jax.Array:
-        return _prompted(self.backbone, state, batch.images, self.untouched(state, batch, once))
+    def represent(self, state: State, batch: Batch) -> jax.Array:
+        return _prompted(self.backbone, state, batch.images, self.untouched(state, batch))
 
-    def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
-        return Scores(state.head.logits(self.represent(state, batch, once)))
+    def predict(self, state: State, batch: Batch, task: Task) -> Scores:
+        return Scores(state.head.logits(self.represent(state, batch)))

@@ -18,6 +18,7 @@ class Der(Branching):
     options_type = DerOptions
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
-        indices, objective = state.memory.with_new_images(trainer), self.objective(BranchObjective)
+        indices = state.memory.with_new_images(trainer)
+        objective = self.objective(BranchObjective)
         network = self.extended(state.network, trainer, indices, key, objective)
         return self.ended(state, network, trainer, self.options.weight_alignment)

@@ -11,9 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cflat_jax.data.batches import Batch, ExtendedBatch
+from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.core.classifier import ClassifierObjective, Network, OneNetwork, Weights, started
+from cflat_jax.methods.core.classifier import (
+    ClassifierObjective,
+    Network,
+    OneNetwork,
+    Weights,
+    started,
+)
 from cflat_jax.methods.core.losses import batch_mean, cross_entropy
 from cflat_jax.methods.core.memory import MemoryOptions
 from cflat_jax.methods.core.reservoir import Reservoir
@@ -44,13 +50,13 @@ class ReplayObjective(ClassifierObjective):
     weights: tuple[float, float] = (0.3, 0.5)
 
     def loss(
-        self, params: Weights, stats: Any, prepared: Any, batch: Any, task: Task, key: jax.Array
+        self, params: Weights, stats: Any, prepared: Any, batch: Batch, task: Task, key: jax.Array
     ) -> tuple[jax.Array, Any]:
-        (running, stored), keys = stats, jax.random.split(key, 3)
+        running, stored = stats
+        keys = jax.random.split(key, 3)
         logits, running = self._logits(params, running, batch, keys[0])
         loss = cross_entropy(logits, batch, 0, logits.shape[1])
-        # Curvature is measured on a plain batch.
-        for number, drawn in enumerate(batch.others if isinstance(batch, ExtendedBatch) else ()):
+        for number, drawn in enumerate(batch.others):
             has_any = drawn.valid.any()  # The first step finds the reservoir empty.
             drawn = drawn._replace(valid=drawn.valid | ~has_any)
             again, after = self._logits(params, running, drawn, keys[1 + number])
@@ -62,18 +68,20 @@ class ReplayObjective(ClassifierObjective):
             running = optax.tree.where(has_any, after, running)
         return loss, (running, logits)
 
-    def next_stats(self, stats: Any, output: Any, batch: ExtendedBatch) -> Any:
-        (_, stored), (running, logits) = stats, output
-        slots = jnp.where(
-            batch.valid & (batch.notes.written >= 0), batch.notes.written, len(stored)
-        )
-        return running, stored.at[slots].set(logits, mode="drop")
-
     def _logits(self, params: Weights, stats: Any, batch: Batch, key: jax.Array) -> tuple[Any, Any]:
         features, stats = train_features(
             self.backbone, params.backbone, stats, batch.images, batch.valid, key, train=self.train
         )
         return params.head.logits(features), stats
+
+
+def _with_stored_logits(stats: Any, output: Any, batch: Batch) -> Any:
+    """Files the logits of those images that enter the reservoir at this step."""
+    _, stored = stats
+    running, logits = output
+    enters = batch.valid & (batch.notes.written >= 0)
+    slots = jnp.where(enters, batch.notes.written, len(stored))
+    return running, stored.at[slots].set(logits, mode="drop")
 
 
 class DerPP(OneNetwork):
@@ -91,7 +99,8 @@ class DerPP(OneNetwork):
         return State(network.with_head(head), Reservoir.empty(), logits)
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
-        options, indices = self.options, trainer.new_indices
+        options = self.options
+        indices = trainer.new_indices
         fit_key, draw_key = jax.random.split(key)
         rng = np.random.default_rng(int(jax.random.bits(draw_key)))
         reservoir, extras = state.reservoir.through(trainer.batches(indices), self._slots, rng)
@@ -105,6 +114,7 @@ class DerPP(OneNetwork):
             fit_key,
             rate_scales=options.rate_scales,
             extras=extras,
+            next_stats=_with_stored_logits,
         )
         return State(Network(params, stats), reservoir, logits)
 

@@ -10,11 +10,19 @@ import jax
 import jax.numpy as jnp
 
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.core.prompting import RECIPE, Prompting, PromptOptions, State, choose, uniform
+from cflat_jax.methods.core.prompting import (
+    RECIPE,
+    Prompting,
+    PromptOptions,
+    State,
+    choose,
+    uniform,
+)
 from cflat_jax.models.backbones import Variables
 from cflat_jax.training.trainer import Trainer
 
-_GENERAL_BLOCKS, _EXPERT_BLOCKS = (0, 1), (2, 3, 4)
+_GENERAL_BLOCKS = (0, 1)
+_EXPERT_BLOCKS = (2, 3, 4)
 
 
 class Prompts(NamedTuple):
@@ -30,7 +38,7 @@ class DualPrompt(Prompting):
     least_depth = _EXPERT_BLOCKS[-1] + 1
 
     def room_for(self, tasks: int, options: Mapping[str, Any]) -> dict[str, Any]:
-        """An expert for each task."""
+        """Makes room for an expert for each task."""
         return super().room_for(tasks, options) | {"pool_size": max(tasks, options["pool_size"])}
 
     def draw_prompts(self, key: jax.Array) -> Prompts:
@@ -63,7 +71,8 @@ class DualPrompt(Prompting):
         return encoded[:, 0]
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
-        number, (general, experts) = trainer.task.number, state.weights.prompts
+        number = trainer.task.number
+        general, experts = state.weights.prompts
         if 0 < number < self.options.pool_size:  # Its key is not copied.
             prompts = Prompts(general, experts.at[number].set(experts[number - 1]))
             state = state._replace(weights=state.weights._replace(prompts=prompts))

@@ -72,11 +72,12 @@ class DuctObjective:
 
 
 def transport_plan(cost: np.ndarray, regularisation: float = 0.01) -> np.ndarray:
-    """Entropic optimal transport between uniform marginals, by Sinkhorn's iteration.
+    """Returns entropic optimal transport between uniform marginals, by Sinkhorn's iteration.
 
     It runs on logarithms, because exp(−cost / 0.01) underflows for ordinary feature distances.
     """
-    log_plan, (rows, columns) = -cost.astype(np.float64) / regularisation, cost.shape
+    log_plan = -cost.astype(np.float64) / regularisation
+    rows, columns = cost.shape
     for _ in range(1000):  # It often stops unconverged, so the order is that of POT's.
         log_plan -= logsumexp(log_plan, axis=0, keepdims=True) + np.log(columns)
         log_plan -= logsumexp(log_plan, axis=1, keepdims=True) + np.log(rows)
@@ -90,7 +91,7 @@ def _merge(merged: Any, tuned: Any, pretrained: Any, share: float) -> Any:
     return optax.tree.add_scale(merged, share, optax.tree.sub(tuned, pretrained))
 
 
-class Duct(Method):
+class Duct(Method[State]):
     options_type = DuctOptions
     recipe: ClassVar = {"epochs": 15, "lr": 0.1, "weight_decay": 0.0005, "schedule": "constant"}
     wants_pretrained = needs_rivals = True
@@ -102,7 +103,9 @@ class Duct(Method):
         return State(variables, variables, head, jnp.zeros_like(head.weight))
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
-        task, options, indices = trainer.task, self.options, trainer.new_indices
+        task = trainer.task
+        options = self.options
+        indices = trainer.new_indices
         head_key, tune_key, retrain_key = jax.random.split(key, 3)
         pretrained = state.pretrained
 
@@ -136,7 +139,8 @@ class Duct(Method):
         }
 
         if options.retrain_epochs:
-            objective, epochs = DuctObjective(self.backbone, head_only=True), options.retrain_epochs
+            objective = DuctObjective(self.backbone, head_only=True)
+            epochs = options.retrain_epochs
             (_, head), _ = trainer.fit(
                 objective, (None, head), None, merged, indices, retrain_key, epochs=epochs
             )
@@ -144,16 +148,15 @@ class Duct(Method):
         return State(pretrained, merged, self.transport(head, class_means, task), class_means)
 
     def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
-        ((images, _),), epochs = super().phases(task, counts), self.options.retrain_epochs
-        return [(images, None), *[(images, epochs)] * bool(epochs)]
+        ((images, _),) = super().phases(task, counts)
+        epochs = self.options.retrain_epochs
+        return [(images, None), (images, epochs)] if epochs else [(images, None)]
 
     def transport(self, head: CosineHead, class_means: jax.Array, task: Task) -> CosineHead:
         """Moves old classes' weights towards those of the new classes that resemble them."""
-        weight, means, new = (
-            np.array(head.weight),
-            np.asarray(class_means),
-            slice(task.start, task.stop),
-        )
+        weight = np.array(head.weight)
+        means = np.asarray(class_means)
+        new = slice(task.start, task.stop)
         for older in self.tasks[: task.number]:
             old = slice(older.start, older.stop)
             plan = transport_plan(cdist(means[new], means[old]))

@@ -12,7 +12,7 @@ import scipy.special
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.core.adapter_tuning import AdapterOptions, adapted_features, tune_adapters
-from cflat_jax.methods.core.base import Once, Scores, ViTMethod, afresh
+from cflat_jax.methods.core.base import Scores, ViTMethod
 from cflat_jax.methods.core.prototypes import class_means
 from cflat_jax.models.adapters import Adapters
 from cflat_jax.models.backbones import Variables
@@ -42,16 +42,17 @@ def synthesise(prototypes: np.ndarray, seen: Sequence[Task]) -> None:
 
     Each is a mix of the classes that were measured there, by similarity in its own subspace.
     """
-    for own in seen:
-        for later in seen[own.number + 1 :]:
-            old, measured = slice(own.start, own.stop), slice(later.start, seen[-1].stop)
-            home = prototypes[own.number]
+    for task in seen:
+        for later in seen[task.number + 1 :]:
+            old = slice(task.start, task.stop)
+            measured = slice(later.start, seen[-1].stop)
+            home = prototypes[task.number]
             home = home / np.maximum(np.linalg.norm(home, axis=1, keepdims=True), 1e-12)
             weights = scipy.special.softmax(home[old] @ home[measured].T, axis=1)
             prototypes[later.number, old] = weights @ prototypes[later.number, measured]
 
 
-class Ease(ViTMethod):
+class Ease(ViTMethod[State]):
     options_type = EaseOptions
     recipe: ClassVar = {"epochs": 20, "lr": 0.025, "batch_size": 48, "weight_decay": 0.0005}
     learns_later = "new classes"
@@ -65,16 +66,20 @@ class Ease(ViTMethod):
     def layout(self, first_state: State, tasks_done: int) -> State:
         return first_state._replace(adapters=(Adapters.placeholder(),) * tasks_done)
 
-    def _features(self, state: State, batch: Batch, once: Once = afresh) -> list[jax.Array]:
-        """In the subspace of each task so far. As a list, since a stack would change its shape."""
+    def _features(self, state: State, batch: Batch) -> list[jax.Array]:
+        """Returns the features in the subspace of each task so far.
+
+        They form a list, since a stack would change its shape.
+        """
         network = functools.partial(adapted_features, self.backbone, state.backbone)
         return [
-            once(number, functools.partial(network, adapters, batch.images))
+            self.once(number, functools.partial(network, adapters, batch.images))
             for number, adapters in enumerate(state.adapters)
         ]
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
-        task, size = trainer.task, self.options.adapter_size
+        task = trainer.task
+        size = self.options.adapter_size
         adapters = tune_adapters(
             self.backbone, state.backbone, size, self.num_classes, trainer, key
         )
@@ -88,20 +93,20 @@ class Ease(ViTMethod):
             state = state._replace(untouched=state.untouched.at[task.start : task.stop].set(means))
         return state._replace(prototypes=jnp.asarray(prototypes))
 
-    def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
+    def predict(self, state: State, batch: Batch, task: Task) -> Scores:
         weights = np.full(
             state.prototypes.shape[:2],
             self.options.other_subspaces / max(task.number, 1),
             np.float32,
         )
-        for own in self.tasks:
-            weights[own.number, own.start : own.stop] = 1
-        subspaces = self._features(state, batch, once)
+        for earlier in self.tasks:
+            weights[earlier.number, earlier.start : earlier.stop] = 1
+        subspaces = self._features(state, batch)
         scores = jnp.zeros((subspaces[0].shape[0], self.num_classes), jnp.float32)
         for number, features in enumerate(subspaces):
             scores = _with_subspace(scores, features, state.prototypes, weights, number)
         if state.untouched is not None:
-            plain = cosines(self.untouched(state, batch, once), state.untouched)
+            plain = cosines(self.untouched(state, batch), state.untouched)
             scores += self.options.untouched_subspace * plain
         return Scores(scores)
 

@@ -52,7 +52,10 @@ class PenalisedObjective(NewClassesObjective):
 
 @jax.jit
 def _mixed(old: Weights, new: Weights, cap: float, task: Task) -> Weights:
-    """By their shares of the classes. The task's own rows of the head have no old importance."""
+    """Mixes them by their shares of the classes.
+
+    The task's own rows of the head have no old importance.
+    """
     new = jax.tree.map(lambda leaf: jnp.minimum(leaf, cap), new)
     mixed = optax.incremental_update(old, new, task.start / task.stop)
     is_old = jnp.arange(len(new.head.bias)) < task.start
@@ -71,7 +74,8 @@ class EWC(OneNetwork):
         return State(network, optax.tree.zeros_like(network.params))
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
-        options, indices = self.options, trainer.new_indices
+        options = self.options
+        indices = trainer.new_indices
         fit_key, measuring_key = jax.random.split(key)
         anchor = state.network.params, optax.tree.scale(options.ewc_weight, state.importance)
         network = self.objective(PenalisedObjective).fit(

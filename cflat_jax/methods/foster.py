@@ -12,7 +12,6 @@ import numpy as np
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.core import classifier
-from cflat_jax.methods.core.base import Once, Scores, afresh
 from cflat_jax.methods.core.branches import (
     Branching,
     BranchObjective,
@@ -45,7 +44,10 @@ class State(NamedTuple):
 
 
 def class_weights(counts: np.ndarray, seen: int, balance: float) -> np.ndarray:
-    """Inverse to the effective number of images, with a mean of 1. Unseen classes have 1."""
+    """Returns weights inverse to the effective number of images, with a mean of 1.
+
+    Unseen classes have 1.
+    """
     weights = np.ones(len(counts), np.float32)
     inverse = 1 / (1 - balance ** np.maximum(counts[:seen], 1))
     weights[:seen] = inverse / inverse.mean()
@@ -92,8 +94,11 @@ class Foster(Branching):
         return super().layout(first_state, min(tasks_done, 2))
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
-        options, task, indices = self.options, trainer.task, state.memory.with_new_images(trainer)
-        old, (boosting_key, compression_key) = state.student, jax.random.split(key)
+        options = self.options
+        task = trainer.task
+        indices = state.memory.with_new_images(trainer)
+        old = state.student
+        boosting_key, compression_key = jax.random.split(key)
         if task.number == 0:
             new = self.extended(old, trainer, indices, key, self.objective(BranchObjective))
             return self.ended(state._replace(student=new), new, trainer, aligns=False)
@@ -126,10 +131,14 @@ class Foster(Branching):
 
     def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
         ((images, _),) = super().phases(task, counts)
-        return [(images, None), *[(images, self.options.compression_epochs)] * bool(task.number)]
+        if task.number == 0:
+            return [(images, None)]
+        return [(images, None), (images, self.options.compression_epochs)]
 
-    def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
-        return super().predict(state, batch, task)  # Each task replaces both branches.
+    @property
+    def keeps_branches(self) -> bool:
+        """Each task replaces both branches."""
+        return False
 
     def for_prediction(self, state: State) -> Any:
         return state._replace(student=None)  # type: ignore[arg-type]

@@ -15,7 +15,10 @@ from cflat_jax.methods.core.rehearsal import Rehearsal
 
 class DistillationObjective(ClassifierObjective):
     def prepare(self, frozen: Network, batch: Batch, task: Task) -> jax.Array:
-        """The teacher's logits. The first task has no teacher, but shares the compiled step."""
+        """Returns the teacher's logits.
+
+        The first task has no teacher, but shares the compiled step.
+        """
         bias = frozen.params.head.bias
         return jax.lax.cond(
             task.start > 0,

@@ -6,7 +6,12 @@ import jax
 import numpy as np
 
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.core.classifier import Network, OneNetwork, SeenClassesObjective, TuningOptions
+from cflat_jax.methods.core.classifier import (
+    Network,
+    OneNetwork,
+    SeenClassesObjective,
+    TuningOptions,
+)
 from cflat_jax.models.backbones import Variables
 from cflat_jax.training.trainer import Trainer
 

@@ -7,9 +7,9 @@ import jax
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.core.classifier import Network, TuningOptions
+from cflat_jax.methods.core.losses import cross_entropy, distillation
 from cflat_jax.methods.finetune import Finetune
 from cflat_jax.methods.icarl import DistillationObjective
-from cflat_jax.methods.core.losses import cross_entropy, distillation
 from cflat_jax.options import NonNegative
 from cflat_jax.training.trainer import Trainer
 

@@ -6,10 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cflat_jax.data.batches import Batch
-from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.core.base import Once, Scores, afresh
 from cflat_jax.methods.core.branches import Branching, BranchObjective, Part, State
 from cflat_jax.methods.core.memory import MemoryOptions
 from cflat_jax.models.backbones import Variables
@@ -29,7 +26,7 @@ class MemoOptions(MemoryOptions):
 
 
 def _redrawn(block: dict[str, Any], key: jax.Array) -> dict[str, Any]:
-    """A transformer block as PyTorch initialises it."""
+    """Returns a transformer block as PyTorch initialises it."""
 
     def draw(path: tuple[Any, ...], leaf: jax.Array, key: jax.Array) -> jax.Array:
         layer = block[path[0].key]
@@ -49,7 +46,8 @@ class Memo(Branching):
             raise ExperimentError("memo has to cut its backbone in two. Choose a ResNet or a ViT.")
 
     def init(self, variables: Variables, key: jax.Array) -> State:
-        backbone, state = self.backbone, super().init(variables, key)
+        backbone = self.backbone
+        state = super().init(variables, key)
         assert not isinstance(backbone, OwnBackbone)
 
         def part(is_branch: bool) -> Part:
@@ -58,7 +56,8 @@ class Memo(Branching):
                 *({k: v for k, v in t.items() if backbone.in_branch(k) == is_branch} for t in trees)
             )
 
-        trunk, branch = part(is_branch=False), part(is_branch=True)
+        trunk = part(is_branch=False)
+        branch = part(is_branch=True)
         if self.options.random_branch and isinstance(backbone, ViT):
             name = f"blocks_{backbone.depth - 1}"
             branch.params[name] = _redrawn(branch.params[name], key)
@@ -71,9 +70,10 @@ class Memo(Branching):
         network = self.extended(state.network, trainer, indices, key, objective)
         return self.ended(state, network, trainer, self.options.weight_alignment)
 
-    def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
-        # A trunk that goes on training changes what even the old branches give.
-        return super().predict(state, batch, task, afresh if self._keeps_training_trunk else once)
+    @property
+    def keeps_branches(self) -> bool:
+        """A trunk that goes on training changes what even the old branches give."""
+        return not self._keeps_training_trunk
 
     @property
     def _keeps_training_trunk(self) -> bool:

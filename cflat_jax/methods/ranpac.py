@@ -14,7 +14,7 @@ import scipy.linalg
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.core.adapter_tuning import AdapterOptions, adapted_features, tune_adapters
-from cflat_jax.methods.core.base import Once, Scores, ViTMethod, afresh
+from cflat_jax.methods.core.base import Scores, ViTMethod
 from cflat_jax.models.adapters import Adapters
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import cosines
@@ -44,25 +44,28 @@ class State(NamedTuple):
 
 
 def choose_ridge(hidden: np.ndarray, targets: np.ndarray) -> float:
-    """The ridge that, fitted on the first 80% of the rows, best predicts the rest."""
+    """Returns the ridge that, fitted on the first 80% of the rows, best predicts the rest."""
     cut = int(0.8 * len(hidden))
     if cut == 0:
         return 1.0
-    fit, held = hidden[:cut], hidden[cut:]
+    fit = hidden[:cut]
+    held = hidden[cut:]
     # One eigendecomposition, of the smaller Gram matrix, serves all candidates.
     if cut < fit.shape[1]:
         values, vectors = np.linalg.eigh(fit @ fit.T)
-        left, right = held @ fit.T @ vectors, vectors.T @ targets[:cut]
+        left = held @ fit.T @ vectors
+        right = vectors.T @ targets[:cut]
     else:
         values, vectors = np.linalg.eigh(fit.T @ fit)
-        left, right = held @ vectors, vectors.T @ (fit.T @ targets[:cut])
+        left = held @ vectors
+        right = vectors.T @ (fit.T @ targets[:cut])
     values = np.maximum(values, 0)
     errors = [np.mean((left / (values + ridge) @ right - targets[cut:]) ** 2) for ridge in _RIDGES]
     return float(_RIDGES[np.nanargmin(errors)])
 
 
 def solve_ridge(gram: np.ndarray, class_sums: np.ndarray, ridge: float) -> np.ndarray:
-    """(G + ridge·I)⁻¹Q, with the ridge no smaller than the rounding error of G."""
+    """Returns (G + ridge·I)⁻¹Q, with the ridge no smaller than the rounding error of G."""
     regularised = gram.copy()
     regularised[np.diag_indices_from(gram)] += max(ridge, 1e-13 * np.trace(gram))
     # The transpose is the same matrix, in the order that LAPACK can overwrite.
@@ -70,14 +73,15 @@ def solve_ridge(gram: np.ndarray, class_sums: np.ndarray, ridge: float) -> np.nd
     return scipy.linalg.cho_solve(factor, class_sums)
 
 
-class RanPac(ViTMethod):
+class RanPac(ViTMethod[State]):
     options_type = RanPacOptions
     recipe: ClassVar = {"epochs": 20, "lr": 0.01, "batch_size": 48, "weight_decay": 0.0005}
     learns_later = "any classes"
     fixed_options = ("adapter_size", "projection_size")
 
     def init(self, variables: Variables, key: jax.Array) -> State:
-        size, classes = self.options.projection_size, self.num_classes
+        size = self.options.projection_size
+        classes = self.num_classes
         projection = jax.random.normal(key, (self.backbone.width, size), jnp.float32)
         sums = np.zeros((size, size)), np.zeros((size, classes))
         return State(variables, None, projection, *sums, jnp.zeros((classes, size), jnp.float32))
@@ -85,8 +89,8 @@ class RanPac(ViTMethod):
     def layout(self, first_state: State, tasks_done: int) -> State:
         return first_state._replace(adapters=Adapters.placeholder() if tasks_done else None)
 
-    def _hidden(self, state: State, batch: Batch, once: Once = afresh) -> jax.Array:
-        features = once("adapted", lambda: self.represent(state, batch))
+    def _hidden(self, state: State, batch: Batch) -> jax.Array:
+        features = self.once("adapted", lambda: self.represent(state, batch))
         return jax.nn.relu(features @ state.projection)
 
     def represent(self, state: State, batch: Batch) -> jax.Array:
@@ -98,7 +102,8 @@ class RanPac(ViTMethod):
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
         tuning_key, order_key = jax.random.split(key)
         if state.adapters is None:
-            size, classes = self.options.adapter_size, self.num_classes
+            size = self.options.adapter_size
+            classes = self.num_classes
             adapters = tune_adapters(
                 self.backbone, state.backbone, size, classes, trainer, tuning_key
             )
@@ -108,7 +113,8 @@ class RanPac(ViTMethod):
         )
         hidden = trainer.map(lambda batch: self._hidden(state, batch), indices).astype(np.float64)
         targets = np.eye(self.num_classes)[trainer.labels[indices]]
-        gram, class_sums = state.gram + hidden.T @ hidden, state.class_sums + hidden.T @ targets
+        gram = state.gram + hidden.T @ hidden
+        class_sums = state.class_sums + hidden.T @ targets
         weights = solve_ridge(gram, class_sums, choose_ridge(hidden, targets)).T
         return state._replace(
             gram=gram, class_sums=class_sums, weights=jnp.asarray(weights, jnp.float32)
@@ -117,8 +123,8 @@ class RanPac(ViTMethod):
     def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
         return [] if task.number else super().phases(task, counts)
 
-    def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
-        hidden = self._hidden(state, batch, once)
+    def predict(self, state: State, batch: Batch, task: Task) -> Scores:
+        hidden = self._hidden(state, batch)
         if self.options.cosine_scores:
             return Scores(cosines(hidden, state.weights))
         return Scores(hidden @ state.weights.T)

@@ -8,7 +8,7 @@ import numpy as np
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.core.base import UNTOUCHED, Method, Once, Scores, afresh
+from cflat_jax.methods.core.base import UNTOUCHED, Method, Scores
 from cflat_jax.methods.core.prototypes import class_means
 from cflat_jax.models.backbones import Variables, features_of
 from cflat_jax.models.heads import cosines
@@ -20,7 +20,7 @@ class State(NamedTuple):
     prototypes: jax.Array
 
 
-class SimpleCIL(Method):
+class SimpleCIL(Method[State]):
     wants_pretrained = True
     learns_later = "any classes"
 
@@ -40,8 +40,8 @@ class SimpleCIL(Method):
     def represent(self, state: State, batch: Batch) -> jax.Array:
         return features_of(self.backbone, state.backbone, batch.images)
 
-    def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
-        features = once(UNTOUCHED, lambda: self.represent(state, batch))
+    def predict(self, state: State, batch: Batch, task: Task) -> Scores:
+        features = self.once(UNTOUCHED, lambda: self.represent(state, batch))
         return Scores(cosines(features, state.prototypes))
 
     def model_parameters(self, state: State) -> Any:

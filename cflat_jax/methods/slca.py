@@ -11,7 +11,12 @@ import numpy as np
 import optax
 
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.core.classifier import Network, NewClassesObjective, OneNetwork, TuningOptions
+from cflat_jax.methods.core.classifier import (
+    Network,
+    NewClassesObjective,
+    OneNetwork,
+    TuningOptions,
+)
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import LinearHead
 from cflat_jax.models.vit import ViT
@@ -21,7 +26,9 @@ from cflat_jax.training.trainer import Trainer
 _RIDGE = 1e-4
 _SAMPLES = 256
 """For each class in an epoch of alignment, and in each of its batches."""
-_RATE, _DECAY, _TEMPERATURE = 0.01, 5e-4, 0.1
+_RATE = 0.01
+_DECAY = 5e-4
+_TEMPERATURE = 0.1
 
 
 class SlcaOptions(TuningOptions):
@@ -51,7 +58,10 @@ def _rows_before(stop: int, first: LinearHead, rest: LinearHead) -> LinearHead:
 
 
 def gaussian(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean, and the covariance's factor. In float64, since without the ridge it is singular."""
+    """Returns the mean, and the covariance's factor.
+
+    It computes in float64, since without the ridge it is singular.
+    """
     mean = features.mean(0, np.float64)
     centred = features - mean
     covariance = centred.T @ centred / max(len(features) - 1, 1)
@@ -59,7 +69,7 @@ def gaussian(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def drawn_epoch(means: Any, factors: Any, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Features (batches, `_SAMPLES`, F) and their labels, with a batch for each class."""
+    """Returns features (batches, `_SAMPLES`, F) and their labels, with a batch for each class."""
     noise_key, order_key = jax.random.split(key)
     classes, size = means.shape
     noise = jax.random.normal(noise_key, (classes, _SAMPLES, size), means.dtype)
@@ -124,7 +134,9 @@ class Slca(OneNetwork):
         return state.network.with_head(state.aligned)
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
-        task, indices, (fit_key, key) = trainer.task, trainer.new_indices, jax.random.split(key)
+        task = trainer.task
+        indices = trainer.new_indices
+        fit_key, key = jax.random.split(key)
         network = self.objective(SlowObjective).fit(
             state.network, trainer, indices, fit_key, self.options
         )
@@ -133,8 +145,8 @@ class Slca(OneNetwork):
         state = State(network.with_head(head), head, state.means.copy(), state.factors.copy())
         features = trainer.map(functools.partial(self.represent, state), indices)
         for label in range(task.start, task.stop):
-            own = features[trainer.labels[indices] == label]
-            state.means[label], state.factors[label] = gaussian(own)
+            of_class = features[trainer.labels[indices] == label]
+            state.means[label], state.factors[label] = gaussian(of_class)
         if task.number and (epochs := self.options.alignment_epochs):
             gaussians = state.means[: task.stop], state.factors[: task.stop]
             head = align(head, *gaussians, self.tasks[: task.number + 1], epochs, key)

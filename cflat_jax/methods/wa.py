@@ -5,8 +5,8 @@ As in the C-Flat code, both losses weigh 1. PyCIL weighs them by their shares of
 
 import jax
 
-from cflat_jax.methods.icarl import ICaRL
 from cflat_jax.methods.core.rehearsal import RehearsalState
+from cflat_jax.methods.icarl import ICaRL
 from cflat_jax.training.trainer import Trainer
 
 

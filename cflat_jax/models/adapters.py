@@ -19,7 +19,7 @@ class Adapters(NamedTuple):
 
     @classmethod
     def draw(cls, key: jax.Array, depth: int, width: int, size: int) -> Self:
-        """New adapters, which at first change nothing."""
+        """Returns new adapters, which at first change nothing."""
         bound = width**-0.5
         down = jax.random.uniform(key, (depth, width, size), jnp.float32, -bound, bound)
         shapes = (depth, size), (depth, size, width), (depth, width)
@@ -27,11 +27,11 @@ class Adapters(NamedTuple):
 
     @classmethod
     def placeholder(cls) -> Self:
-        """For where only the tree's structure matters."""
+        """Stands in where only the tree's structure matters."""
         return cls(*jnp.zeros(len(cls._fields)))
 
     def output(self, block: int, x: jax.Array, dropout_key: jax.Array | None) -> jax.Array:
-        """What a block adds, given its residual stream after attention, without LayerNorm."""
+        """Returns what a block adds, given its stream after attention, without LayerNorm."""
         hidden = jax.nn.relu(x @ self.down[block] + self.down_bias[block])
         if dropout_key is not None:
             key = jax.random.fold_in(dropout_key, block)

@@ -16,7 +16,7 @@ from cflat_jax.models.pretrained.files import names_checkpoint
 from cflat_jax.models.pretrained.weights_file import WeightsFile
 from cflat_jax.models.resnet import RESNETS, ResNet, Stem
 from cflat_jax.models.vit import VITS, ViT
-from cflat_jax.options import Options, PathOrName, or_object
+from cflat_jax.options import Options, PathOrName, Trait, or_object
 
 Backbone: TypeAlias = ResNet | ViT | OwnBackbone
 Variables: TypeAlias = dict[str, Any]
@@ -25,11 +25,11 @@ _KINDS = {"resnet": ResNet, "vit": ViT}
 
 
 class BackboneOptions(Options):
-    backbone: Annotated[PathOrName, or_object(is_own)]
+    backbone: Annotated[PathOrName, or_object(is_own), Trait.OF_THE_MODEL]
     """With random weights: resnet8, resnet20, resnet32, resnet18, resnet34, vit-micro, vit-tiny,
     vit-small, vit-base or vit-large. Pretrained: a Hugging Face NAME or NAME@REVISION, or a
     safetensors file or its folder. Default: by method and data."""
-    stem: Stem | None = None
+    stem: Annotated[Stem | None, Trait.OF_THE_MODEL] = None
     """A built-in ResNet's first layers: cifar keeps the resolution, imagenet divides it by 4.
     Default: imagenet for an image size above 64."""
     precision: Precision = "float32"
@@ -59,7 +59,8 @@ class BackboneSource:
 
     def sized(self, options: BackboneOptions, image_size: int, backend: Backend) -> Self:
         """Applies the options that could only be settled after opening the backbone."""
-        module, is_half = self.module, options.precision == "bfloat16"
+        module = self.module
+        is_half = options.precision == "bfloat16"
         if not isinstance(module, OwnBackbone):
             stem: dict[str, Any] = {"stem": options.stem} if options.stem else {}
             dtype = "bfloat16" if is_half else "float32"
@@ -69,14 +70,15 @@ class BackboneSource:
             raise ExperimentError("bfloat16 is for built-in backbones. Set your module's dtype.")
         return dataclasses.replace(self, module=module.sized(image_size))
 
-    def build(self, key: jax.Array, image_size: int) -> tuple[Backbone, Variables]:
+    def first_variables(self, key: jax.Array, image_size: int) -> Variables:
         if self.pretrained is None:
-            return self.module, initial_variables(self.module, key, image_size)
+            return initial_variables(self.module, key, image_size)
         variables = jax.tree.map(lambda leaf: leaf, self.pretrained.variables)  # New dictionaries.
         if isinstance(self.module, ViT):
-            embedding, grid = variables["params"]["embedding"], image_size // self.module.patch_size
+            embedding = variables["params"]["embedding"]
+            grid = image_size // self.module.patch_size
             embedding["positions"] = vit_checkpoints.resize_positions(embedding["positions"], grid)
-        return self.module, jax.device_put(variables)
+        return jax.device_put(variables)
 
 
 def open_backbone(name: Any) -> BackboneSource:
@@ -96,7 +98,8 @@ def open_backbone(name: Any) -> BackboneSource:
         module, variables = vit_checkpoints.load_vit(checkpoint, vit_names)
         form = f"ViT with {module.depth} blocks and {module.heads} heads"
         if not module.layer_scale:  # Google's ViTs take [-1, 1]; DINOv2 takes ImageNet's scaling.
-            mean, std = mean or (0.5,) * 3, std or (0.5,) * 3
+            mean = mean or (0.5,) * 3
+            std = std or (0.5,) * 3
     elif resnet_names := resnet_checkpoints.naming_of(checkpoint):
         module, variables = resnet_checkpoints.load_resnet(checkpoint, resnet_names)
         form = f"ResNet with stages of {module.depths} blocks"
@@ -112,7 +115,7 @@ def open_backbone(name: Any) -> BackboneSource:
 
 
 def describe_backbone(module: Backbone) -> dict[str, Any] | None:
-    """The architecture as JSON, or None for a user's own."""
+    """Returns the architecture as JSON, or None for a user's own."""
     for kind, own_type in _KINDS.items():
         if isinstance(module, own_type):
             names = {f.name for f in dataclasses.fields(module)} - {"parent", "name", "layers"}
@@ -142,7 +145,7 @@ def initial_variables(backbone: Backbone, key: jax.Array, image_size: int) -> Va
 
 @functools.partial(jax.jit, static_argnames="backbone")
 def features_of(backbone: Backbone, variables: Variables, images: jax.Array) -> Any:
-    """Features in inference mode."""
+    """Returns features in inference mode."""
     return backbone.apply(variables, images)
 
 
@@ -157,7 +160,7 @@ def train_features(
     train: bool = True,
     **options: Any,
 ) -> tuple[Any, Any]:
-    """Features in training mode, and the new BatchNorm statistics. `key` is for dropout."""
+    """Returns features in training mode, and the new BatchNorm statistics. `key` is for dropout."""
     variables = {"params": params, "batch_stats": stats}
     features, updated = backbone.apply(
         variables,

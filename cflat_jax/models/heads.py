@@ -25,12 +25,12 @@ def _grown(
 
 
 def normalise(x: jax.Array) -> jax.Array:
-    """Unit rows. The floor keeps a row of zeros, and its gradient, finite."""
+    """Scales each row to unit length. The floor keeps a row of zeros, and its gradient, finite."""
     return x * jax.lax.rsqrt(jnp.maximum(jnp.sum(x * x, -1, keepdims=True), 1e-24))
 
 
 def cosines(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Between each row of `a` and each row of `b`."""
+    """Returns the cosine between each row of `a` and each row of `b`."""
     return normalise(a) @ normalise(b).T
 
 
@@ -45,7 +45,7 @@ class LinearHead(NamedTuple):
 
     @classmethod
     def uniform(cls, key: jax.Array, classes: int, features: int) -> Self:
-        """All rows at once, as PyTorch draws a linear layer."""
+        """Draws all rows at once, as PyTorch draws a linear layer."""
         bound = features**-0.5
         drawn = jax.random.uniform(key, (classes, features + 1), jnp.float32, -bound, bound)
         return cls(drawn[:, 1:], drawn[:, 0])
@@ -60,7 +60,7 @@ class LinearHead(NamedTuple):
         return features @ self.weight.T + self.bias
 
     def aligned(self, start: int, stop: int) -> Self:
-        """Weight alignment: scales the rows [start, stop) to the mean norm of the older ones."""
+        """Scales the rows [start, stop) to the mean norm of the older ones."""
         if not 0 < start < stop:
             return self
         norms = jnp.linalg.norm(self.weight, axis=1)

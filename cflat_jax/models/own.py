@@ -15,13 +15,13 @@ _COLLECTIONS = ("params", "batch_stats")
 
 
 def is_own(value: Any) -> bool:
-    """A module, or a Linen module with its variables."""
+    """Accepts a module, or a Linen module with its variables."""
     is_pair = isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], nn.Module)
     return is_pair or isinstance(value, nn.Module | nnx.Module)
 
 
 def _mode(module: Any, train: bool, valid: jax.Array | None) -> dict[str, Any]:
-    """Those keywords that the module's `__call__` names."""
+    """Returns those keywords that the module's `__call__` names."""
     offered = {"train": train, "training": train, "deterministic": not train, "valid": valid}
     named = inspect.signature(module.__call__).parameters
     return {name: value for name, value in offered.items() if name in named}

@@ -84,7 +84,7 @@ class ResNet(nn.Module):
         return self.widths[-1]
 
     def in_branch(self, name: str) -> bool:
-        """Whether a top-level variable belongs to the last stage."""
+        """Says whether a top-level variable belongs to the last stage."""
         return name.startswith(f"block{len(self.depths) - 1}_")
 
     @nn.compact

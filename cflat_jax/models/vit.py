@@ -33,7 +33,8 @@ class Embedding(nn.Module):
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
         batch, size, _, _ = images.shape
-        side, grid = self.patch_size, size // self.patch_size
+        side = self.patch_size
+        grid = size // self.patch_size
         patches = images.reshape(batch, grid, side, grid, side, 3).swapaxes(2, 3)
         patches = _dense(self.width, "projection")(patches.reshape(batch, grid * grid, -1))
         small = nn.initializers.normal(0.02)
@@ -56,7 +57,9 @@ class Block(nn.Module):
     def __call__(
         self, x: jax.Array, prefix: jax.Array | None, keep: int | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        """The residual stream after attention, and after the MLP, for the first `keep` tokens."""
+        """Returns the residual stream after attention, and after the MLP, for the first `keep`
+        tokens.
+        """
         batch, length, width = x.shape
         once = self.layers.once
 
@@ -70,7 +73,8 @@ class Block(nn.Module):
             prefix = prefix.astype(key.dtype)
             key = jnp.concatenate([prefix[:, 0], key], 1)
             value = jnp.concatenate([prefix[:, 1], value], 1)
-        x, query = x[:, :keep], query[:, :keep]
+        x = x[:, :keep]
+        query = query[:, :keep]
         mixed = self.layers.attention(query, key, value).reshape(x.shape)
         x = once(x + self._scaled(dense(mixed, width, "out"), "scale1"))
 
@@ -102,7 +106,7 @@ class ViT(nn.Module):
         return self.width
 
     def in_branch(self, name: str) -> bool:
-        """Whether a top-level variable belongs to the last block or what follows it."""
+        """Says whether a top-level variable belongs to the last block or what follows it."""
         return name in (f"blocks_{self.depth - 1}", "norm")
 
     def setup(self) -> None:
@@ -112,11 +116,11 @@ class ViT(nn.Module):
         self.norm = _layer_norm(self.epsilon)
 
     def embed(self, images: jax.Array) -> jax.Array:
-        """The class token, then the patches in row-major order: (B, T, width)."""
+        """Returns the class token, then the patches in row-major order: (B, T, width)."""
         return self.embedding(images)
 
     def first_block(self, images: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """All that precedes the first adapter: its input, and the stream that it adds to."""
+        """Returns the first adapter's input, and the stream that the adapter adds to."""
         return self.blocks[0](self.embed(images), None)
 
     def encode(
@@ -146,8 +150,10 @@ class ViT(nn.Module):
         if prompts is not None:
             position = self.variables["params"]["embedding"]["positions"][0]
             tokens = jnp.concatenate([tokens[:, :1], prompts + position, tokens[:, 1:]], 1)
-        for index in (indices := range(self.depth)[start:stop]):
-            prefix, is_last = (prefixes or {}).get(index), index == indices[-1]
+        indices = range(self.depth)[start:stop]
+        for index in indices:
+            prefix = (prefixes or {}).get(index)
+            is_last = index == indices[-1]
             attended, tokens = self.blocks[index](tokens, prefix, keep if is_last else None)
             if adapters is not None:
                 tokens += adapters.output(index, attended, dropout_key)

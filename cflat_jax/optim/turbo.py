@@ -269,18 +269,21 @@ def _turbo_step(settings: _Settings, step: Step, state: TurboState) -> Outcome:
     flat_refresh_at_theta = ~takes_proxy & flat_fires_at_theta & flat_due
 
     def reused_sharpness() -> Term:
-        """g_s − g = β‖g‖·unit(v_s)."""
+        """Returns g_s − g = β‖g‖·unit(v_s)."""
         has_term = sharp_fires & sharp_cache.has_term(step, settings.rho)
         return sharp_cache.recall(step, settings.beta_for(step, sharp_cache) * g_norm * has_term)
 
     def reused_flatness(g_0_norm: jax.Array, fires: Flag) -> Term:
-        """g_f = g_0 + β‖g_0‖·unit(v_f). The exact g_f holds no g_0, so a fitted β leaves it out."""
+        """Returns g_f = g_0 + β‖g_0‖·unit(v_f).
+
+        The exact g_f holds no g_0, so a fitted β leaves it out.
+        """
         has_term = fires & flat_cache.has_term(step, settings.rho_probe)
         length = settings.beta_for(step, flat_cache) * g_0_norm * has_term
         return flat_cache.recall(step, length, along=has_term & keeps_g_0)
 
     def corrected(g: Vector, sharpness: Term, g_0: Vector, flatness: Term) -> Vector:
-        """g_s + λ·g_f."""
+        """Returns g_s + λ·g_f."""
         g_s = add_scaled(g, 1, sharpness.vector(g))
         return add_scaled(g_s, settings.lam, flatness.vector(g_0))
 

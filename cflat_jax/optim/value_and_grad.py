@@ -25,7 +25,7 @@ def value_and_grad(
     reduction: Reduction = "mean",
     aux_reduction: PyTree = None,
 ) -> Callable[..., tuple[Any, PyTree, Any]]:
-    """Like `jax.value_and_grad`, with the gradient corrected by one of this package's optimizers.
+    """Works like `jax.value_and_grad`, with the gradient corrected by one of our optimizers.
 
     Hand that gradient to any Optax chain. `share`, `accumulate` and `shards` split the batch along
     the first axis of its arrays. Each part then gets its own fold of any random key among the

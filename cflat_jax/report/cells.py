@@ -23,9 +23,11 @@ class Number(str):
             "" if v is None or math.isnan(v) else f"{v:{s}}"
             for v, s in ((value, style), (margin, style.lstrip("+")))
         )
-        text = f"{digits}{f' ± {spread}' * bool(spread)}{suffix}" if digits else absent
+        figure = f"{digits} ± {spread}" if spread else digits
+        text = figure + suffix if digits else absent
         cell = super().__new__(cls, text)
-        cell.digits, cell.margin = digits.replace(",", "").lstrip("+"), spread
+        cell.digits = digits.replace(",", "").lstrip("+")
+        cell.margin = spread
         return cell
 
 

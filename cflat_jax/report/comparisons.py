@@ -52,9 +52,10 @@ def _mean(runs: Sequence[Results], metric: str, deviation: bool = True) -> Numbe
 
 
 def _repeats(comparison: Comparison) -> tuple[str, str]:
-    """In words: what an arm has been run with, and the samples of an interval."""
+    """Puts into words what an arm has been run with, and the samples of an interval."""
     runs = max(comparison.runs.values(), key=len)
-    if (orders := len(set(map(order_of, runs)))) == 1:
+    orders = len(set(map(order_of, runs)))
+    if orders == 1:
         return f"{len(runs)} seeds", "seeds"
     return f"{len(runs)} runs in {orders} class orders", "class orders, each a mean over its seeds"
 
@@ -65,22 +66,24 @@ def _accuracy(comparison: Comparison) -> Table:
     rows = [
         [
             name,
-            *[str(len(runs))] * is_uneven,
+            *([str(len(runs))] if is_uneven else []),
             *(_mean(runs, metric) for metric in METRICS),
             _mean(runs, "grad_evals_per_step", deviation=False),
             speed(runs) if runs else _FAILED,
         ]
         for name, runs in arms.items()
     ]
-    notes = [
-        f"Mean ± standard deviation over {'up to ' * is_uneven}{_repeats(comparison)[0]}."
-        if any(len(runs) > 1 for runs in arms.values())
-        else "One seed: differences in accuracy may be chance. Try --seeds 3."
-    ]
-    has_methods = any(comparison.arm(name).method for name in arms)
+    if any(len(runs) > 1 for runs in arms.values()):
+        up_to = "up to " if is_uneven else ""
+        notes = [f"Mean ± standard deviation over {up_to}{_repeats(comparison)[0]}."]
+    else:
+        notes = ["One seed: differences in accuracy may be chance. Try --seeds 3."]
+    has_methods = any(comparison.arms[name].method for name in arms)
     for name, runs in arms.items():
         notes += [f"{name}: {remark}" for run in runs[:1] for remark in remarks(run)]
-    head = ["Method/optimizer" if has_methods else "Optimizer", *["Runs"] * is_uneven]
+    head = ["Method/optimizer" if has_methods else "Optimizer"]
+    if is_uneven:
+        head.append("Runs")
     head += ["Avg %", "Last %", "Forgetting", "Grads/step", "Images/s"]
     return Table("accuracy", title_of(comparison), head, rows, notes)
 
@@ -94,7 +97,8 @@ def _transfer(comparison: Comparison) -> Table:
 def _grid(comparison: Comparison, metric: str) -> Table:
     cells: dict[str, dict[str, Number]] = {}
     for name, runs in comparison.runs.items():
-        arm, values = comparison.arm(name), [getattr(run, metric) for run in runs]
+        arm = comparison.arms[name]
+        values = [getattr(run, metric) for run in runs]
         cell = Estimate.over(runs, values).cell(".2f") if runs else _FAILED
         cells.setdefault(arm.method, {})[arm.optimizer] = cell
     columns = list(dict.fromkeys(optimizer for row in cells.values() for optimizer in row))
@@ -106,7 +110,8 @@ def _grid(comparison: Comparison, metric: str) -> Table:
 
 
 def _differences(comparison: Comparison) -> Table:
-    rows, arms = [], {name: comparison.arm(name) for name in comparison.runs}
+    rows = []
+    arms = {name: comparison.arms[name] for name in comparison.runs}
     for name, runs in comparison.runs.items():
         row = {arm.optimizer: n for n, arm in arms.items() if arm.method == arms[name].method}
         first = "vanilla" if "vanilla" in row else next(iter(row))
@@ -133,12 +138,13 @@ def _differences(comparison: Comparison) -> Table:
 
 
 def _trials(comparison: Comparison) -> Table:
-    rows, diverged = [], [Number(None, absent="diverged"), ""]
+    rows = []
+    diverged = [Number(None, absent="diverged"), ""]
     for trial in comparison.trials:
         measured = [_mean(trial.runs, "avg"), speed(trial.runs)] if trial.runs else diverged
         finals = comparison.runs.get(trial.optimizer, [])[:1]
         is_chosen = any(trial.setting.items() <= run.config.items() for run in finals)
-        rows.append([trial.optimizer, trial.label, *measured, "chosen" * is_chosen])
+        rows.append([trial.optimizer, trial.label, *measured, "chosen" if is_chosen else ""])
     head = ["Optimizer", "Setting", "Avg %", "Images/s", ""]
     return Table("sweep", "The sweep, on the validation split", head, rows)
 
@@ -149,7 +155,9 @@ def _failures(comparison: Comparison) -> Table:
 
 
 def _planned(planned: Sequence[Planned]) -> Table:
-    rows = [[run.run, Number(run.steps, ","), "finished" * run.is_finished] for run in planned]
+    rows = [
+        [run.run, Number(run.steps, ","), "finished" if run.is_finished else ""] for run in planned
+    ]
     left = [run.steps for run in planned if not run.is_finished]
     notes = [f"{len(left):,} run(s) to do, with {sum(left):,} steps. Nothing was written."]
     notes.append("A sweep's choice may change the steps, and --control adds runs in the end.")
@@ -158,11 +166,11 @@ def _planned(planned: Sequence[Planned]) -> Table:
 
 def _departures(paper: Reproduction) -> list[str]:
     note = "* Not the paper's experiment: the data or an option differs, so there is no difference."
-    return [note] * bool(paper.departures) + paper.notes
+    return [note, *paper.notes] if paper.departures else paper.notes
 
 
 def _label(name: str, paper: Reproduction) -> str:
-    return name + " *" * (name in paper.departures)
+    return f"{name} *" if name in paper.departures else name
 
 
 def _beside_the_paper(comparison: Comparison, paper: Reproduction) -> Table:

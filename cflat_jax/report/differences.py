@@ -32,7 +32,8 @@ class Estimate(NamedTuple):
     def of(cls, samples: Sequence[float]) -> Self:
         from scipy.special import stdtrit
 
-        if (count := len(samples)) == 1:
+        count = len(samples)
+        if count == 1:
             return cls(samples[0], None)
         spread = np.std(samples, ddof=1) / count**0.5
         return cls(float(np.mean(samples)), stdtrit(count - 1, 0.975) * spread)
@@ -43,7 +44,7 @@ class Estimate(NamedTuple):
         by_order: dict[Hashable, list[float]] = {}
         for run, value in zip(runs, values, strict=True):
             by_order.setdefault(order_of(run), []).append(value)
-        means = [float(np.mean(own)) for own in by_order.values()]
+        means = [float(np.mean(values_of_order)) for values_of_order in by_order.values()]
         return cls.of(means if len(means) > 1 else values)
 
     @classmethod

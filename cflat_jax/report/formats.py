@@ -50,7 +50,7 @@ def markdown(table: Table) -> str:
 
 
 def inert(text: str) -> str:
-    """So that a spreadsheet does not run it as a formula."""
+    """Escapes text, so that a spreadsheet does not run it as a formula."""
     return f"'{text}" if text.lstrip()[:1] in tuple("=+-@") else text
 
 

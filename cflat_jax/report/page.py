@@ -11,11 +11,11 @@ from cflat_jax.paths import user_path
 from cflat_jax.report import formats, plots
 from cflat_jax.report.cells import Table
 from cflat_jax.report.comparisons import comparison_tables, title_of
-from cflat_jax.report.merging import merge
+from cflat_jax.report.merging import Merged, merge
 from cflat_jax.report.tables import run_tables
 from cflat_jax.report.training_plots import training_figures
+from cflat_jax.storage import curves, products
 from cflat_jax.storage.results import Comparison, Results, checked_by
-from cflat_jax.storage import curves, folder
 
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem;
@@ -53,24 +53,24 @@ def report(
             "tables.md": "\n".join(map(formats.markdown, tables)),
             "tables.tex": "\n".join(map(formats.latex, tables)),
         } | {f"{table.name}.csv": formats.comma_separated(table) for table in tables}
-    target = user_path(out) if out else (Path() if more else roots[0]) / "report"
-    target.mkdir(parents=True, exist_ok=True)
-    for name, text in files.items():
-        folder.write(target / name, text.encode())
+    default = Path("report") if more else roots[0] / "report"
+    target = user_path(out) if out else default
+    products.write(target, "report", {name: text.encode() for name, text in files.items()})
     return target / "index.html"
 
 
 def _parts(roots: list[Path], by: str) -> list[Any]:
-    """Tables and figures. A table without a name is only for the page."""
+    """Returns the report's tables and figures. A table without a name is only for the page."""
     root = roots[0] if len(roots) == 1 else None
     if root and (root / Results.file_name).exists():
         (comparison,) = merge(roots).comparisons
         tables = run_tables(Results.load(root), in_full=True)
         return [*tables, *_illustrations(_scored(comparison, by), Path(), by)]
     if root and (root / Comparison.file_name).exists():
-        comparisons, notes = [Comparison.load(root)], list[str]()
+        comparisons, notes = Merged([Comparison.load(root)], notes=[])
     else:
-        (comparisons, notes), root = merge(roots), Path()
+        comparisons, notes = merge(roots)
+        root = Path()
     parts = []
     for number, comparison in enumerate((_scored(each, by) for each in comparisons), 1):
         tables = comparison_tables(comparison, by, in_full=True)
@@ -99,7 +99,8 @@ def _scored(comparison: Comparison, by: str) -> Comparison:
         }
         return {name: runs for name, runs in found.items() if runs}
 
-    if not (runs := swapped(comparison.runs)):
+    runs = swapped(comparison.runs)
+    if not runs:
         raise ExperimentError(f"{title_of(comparison)}: no method here has a nearest mean.")
     controls = swapped(comparison.controls)
     return comparison.model_copy(update={"runs": runs, "controls": controls, "trials": []})
@@ -108,7 +109,7 @@ def _scored(comparison: Comparison, by: str) -> Comparison:
 def _illustrations(comparison: Comparison, root: Path, by: str) -> list[Any]:
     figures = [plots.comparison_figure(comparison, by), plots.matrix_figure(comparison, by)]
     figures += [plots.sweep_figure(comparison)] if comparison.trials else []
-    firsts = {n: comparison.arm(n).folders[0] for n, runs in comparison.runs.items() if runs}
+    firsts = {n: comparison.arms[n].folders[0] for n, runs in comparison.runs.items() if runs}
     figures += training_figures({name: curves.read(root / run) for name, run in firsts.items()})
     return [*figures, _settings(comparison)]
 
@@ -116,8 +117,8 @@ def _illustrations(comparison: Comparison, root: Path, by: str) -> list[Any]:
 def _settings(comparison: Comparison) -> Table:
     firsts = {name: runs[0] for name, runs in comparison.runs.items() if runs}
     facts = [run.config | run.versions | {"device": run.device} for run in firsts.values()]
-    names = dict.fromkeys(name for own in facts for name in own)
-    rows = [[name, *(str(own.get(name, "")) for own in facts)] for name in names]
+    names = dict.fromkeys(name for of_arm in facts for name in of_arm)
+    rows = [[name, *(str(of_arm.get(name, "")) for of_arm in facts)] for name in names]
     return Table(
         "",
         "Settings",
@@ -128,7 +129,8 @@ def _settings(comparison: Comparison) -> Table:
 
 
 def _image(figure: Any) -> str:
-    data, title = base64.b64encode(plots.png(figure)).decode(), html.escape(figure.get_suptitle())
+    data = base64.b64encode(plots.png(figure)).decode()
+    title = html.escape(figure.get_suptitle())
     width = round(90 * figure.get_figwidth())
     return f'<img alt="{title}" width="{width}" src="data:image/png;base64,{data}">'
 

@@ -27,12 +27,13 @@ def whole_ticks(axis: Any) -> None:
 
 
 def png(figure: Any) -> bytes:
-    figure.savefig(image := io.BytesIO(), format="png", dpi=130)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=130)
     return image.getvalue()
 
 
 def _finished(comparison: Comparison) -> dict[str, list[Results]]:
-    """By labels that Matplotlib does not take for formulas."""
+    """Returns the finished runs, by labels that Matplotlib does not take for formulas."""
     return {name.replace("$", r"\$"): runs for name, runs in comparison.runs.items() if runs}
 
 
@@ -41,8 +42,9 @@ def _by(by: str) -> str:
 
 
 def comparison_figure(comparison: Comparison, by: str = "classifier") -> Any:
-    """Accuracy through the tasks, and accuracy against cost."""
-    arms, first = _finished(comparison), max(comparison.runs.values(), key=len)
+    """Plots accuracy through the tasks, and accuracy against cost."""
+    arms = _finished(comparison)
+    first = max(comparison.runs.values(), key=len)
     figure, (curves, speed, cost) = new_figure(f"{title_of(comparison)}, {_by(by)}", 3)
     by_domain = first[0].config["setting"] == "dil"
     for position, (name, runs) in enumerate(arms.items()):
@@ -50,7 +52,8 @@ def comparison_figure(comparison: Comparison, by: str = "classifier") -> Any:
         classes = np.cumsum(np.ones_like(runs[0].task_sizes) if by_domain else runs[0].task_sizes)
         accuracy = np.array([run.stage_accuracy for run in runs])
         curves.plot(classes, accuracy.mean(0), label=name, **style)
-        low, high = accuracy.min(0), accuracy.max(0)
+        low = accuracy.min(0)
+        high = accuracy.max(0)
         curves.fill_between(classes, low, high, color=style["color"], alpha=0.15, lw=0)
         speed.scatter([run.images_per_second for run in runs], [run.avg for run in runs], **style)
         cost.scatter([run.grad_evals for run in runs], [run.avg for run in runs], **style)
@@ -102,7 +105,8 @@ def matrix_figure(comparison: Comparison, by: str) -> Any:
 
 def confusion_figure(evaluation: Evaluation) -> Any:
     figure, (axes,) = new_figure(evaluation_table(evaluation).title, 1)
-    counts, size = np.array(evaluation.confusion), len(evaluation.class_names)
+    counts = np.array(evaluation.confusion)
+    size = len(evaluation.class_names)
     figure.set_size_inches(np.clip(2.5 + 0.14 * size, 6, 17) * np.array([1.1, 1]))
     shares = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1)
     image = axes.imshow(shares, vmin=0, vmax=100, cmap="Blues")
@@ -121,7 +125,7 @@ def confusion_figure(evaluation: Evaluation) -> Any:
 
 
 def sweep_figure(comparison: Comparison) -> Any:
-    """Along the first swept option, with a line for each value of the others (Figures 5 and 6)."""
+    """Plots the first swept option, with a line for each value of the others (Figures 5 and 6)."""
     figure, panels = new_figure("The sweep, on the validation split", 2)
     lines: dict[str, list[Any]] = {}
     for trial in (trial for trial in comparison.trials if trial.runs):

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from cflat_jax.errors import some_of
+from cflat_jax.methods import depends_on_batch
 from cflat_jax.report.cells import Number, Table
 from cflat_jax.storage.results import Accuracy, Evaluation, Results
 
@@ -26,15 +27,19 @@ def published(optimizer: str, avg: float, last: float) -> str:
 
 
 def describe(results: Results, method: bool = True) -> str:
-    config, tasks = results.config, len(results.task_sizes)
+    config = results.config
+    tasks = len(results.task_sizes)
     unit = "domain" if config["setting"] == "dil" else "task"
-    text = f"{config['method']} on {config['backbone']}, " * method
-    text += f"{len(results.class_order)} classes in {tasks} {unit}{'s' * (tasks > 1)}"
+    units = f"{unit}s" if tasks > 1 else unit
+    text = f"{config['method']} on {config['backbone']}, " if method else ""
+    text += f"{len(results.class_order)} classes in {tasks} {units}"
     if config["setting"] == "til":
         text += ", task known at test time"
-    if method and config.get("prompt_choice") == "batch":
+    if method and depends_on_batch(config):
         text += ", prompts voted on by each test batch"
-    return text + ", on a validation split" * bool(config.get("validation"))
+    if config.get("validation"):
+        text += ", on a validation split"
+    return text
 
 
 def remarks(run: Results) -> list[str]:
@@ -61,7 +66,7 @@ def remarks(run: Results) -> list[str]:
 
 
 def collapse(use: Sequence[float]) -> str | None:
-    """A warning, if nearly all images choose the same prompts."""
+    """Returns a warning, if nearly all images choose the same prompts."""
     at_a_time = round(sum(use) / 100)
     share = sum(sorted(use)[-at_a_time:]) / sum(use)
     if at_a_time == len(use) or share < _COLLAPSE:
@@ -112,7 +117,8 @@ def run_tables(run: Results, in_full: bool = False) -> list[Table]:
 
 
 def evaluation_table(evaluation: Evaluation) -> Table:
-    names, rows = evaluation.class_names, []
+    names = evaluation.class_names
+    rows = []
     for at, counts in enumerate(evaluation.confusion):
         mistakes = [0 if other == at else count for other, count in enumerate(counts)]
         mistaken = names[mistakes.index(max(mistakes))] if any(mistakes) else ""
@@ -123,9 +129,12 @@ def evaluation_table(evaluation: Evaluation) -> Table:
 
 
 def diagnostic_tables(arms: Mapping[str, Sequence[Results]]) -> list[Table]:
-    notes = ["Of the first seed."] * any(len(runs) > 1 for runs in arms.values())
+    has_several = any(len(runs) > 1 for runs in arms.values())
+    notes = ["Of the first seed."] if has_several else []
     firsts = {name: runs[0] for name, runs in arms.items() if runs}
-    reuse, curvature, prompts = list[list[str]](), list[list[str]](), list[list[str]]()
+    reuse: list[list[str]] = []
+    curvature: list[list[str]] = []
+    prompts: list[list[str]] = []
     for name, run in firsts.items():
         for label in ("sharpness", "flatness") if run.reuse else ():
             term = getattr(run.reuse, label)

@@ -15,7 +15,7 @@ _FOLLOWED = ("g", "g_0", "v_s", "v_f")
 
 
 def training_figures(arms: Mapping[str, Rows]) -> Iterator[Any]:
-    """All that these rows allow."""
+    """Returns all the figures that these rows allow."""
 
     def having(key: str) -> dict[str, Rows]:
         found = {name: [row for row in rows if key in row] for name, rows in arms.items()}

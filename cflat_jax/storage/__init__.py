@@ -1,1 +1,4 @@
-"""The folder that a run writes to: its lock, its description, checkpoints and curves."""
+"""What is saved: the records, and the folders of runs and comparisons.
+
+One rule holds throughout: we replace or remove only files that we wrote.
+"""

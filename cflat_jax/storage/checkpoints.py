@@ -1,28 +1,39 @@
 """Checkpoints: arrays through Orbax, and beside them a JSON file that names and checks each one.
 
-A checkpoint holds no Python objects. Its arrays go back into a tree that the caller provides.
+A checkpoint exists once that file does. It holds no Python objects: its arrays go back into a tree
+that the caller provides.
 """
 
 import dataclasses
+import functools
 import json
 import os
+import re
 import shutil
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cflat_jax.errors import ExperimentError, reason_for
+from cflat_jax.errors import ExperimentError, OutOfMemory, reading_file
 from cflat_jax.progress import Progress
+from cflat_jax.storage import arrays as stored
+from cflat_jax.storage import files
+from cflat_jax.storage.old_formats.arrays import upgraded
 from cflat_jax.storage.records import NewerFormat, Record, Saved
 from cflat_jax.storage.results import Stage
-from cflat_jax.storage import arrays as stored
-from cflat_jax.storage import folder, migrations
-from cflat_jax.training.phases import Cost, Phase
+from cflat_jax.training.phases import Cost, Phase, Row, SavedPhase, Snapshot
+
+Tree = TypeVar("Tree")
+_FOLDER = "checkpoints"
+_STATE = "state"
+_NUMBER = re.compile(rf"\d{{{stored.DIGITS},}}")
+_UNFINISHED = re.compile(rf"{_NUMBER.pattern}(\.orbax-checkpoint-tmp.*)?|\.partial")
+"""What a save that was cut off may leave."""
 
 
 class History(Record):
@@ -32,12 +43,12 @@ class History(Record):
     """One for each finished task."""
     nearest_mean_stages: tuple[Stage, ...] = ()
     cost: Cost = Cost()
-    """Of the finished tasks."""
+    """That of the finished tasks."""
     phases: tuple[Phase, ...] = ()
-    """Of the task under way."""
+    """Those of the task under way."""
     wall_seconds: float = 0.0
     peak_device_bytes: int | None = None
-    curves: tuple[dict[str, Any], ...] = ()
+    curves: tuple[Row, ...] = ()
 
 
 class _Entry(Record):
@@ -55,20 +66,20 @@ class _Index(Saved):
     entries: dict[str, _Entry]
     """By path in the tree. Orbax has them under their positions here, unless they are empty."""
     crc32: int = 0
-    """Of the other fields."""
+    """It covers the other fields."""
 
 
 def _checksum(content: dict[str, Any]) -> int:
-    """Of the JSON as it stands, so that fields which later versions add do not change it."""
+    """Takes the JSON as it stands, so that fields which later versions add do not change it."""
     return zlib.crc32(json.dumps(content | {"crc32": 0}, sort_keys=True).encode())
 
 
 def _write_index(path: Path, index: _Index) -> None:
     content = json.loads(index.model_dump_json())
-    folder.save(path, index.model_copy(update={"crc32": _checksum(content)}))
+    files.save(path, index.model_copy(update={"crc32": _checksum(content)}))
 
 
-def leaf_names(tree: Any, prefix: str) -> list[str]:
+def leaf_names(tree: object, prefix: str = _STATE) -> list[str]:
     paths = (path for path, _ in jax.tree.leaves_with_path(tree))
     return [f"{prefix}/{jax.tree_util.keystr(path, simple=True, separator='/')}" for path in paths]
 
@@ -85,29 +96,73 @@ def _to_host(leaf: Any) -> tuple[np.ndarray, _Entry]:
     return array, _Entry(kind=kind, dtype=array.dtype.name, shape=array.shape, crc32=_crc32(array))
 
 
-def save(out: Path, history: History, trees: Mapping[str, Any], takeover: folder.Takeover) -> Path:
-    """Adds a checkpoint, which gets its name only once it is whole and on the disk."""
-    partial, entries, arrays = out / folder.CHECKPOINTS / ".partial", dict[str, _Entry](), {}
+def numbered(out: Path) -> list[Path]:
+    """Lists all that is named like a checkpoint of the run in `out`, with the newest first."""
+    found = (path for path in out.glob(f"{_FOLDER}/*") if _NUMBER.fullmatch(path.name))
+    return sorted(found, key=lambda path: int(path.name), reverse=True)
+
+
+def listed(out: Path) -> list[Path]:
+    """Lists the checkpoints of the run in `out`, with the newest first."""
+    return [path for path in numbered(out) if (path / _Index.file_name).exists()]
+
+
+def remove(checkpoint: Path) -> None:
+    """Begins with the JSON file, so that a crash leaves no half of a checkpoint."""
+    (checkpoint / _Index.file_name).unlink(missing_ok=True)
+    shutil.rmtree(checkpoint, ignore_errors=True)
+
+
+def _remove_unfinished(out: Path) -> None:
+    whole = listed(out)
+    for path in out.glob(f"{_FOLDER}/*"):
+        if _UNFINISHED.fullmatch(path.name) and path not in whole:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def save(
+    out: Path,
+    history: History,
+    state: object,
+    phases: Sequence[Snapshot] = (),
+    before_commit: Callable[[], None] = lambda: None,
+) -> None:
+    """Adds a checkpoint. `before_commit` is called once its arrays are safely on the disk."""
+    trees = {_STATE: state} | {f"phase{n}": phase.carry for n, phase in enumerate(phases)}
+    entries, arrays = _flattened(trees)
+    history = history.model_copy(update={"phases": tuple(each.phase for each in phases)})
+    folder = out / _FOLDER
+    with files.explaining_failure(folder):
+        folder.mkdir(exist_ok=True)
+        _remove_unfinished(out)
+        number = 1 + max((int(path.name) for path in numbered(out)), default=0)
+        path = folder / f"{number:0{stored.DIGITS}}"
+        try:
+            stored.write(folder, number, arrays)
+            _flush(path)
+            before_commit()
+            _write_index(path, _Index(history=history, entries=entries))
+        finally:
+            _remove_unfinished(out)
+
+
+def _flattened(trees: Mapping[str, object]) -> tuple[dict[str, _Entry], dict[str, np.ndarray]]:
+    """Returns an entry for each leaf by its name, and the arrays by their positions."""
+    entries: dict[str, _Entry] = {}
+    arrays = {}
     for prefix, tree in trees.items():
         for name, leaf in zip(leaf_names(tree, prefix), jax.tree.leaves(tree), strict=True):
+            position = len(entries)
             array, entries[name] = _to_host(leaf)
             if array.size:  # Orbax refuses empty ones.
-                arrays[str(len(entries) - 1)] = array
+                arrays[str(position)] = array
+    return entries, arrays
 
-    with folder.explaining_failure(partial.parent):
-        try:
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-            stored.write(partial, arrays)
-            _write_index(partial, _Index(history=history, entries=entries))
-            for file in filter(Path.is_file, partial.rglob("*")):
-                with file.open("r+b") as stream:
-                    os.fsync(stream.fileno())
-            takeover.complete()
-            older = folder.checkpoints_in(out)
-            return partial.rename(partial.with_name(f"{int(older[0].name) + 1 if older else 1:06}"))
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+
+def _flush(folder: Path) -> None:
+    for file in filter(Path.is_file, folder.rglob("*")):
+        with file.open("r+b") as stream:
+            os.fsync(stream.fileno())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,60 +173,76 @@ class Checkpoint:
     _arrays: dict[str, np.ndarray]
 
     @classmethod
-    def newest(cls, out: Path, progress: Progress) -> Self | None:
-        """The newest that is whole. None if there is none at all."""
-        paths = folder.checkpoints_in(out)
+    def newest(cls, paths: Sequence[Path], progress: Progress) -> Self:
+        """Reads the first of one or more checkpoints that is whole."""
         for path in paths:
             try:
                 return cls._read(path)
-            except NewerFormat:
+            except (NewerFormat, OutOfMemory):
                 raise
             except ExperimentError as error:
-                if path == paths[-1]:
-                    raise ExperimentError(
-                        f"{error} No earlier checkpoint is whole; restore a copy, or start again "
-                        "with --overwrite."
-                    ) from None
-                progress.warn(f"{error} Going back to the checkpoint before it.")
-        return None
+                problem = f"Checkpoint {path} is damaged. {error}".strip()
+            if path != paths[-1]:
+                progress.warn(f"{problem} Going back to the checkpoint before it.")
+        raise ExperimentError(
+            f"{problem} No earlier checkpoint is whole; restore a copy, or start again with "
+            "--overwrite."
+        )
 
     @classmethod
     def _read(cls, path: Path) -> Self:
-        try:
-            index = _Index.load(path)
-            content = json.loads((path / _Index.file_name).read_bytes())
+        with reading_file("the checkpoint", remedy=""):
+            file = path / _Index.file_name
+            text = file.read_bytes()
+            index = _Index.parse(text, file)
+            content = json.loads(text)
             if index.crc32 != _checksum(content):
-                raise ValueError(f"{_Index.file_name} has the wrong checksum")
-            arrays = {n: np.empty(e.shape, jnp.dtype(e.dtype)) for n, e in index.entries.items()}
-            like = {str(at): array for at, array in enumerate(arrays.values()) if array.size}
-            found = stored.read(path, like)
-            for at, (name, entry) in enumerate(index.entries.items()):
-                arrays[name] = np.asarray(found.get(str(at), arrays[name]))
-                if _crc32(arrays[name]) != entry.crc32:
-                    raise ValueError(f"{name} has the wrong checksum")
-        except NewerFormat:
-            raise
-        except Exception as error:  # Orbax raises bare exceptions.
-            raise ExperimentError(f"Checkpoint {path} is damaged ({reason_for(error)}).") from None
-        if index.format_version == 1 and content["history"]["platform"] == "cpu":
-            arrays = migrations.unpacked_caches(arrays)
+                raise ValueError(f"{file.name} has the wrong checksum")
+            arrays = upgraded(content, _read_arrays(path, index.entries))
         kinds = dict.fromkeys(arrays, "jax") | {n: e.kind for n, e in index.entries.items()}
         return cls(path, index.history, kinds, arrays)
 
-    def restore(self, prefix: str, like: Any) -> Any:
-        """The tree saved as `prefix`. `like` has its structure, though not its shapes."""
+    def state(self, like: Tree) -> Tree:
+        """Returns the method's state. `like` has its structure, though not its shapes."""
+        return self._restore(_STATE, like)
+
+    def phases(self) -> list[SavedPhase]:
+        """Returns the phases of the task that was under way."""
+        return [
+            SavedPhase(phase, functools.partial(self._restore, f"phase{number}"))
+            for number, phase in enumerate(self.history.phases)
+        ]
+
+    def _restore(self, prefix: str, like: Tree) -> Tree:
         names = leaf_names(like, prefix)
         saved = {name for name in self._arrays if name.startswith(f"{prefix}/")}
-        if odd := sorted(saved ^ set(names)):
+        odd = sorted(saved ^ set(names))
+        if odd:
+            problem = "has a surplus" if odd[0] in saved else "lacks the"
             raise ExperimentError(
-                f"Checkpoint {self.path} {'has a surplus' if odd[0] in saved else 'lacks the'} "
-                f"array {odd[0]}. Use the method, backbone and base optimizer that made it."
+                f"Checkpoint {self.path} {problem} array {odd[0]}. Use the method, backbone and "
+                "base optimizer that made it."
             )
         leaves, structure = jax.tree.flatten(like)
         return jax.tree.unflatten(structure, map(self._leaf, names, leaves))
 
     def _leaf(self, name: str, like: Any) -> Any:
-        array, kind = self._arrays[name], self._kinds[name]
+        array = self._arrays[name]
+        kind = self._kinds[name]
         if kind == "key":
             return jax.random.wrap_key_data(jnp.array(array), impl=jax.random.key_impl(like))
-        return jnp.array(array) if kind == "jax" else array.item() if kind == "python" else array
+        if kind == "jax":
+            return jnp.array(array)
+        return array.item() if kind == "python" else array
+
+
+def _read_arrays(path: Path, entries: Mapping[str, _Entry]) -> dict[str, np.ndarray]:
+    blanks = [np.empty(entry.shape, jnp.dtype(entry.dtype)) for entry in entries.values()]
+    like = {str(position): blank for position, blank in enumerate(blanks) if blank.size}
+    found = stored.read(path, like)
+    arrays = {}
+    for position, (name, entry) in enumerate(entries.items()):
+        arrays[name] = np.asarray(found.get(str(position), blanks[position]))
+        if _crc32(arrays[name]) != entry.crc32:
+            raise ValueError(f"{name} has the wrong checksum")
+    return arrays

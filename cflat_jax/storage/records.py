@@ -7,7 +7,8 @@ from typing import ClassVar, Self
 
 import pydantic
 
-from cflat_jax.errors import ExperimentError
+from cflat_jax.errors import ExperimentError, trusting
+from cflat_jax.storage.old_formats.records import upgraded
 
 
 class NewerFormat(ExperimentError):
@@ -33,21 +34,33 @@ class Saved(Record):
 
     @classmethod
     def parse(cls, text: bytes, file: Path) -> Self:
-        newest = cls.model_fields["format_version"].default
+        """Reads the content of `file`, in today's format or an older one."""
         try:
-            content = json.loads(text)
-            version = content["format_version"]
-            if version <= newest:
-                return cls.model_validate(content)
+            return cls._parse(text, file)
+        except ExperimentError:
+            raise
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             reason = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
         except (ValueError, RecursionError) as error:
             reason = str(error)
-        except (KeyError, TypeError):
-            reason = "it has no format_version"
-        else:
+        raise ExperimentError(f"Cannot read {file} as a {cls.file_name}: {reason}.")
+
+    @classmethod
+    def _parse(cls, text: bytes, file: Path) -> Self:
+        content = json.loads(text)
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if not isinstance(version, int):
+            raise ValueError("it has no format_version")
+        newest = cls.model_fields["format_version"].default
+        if version > newest:
             raise NewerFormat(
                 f"{file} has format {version}, newer than {newest}: upgrade cflat_jax."
             )
-        raise ExperimentError(f"Cannot read {file} as a {cls.file_name}: {reason}.")
+        if version < newest:
+            with trusting(str(file)):
+                content = upgraded(cls.file_name, content, file.parent)
+        return cls.model_validate(content)
+
+    def to_json(self) -> bytes:
+        return self.model_dump_json(indent=2).encode() + b"\n"

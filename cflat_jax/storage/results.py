@@ -235,8 +235,3 @@ class Comparison(Saved):
     reproduces: Reproduction | None = None
     planned: list[Planned] = pydantic.Field(default=[], exclude=True)
     """All that a dry run gives."""
-
-    def arm(self, label: str) -> Arm:
-        """Format 1 had only optimizers and seeds."""
-        folders = [f"{label}/seed-{run.config['seed']}" for run in self.runs[label]]
-        return self.arms.get(label) or Arm(method="", optimizer=label, folders=folders)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cflat_jax.data.batches import Batch, ExtendedBatch
+from cflat_jax.data.batches import Batch
 from cflat_jax.data.images.views import normalised
 from cflat_jax.training.step import Carry, Problem, Turn, step
 
@@ -15,7 +15,7 @@ from cflat_jax.training.step import Carry, Problem, Turn, step
 class Chunk(NamedTuple):
     """The steps [start, stop) of a feed's block. The bounds are arrays, so one program serves."""
 
-    block: Batch | ExtendedBatch
+    block: Batch
     scaling: Any
     learning_rates: Any
     """One for each step of the block."""
@@ -33,7 +33,7 @@ class Chunk(NamedTuple):
 
 @functools.partial(jax.jit, donate_argnames="carry")
 def train_chunk(problem: Problem, carry: Carry, chunk: Chunk) -> tuple[Carry, dict[str, jax.Array]]:
-    """The new carry; and by step of the block, the loss and the optimizer's report."""
+    """Returns the new carry; and by step of the block, the loss and the optimizer's report."""
 
     state = carry.optimizer_state
     names = ["loss", *problem.optimizer.report(state, state, carry.params, carry.params)]

@@ -10,7 +10,10 @@ from cflat_jax.errors import ExperimentError
 
 
 def gradients_between(before: Any, after: Any) -> Any:
-    """Of two states. Each counter in them includes the caller's gradient."""
+    """Counts the gradients that were taken between two states.
+
+    Each counter in them includes the caller's gradient.
+    """
     return 1 + sum(b - a - 1 for a, b in zip(_counters(before), _counters(after), strict=True))
 
 

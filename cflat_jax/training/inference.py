@@ -26,7 +26,10 @@ class Reader:
         batches = self.feed.in_order(indices, self.batch_size)
         with self.progress.bar("  reading features", len(starts)) as advance:
             for start, batch in zip(starts, batches, strict=True):
-                own = indices[start : start + self.batch_size]
+                of_batch = indices[start : start + self.batch_size]
                 leaves, structure = jax.tree.flatten(self.feed.devices.gather(function(batch)))
-                yield own, jax.tree.unflatten(structure, [leaf[: len(own)] for leaf in leaves])
+                yield (
+                    of_batch,
+                    jax.tree.unflatten(structure, [leaf[: len(of_batch)] for leaf in leaves]),
+                )
                 advance()

@@ -14,8 +14,9 @@ from cflat_jax.data.batches import Epochs
 from cflat_jax.data.feeds import Feed
 from cflat_jax.errors import ExperimentError
 from cflat_jax.training.chunk import Chunk, train_chunk
-from cflat_jax.training.phases import Cost, Journal, Phase, Report
+from cflat_jax.training.phases import Cost, Phase, Report, Row, Snapshot
 from cflat_jax.training.step import Carry, Problem
+from cflat_jax.training.timer import CheckpointTimer
 
 CHUNK_SECONDS = 1.0
 """Short enough that progress, Ctrl-C and checkpoints stay prompt."""
@@ -33,17 +34,19 @@ class Observer(Protocol):
         """Whether it has to see the weights before every step."""
 
     def probe(self, carry: Carry, chunk: Chunk) -> Report:
-        """More for the report of the chunk's only step."""
+        """Returns more for the report of the chunk's only step."""
 
-    def summary(self, reports: list[Report]) -> dict[str, Any]:
-        """More for an epoch's row in the curves."""
+    def summary(self, reports: list[Report]) -> Row:
+        """Returns more for an epoch's row in the curves."""
 
 
 class _Clock:
     """The time spent training, and from that the steps that fill a chunk."""
 
     def __init__(self, chunk_seconds: float) -> None:
-        self._chunk_seconds, self._began, self._steps = chunk_seconds, time.perf_counter(), 0
+        self._chunk_seconds = chunk_seconds
+        self._began = time.perf_counter()
+        self._steps = 0
         self.chunk_steps = 1
 
     @property
@@ -63,13 +66,13 @@ class _Clock:
 
 
 def whole_blocks(feed: Feed, epochs: Epochs, rates: list[float], first: int = 0) -> Iterator[Chunk]:
-    """The steps from `first` on, in chunks as long as the feed's blocks. `rates` are by epoch."""
+    """Yields the steps from `first` on, a feed's block at a time. `rates` are by epoch."""
     for block in feed.blocks(epochs, skip=first):
         numbers = first + np.arange(len(block.valid))
-        own = np.take(rates, numbers // epochs.steps_per_epoch, mode="clip").astype(np.float32)
-        bounds = np.array([first, 0, min(len(own), epochs.steps - first)], np.int32)
-        yield Chunk(block, feed.pipeline.scaling, own, *bounds)
-        first += len(own)
+        by_step = np.take(rates, numbers // epochs.steps_per_epoch, mode="clip")
+        bounds = np.array([first, 0, min(len(numbers), epochs.steps - first)], np.int32)
+        yield Chunk(block, feed.pipeline.scaling, by_step.astype(np.float32), *bounds)
+        first += len(numbers)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,9 +83,13 @@ class Loop:
     feed: Feed
     epochs: Epochs
     learning_rates: list[float]
-    """By epoch."""
-    journal: Journal
+    """One for each epoch."""
     observer: Observer
+    timer: CheckpointTimer
+    on_epoch: Callable[[Cost, Row], None]
+    """Gets the phase's steps and gradients so far, and the epoch's row for the curves."""
+    on_checkpoint: Callable[[Snapshot], None]
+    """Gets the phase as it stands, whenever the timer is due."""
 
     def compile(self, carry: Carry) -> jax.stages.Compiled:
         (chunk,) = whole_blocks(self.feed, self.epochs, self.learning_rates, self.epochs.steps - 1)
@@ -90,38 +97,44 @@ class Loop:
 
     def run(
         self, program: jax.stages.Compiled, phase: Phase, carry: Carry, advance: Callable[..., None]
-    ) -> tuple[Phase, Carry]:
+    ) -> Snapshot:
         """Takes the steps that `phase` lacks."""
-        journal, observer, earlier = self.journal, self.observer, phase.cost.train_seconds
-        clock = _Clock(0 if observer.probes else min(CHUNK_SECONDS, journal.interval))
+        clock = _Clock(0 if self.observer.probes else min(CHUNK_SECONDS, self.timer.seconds))
+        earlier_seconds = phase.cost.train_seconds
 
         def timed(phase: Phase) -> Phase:
-            cost = dataclasses.replace(phase.cost, train_seconds=earlier + clock.seconds)
+            cost = dataclasses.replace(phase.cost, train_seconds=earlier_seconds + clock.seconds)
             return dataclasses.replace(phase, cost=cost)
 
-        with contextlib.closing(self._chunks(phase.cost.steps, clock)) as chunks:
-            upcoming = next(chunks, None)
-            while chunk := upcoming:
+        chunks = self._chunks(phase.cost.steps, clock)
+        with contextlib.closing(chunks), self.timer.holding_interrupts():
+            chunk = next(chunks, None)
+            while chunk is not None:
                 with clock.paused():
-                    probed = observer.probe(carry, chunk) if observer.probes else {}
+                    probed = self.observer.probe(carry, chunk) if self.observer.probes else {}
                 carry, columns = program(self.problem, carry, chunk)
-                upcoming = next(chunks, None)  # The host's share of it, while the device works.
+                upcoming = next(chunks, None)  # The host prepares it while the device works.
                 reports = _reports(columns, chunk, probed)
-                losses = [report["loss"] for report in reports]
-                self._check(np.array(losses))
+                self._check(np.array([report["loss"] for report in reports]))
                 phase = self._after(phase, reports)
                 clock.count(len(reports))
-                epoch = (phase.cost.steps - 1) // self.epochs.steps_per_epoch
-                advance(
-                    f"epoch {epoch + 1}/{self.epochs.count}, loss {losses[-1]:.3f}", len(losses)
-                )
-                if journal.is_due():
+                advance(self._status(phase, reports[-1]), len(reports))
+                if self.timer.is_due():
                     with clock.paused():
-                        self._check((carry.params, carry.stats))
-                        journal.save(timed(phase), self.to_saved(carry))
+                        self._save(timed(phase), carry)
+                chunk = upcoming
         phase = dataclasses.replace(timed(phase), is_finished=True)
         self._check((carry.params, carry.stats))
-        return phase, carry
+        return Snapshot(phase, carry)
+
+    def _status(self, phase: Phase, report: Report) -> str:
+        epoch = (phase.cost.steps - 1) // self.epochs.steps_per_epoch
+        return f"epoch {epoch + 1}/{self.epochs.count}, loss {report['loss']:.3f}"
+
+    def _save(self, phase: Phase, carry: Carry) -> None:
+        self._check((carry.params, carry.stats))
+        self.on_checkpoint(Snapshot(phase, self.to_saved(carry)))
+        self.timer.after_saving()
 
     def to_saved(self, carry: Carry) -> Carry:
         state = self.problem.backend.to_saved(carry.optimizer_state, carry.params)
@@ -136,23 +149,28 @@ class Loop:
                 start = stop
 
     def _after(self, phase: Phase, reports: list[Report]) -> Phase:
-        """Counts the steps in, and logs each epoch that they end."""
-        steps, grad_evals, current = phase.cost.steps, phase.cost.grad_evals, list(phase.reports)
+        """Counts the steps in, and reports each epoch that they end."""
+        steps = phase.cost.steps
+        grad_evals = phase.cost.grad_evals
+        of_epoch = list(phase.reports)
         for report in reports:
-            steps, grad_evals = steps + 1, grad_evals + round(report.pop("grad_evals"))
-            current.append(report)
+            steps += 1
+            grad_evals += round(report.pop("grad_evals"))
+            of_epoch.append(report)
             if steps % self.epochs.steps_per_epoch == 0:
                 epoch = steps // self.epochs.steps_per_epoch - 1
-                self.journal.log(
-                    Cost(steps=steps, grad_evals=grad_evals),
-                    epoch=epoch,
-                    learning_rate=self.learning_rates[epoch],
-                    loss=float(np.mean([each["loss"] for each in current])),
-                    **self.observer.summary(current),
-                )
-                current = []
+                self.on_epoch(Cost(steps=steps, grad_evals=grad_evals), self._row(epoch, of_epoch))
+                of_epoch = []
         cost = dataclasses.replace(phase.cost, steps=steps, grad_evals=grad_evals)
-        return Phase(cost, tuple(current))
+        return Phase(cost, tuple(of_epoch))
+
+    def _row(self, epoch: int, reports: list[Report]) -> Row:
+        return {
+            "epoch": epoch,
+            "learning_rate": self.learning_rates[epoch],
+            "loss": float(np.mean([report["loss"] for report in reports])),
+            **self.observer.summary(reports),
+        }
 
     def _check(self, numbers: Any) -> None:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(numbers)):

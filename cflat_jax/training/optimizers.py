@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import jax
+import numpy as np
 import optax
 import pydantic
+from pydantic.fields import FieldInfo
 
 import cflat_jax
 from cflat_jax.backends import Backend
@@ -41,65 +43,71 @@ _ONE_GRADIENT = ("vanilla", "msam")
 
 
 def is_own_optimizer(value: Any) -> bool:
-    """A transformation, or a function that makes one."""
+    """Accepts a transformation, or a function that makes one."""
     return callable(value) or isinstance(value, optax.GradientTransformation)
 
 
+def _usual(name: str) -> Any:
+    """Returns Turbo's default for an option, or else that of the first optimizer that has it."""
+    for factory in (cflat_jax.cflat_turbo, *OPTIMIZERS.values()):
+        parameters = inspect.signature(factory).parameters
+        if name in parameters:
+            return parameters[name].default
+    raise KeyError(name)
+
+
 class OptimizerOptions(Options):
+    """The arguments of the optimizers' own functions, whose signatures give the defaults."""
+
     optimizer: Annotated[Literal[tuple(OPTIMIZERS)], or_object(is_own_optimizer)] = "turbo"  # type: ignore[valid-type]
     """What corrects the gradient before the base optimizer gets it; vanilla does not. steady is
     turbo with --beta auto --trigger none --k 9 --k-growth 0 --compensate."""
-    rho: NonNegative = 0.05
-    """Radius of the perturbations. Default: 0.05; 0.1 for gsam, 0.2 for gam and cflat-pp, 0.3 for
-    msam."""
+    rho: NonNegative = _usual("rho")
+    """Radius of the perturbations."""
     share: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0
     """Take the further gradients on this much of each batch. With 0.25, sam costs 1.25 gradients a
     step. rho keeps its meaning."""
-    lam: NonNegative = 0.2
+    lam: NonNegative = _usual("lam")
     """Weight of the flatness term."""
-    beta: NonNegative | Literal["auto"] | None = None
+    beta: NonNegative | Literal["auto"] | None = _usual("beta")
     """Length of a reused direction, relative to the gradient's; auto fits it to how well the
     cache predicts. Default: 0.8 for turbo with the paper's trigger, and otherwise auto. gam has
     another beta, of 0.5."""
-    k: Count = 5
+    k: Count = _usual("k")
     """Steps between refreshes of a cache, in the first task."""
-    k_growth: NonNegative = 10.0
+    k_growth: NonNegative = _usual("k_growth")
     """Task t of T refreshes every k + floor(k_growth * t / T) steps."""
-    trigger: float | None = 1.0
+    trigger: float | None = _usual("trigger")
     """Regularise when the squared gradient norm is this many spreads above its moving mean; none
-    turns the trigger off, so that every step is regularised. Default: 1; for ae-sam 0."""
-    trigger_decay: Decay = 0.9
+    turns the trigger off, so that every step is regularised."""
+    trigger_decay: Decay = _usual("trigger_decay")
     """Decay of the trigger's moving mean and spread."""
-    spread: Spread = "std"
+    spread: Spread = _usual("spread")
     """The trigger's unit."""
-    refresh: Refresh = "age"
+    refresh: Refresh = _usual("refresh")
     """Refresh a cache once it is k steps old, or only at steps that are multiples of k."""
-    cache_decay: Decay = 0.0
+    cache_decay: Decay = _usual("cache_decay")
     """Weight of the old direction at a refresh."""
-    rho_probe: NonNegative | None = None
-    """Radius of the flatness probe. Default: rho; for gam 0.02."""
-    probability: Fraction = 0.5
+    rho_probe: NonNegative | None = _usual("rho_probe")
+    """Radius of the flatness probe; none means rho."""
+    probability: Fraction = _usual("probability")
     """Share of the steps on which ss-sam runs SAM."""
-    compensate: bool = False
+    compensate: bool = _usual("compensate")
     """turbo: multiply the radii of a refresh by the root of the interval."""
-    adaptive: bool = False
+    adaptive: bool = _usual("adaptive")
     """sam, cflat, turbo: scale each weight's perturbation by its size."""
-    alpha: NonNegative = 0.2
-    """gsam: weight of the ascent. gam: share of the first probe. Default: 0.2; for gam 0.6."""
-    gamma: NonNegative = 0.03
+    alpha: NonNegative = _usual("alpha")
+    """gsam: weight of the ascent. gam: share of the first probe."""
+    gamma: NonNegative = _usual("gamma")
     """gam: weight of the projection."""
-    level: NonNegative = 5.0
+    level: NonNegative = _usual("level")
     """cflat-pp: the height that its threshold rises to."""
-    steepness: NonNegative = 0.01
+    steepness: NonNegative = _usual("steepness")
     """cflat-pp: how fast that rises."""
-    midpoint: NonNegative = 80
+    midpoint: NonNegative = _usual("midpoint")
     """cflat-pp: the step at which it is half way."""
-    rate: NonNegative = 0.005
+    rate: NonNegative = _usual("rate")
     """cflat-pp: how fast the level follows the gradient's norm."""
-
-
-RARELY_READ = {"alpha", "gamma", "level", "steepness", "midpoint", "rate"}
-"""A user's own method may have options of these names, unless the run's optimizer reads them."""
 
 
 _SUPPLIED = ("num_tasks", "key")
@@ -118,10 +126,11 @@ def _parameters(optimizer: Any) -> dict[str, inspect.Parameter]:
 
 
 def optimizer_defaults(optimizer: Any) -> dict[str, Any]:
-    """The options that an optimizer reads, with its own defaults."""
+    """Returns the options that an optimizer reads, with its own defaults."""
     defaults = {}
     for name, parameter in _parameters(optimizer).items():
-        if (default := parameter.default) is parameter.empty and name not in _SUPPLIED:
+        default = parameter.default
+        if default is parameter.empty and name not in _SUPPLIED:
             raise ExperimentError(f"Give {describe(optimizer)}'s argument `{name}` a default.")
         if name not in (*_SUPPLIED, "mask") and isinstance(default, int | float | str | None):
             defaults[name] = default
@@ -132,15 +141,27 @@ def optimizer_defaults(optimizer: Any) -> dict[str, Any]:
     return defaults
 
 
-def default_beta(optimizer: str, options: Mapping[str, Any]) -> Beta:
+def describe_defaults(option: str) -> str:
+    """Returns a sentence with the option's usual default, and the optimizers that have another."""
+    usual = OptimizerOptions.model_fields[option].default
+    parts = [str(usual)]
+    for name in OPTIMIZERS:
+        default = optimizer_defaults(name).get(option, usual)
+        if default != usual:
+            parts.append(f"{default} for {name}")
+    return f"Default: {'; '.join(parts).lower()}."
+
+
+def _default_beta(optimizer: str, options: Mapping[str, Any]) -> Beta:
     """Returns what the optimizer would make of a `beta` that is not set."""
-    if (beta := optimizer_defaults(optimizer)["beta"]) is not None:
+    beta = optimizer_defaults(optimizer)["beta"]
+    if beta is not None:
         return beta
     trigger = Trigger(options["trigger"], options["trigger_decay"], options["spread"])
     return PAPER_BETA if trigger.is_rare(0) else "auto"
 
 
-def options_type(optimizer: Any) -> type[OptimizerOptions]:
+def _options_type(optimizer: Any) -> type[OptimizerOptions]:
     """The arguments of a user's own optimizer are options too, typed like their defaults."""
     if isinstance(optimizer, str):
         return OptimizerOptions
@@ -152,6 +173,24 @@ def options_type(optimizer: Any) -> type[OptimizerOptions]:
         for name, default in optimizer_defaults(optimizer).items()
     }
     return pydantic.create_model("OwnOptions", __base__=OptimizerOptions, **fields)
+
+
+def own_fields(optimizer: Any) -> dict[str, FieldInfo]:
+    """Returns the options that a user's own optimizer brings."""
+    fields = _options_type(optimizer).model_fields
+    return {name: fields[name] for name in optimizer_defaults(optimizer)}
+
+
+def optimizer_options(values: Mapping[str, Any]) -> OptimizerOptions:
+    """Takes the chosen optimizer's options from checked values, and fills in its defaults."""
+    optimizer = values.get("optimizer", OptimizerOptions().optimizer)
+    defaults = optimizer_defaults(optimizer)
+    read = {name: values.get(name, default) for name, default in defaults.items()}
+    if isinstance(optimizer, str) and "beta" in read and read["beta"] is None:
+        read["beta"] = _default_beta(optimizer, read)  # The results are to state it.
+    options = _options_type(optimizer)(optimizer=optimizer, **read)
+    OptimizerSettings.of(options, 1, np.zeros(2, np.uint32)).check()
+    return options
 
 
 @functools.partial(
@@ -171,8 +210,10 @@ class OptimizerSettings:
 
     @classmethod
     def of(cls, options: OptimizerOptions, num_tasks: int, key: Any, momentum: float = 0.9) -> Self:
-        name, supplied = options.optimizer, {"num_tasks": num_tasks, "key": key}
-        supplied |= {"momentum": momentum} if isinstance(name, str) else {}
+        name = options.optimizer
+        supplied = {"num_tasks": num_tasks, "key": key}
+        if isinstance(name, str):
+            supplied["momentum"] = momentum
         offered = dict(options) | supplied
         wanted = _parameters(name).keys() & {*optimizer_defaults(name), *supplied}
         static = str | bool if isinstance(name, str) else str | int | float

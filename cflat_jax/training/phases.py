@@ -1,14 +1,15 @@
-"""What the training loop reports, and where it finds work that an earlier process has done."""
+"""A phase is one call of `Trainer.fit`. These records say how far it has come, and at what cost."""
 
-import contextlib
 import dataclasses
-import math
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
 
 from cflat_jax.training.step import Carry
 
-Report = dict[str, Any]
+Report: TypeAlias = dict[str, Any]
 """What one step says about itself."""
+Row: TypeAlias = dict[str, Any]
+"""One line of the curves."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,58 +22,46 @@ class Cost:
     train_seconds: float = 0.0
     compile_seconds: float = 0.0
     eval_seconds: float = 0.0
-    trained_parameters: int = dataclasses.field(default=0, metadata={"combine": max})
-    step_bytes: int = dataclasses.field(default=0, metadata={"combine": max})
+    trained_parameters: int = 0
+    step_bytes: int = 0
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(
-            *(
-                field.metadata.get("combine", sum)(getattr(c, field.name) for c in (self, other))
-                for field in dataclasses.fields(self)
-            )
+            images=self.images + other.images,
+            steps=self.steps + other.steps,
+            grad_evals=self.grad_evals + other.grad_evals,
+            train_seconds=self.train_seconds + other.train_seconds,
+            compile_seconds=self.compile_seconds + other.compile_seconds,
+            eval_seconds=self.eval_seconds + other.eval_seconds,
+            trained_parameters=max(self.trained_parameters, other.trained_parameters),
+            step_bytes=max(self.step_bytes, other.step_bytes),
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class Phase:
-    """One call of `Trainer.fit`, as far as it has come. The steps decide the place in the data."""
+    """How far a phase has come. Its steps decide the place in the data."""
 
     cost: Cost = Cost()
     reports: tuple[Report, ...] = ()
-    """Of the current epoch's steps."""
+    """Those of the current epoch's steps."""
     is_finished: bool = False
 
 
-class Journal:
-    """Follows the task under way. This one saves nothing; a run's own writes to its folder."""
+class Snapshot(NamedTuple):
+    """A phase with its arrays, from which it can go on."""
 
-    interval = math.inf
-    """Seconds between checkpoints."""
+    phase: Phase
+    carry: Carry
 
-    def __init__(self) -> None:
-        self.finished: list[tuple[Phase, Carry]] = []
 
-    @property
-    def cost(self) -> Cost:
-        """Of the task's finished phases."""
-        return sum((phase.cost for phase, _ in self.finished), Cost())
+class SavedPhase(NamedTuple):
+    """A snapshot that a checkpoint holds."""
 
-    def saved_phase(self) -> Phase | None:
-        """The next phase, if a checkpoint has some of it."""
-        return None
+    phase: Phase
+    restore: Callable[[Carry], Carry]
+    """Returns its arrays, given a tree of their structure."""
 
-    def saved_carry(self, like: Carry) -> Carry:
-        raise NotImplementedError
 
-    def stepping(self) -> contextlib.AbstractContextManager[None]:
-        """Encloses the chunks, between which `is_due` is asked."""
-        return contextlib.nullcontext()
-
-    def is_due(self) -> bool:
-        return False
-
-    def save(self, phase: Phase, carry: Carry) -> None:
-        pass
-
-    def log(self, cost: Cost, **row: Any) -> None:
-        """Adds a row to the curves, once the current phase has taken `cost`."""
+def total_cost(snapshots: Iterable[Snapshot]) -> Cost:
+    return sum((snapshot.phase.cost for snapshot in snapshots), Cost())

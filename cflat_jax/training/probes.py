@@ -9,17 +9,18 @@ from cflat_jax import diagnostics
 from cflat_jax.data.batches import Epochs
 from cflat_jax.data.feeds import Feed
 from cflat_jax.diagnostics.reuse import tally
-from cflat_jax.options import CommaSeparated, Options
+from cflat_jax.options import CommaSeparated, Options, Trait
 from cflat_jax.training.chunk import Chunk
 from cflat_jax.training.correction import correction_size
 from cflat_jax.training.phases import Report
 from cflat_jax.training.step import Carry, Problem, Turn
 
 LANDSCAPE_OFFSETS = np.linspace(-0.5, 0.5, 11).round(2).tolist()
+Diagnosis = Literal["trace", "curvature", "terms"]
 
 
 class DiagnosticOptions(Options):
-    diagnose: Annotated[tuple[Literal["trace", "curvature", "terms"], ...], CommaSeparated] = ()
+    diagnose: Annotated[tuple[Diagnosis, ...], CommaSeparated, Trait.OBSERVING] = ()
     """Any of: trace, to save every step; curvature, to measure flatness after each task; terms, to
     follow C-Flat's exact terms, at four more gradients a step."""
 
@@ -28,8 +29,11 @@ class Diagnostics:
     """The loop's observer for one phase."""
 
     def __init__(self, options: DiagnosticOptions, problem: Problem, rho: float) -> None:
-        self._problem, self._rho, self._terms = problem, rho, diagnostics.TermHistory()
-        self.probes, self._keeps_trace = "terms" in options.diagnose, "trace" in options.diagnose
+        self.probes = "terms" in options.diagnose
+        self._keeps_trace = "trace" in options.diagnose
+        self._problem = problem
+        self._rho = rho
+        self._terms = diagnostics.TermHistory()
 
     def probe(self, carry: Carry, chunk: Chunk) -> Report:
         return {"terms": self._terms.add(_exact_terms(self._problem, carry, chunk, self._rho))}
@@ -44,12 +48,13 @@ class Diagnostics:
             "terms": terms,
         }
         summary: dict[str, Any] = {name: part for name, part in parts.items() if part}
-        if (size := correction_size(reports)) is not None:
+        size = correction_size(reports)
+        if size is not None:
             summary["correction"] = size
         return summary
 
     def curvature(self, carry: Carry, feed: Feed, epochs: Epochs) -> dict[str, Any]:
-        """Of the training loss on one batch, at one radius for all optimizers."""
+        """Measures the training loss on one batch, at one radius for all optimizers."""
         indices = np.random.default_rng(0).permutation(epochs.indices)[: epochs.batch_size]
         turn = Turn(next(feed.in_order(indices, epochs.batch_size)), None, 0)
         local = _loss, carry.params, carry.stats, self._problem, turn

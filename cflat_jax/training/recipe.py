@@ -65,7 +65,7 @@ class Recipe(Options):
     """Seed of the weights, batches and augmentation."""
 
     def learning_rates(self, task: int, epochs: int | None = None) -> list[float]:
-        """One for each epoch of the task, or of an extra phase of `epochs`."""
+        """Returns a rate for each epoch of the task, or of an extra phase of `epochs`."""
         epochs = epochs or (self.epochs if task else self.first_epochs)
         lr = self.lr if task else self.first_lr or self.lr
         if self.schedule == "cosine":
@@ -80,7 +80,7 @@ class Recipe(Options):
         ]
 
     def stretched(self, factor: float) -> dict[str, Any]:
-        """The options that make training `factor` times as long, in whole epochs."""
+        """Returns the options that make training `factor` times as long, in whole epochs."""
         return {
             "epochs": max(1, round(factor * self.epochs)),
             "first_epochs": max(1, round(factor * self.first_epochs)),

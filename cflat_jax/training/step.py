@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -17,16 +18,18 @@ from cflat_jax.optim.core.parts import Split
 from cflat_jax.training.optimizers import OptimizerSettings
 from cflat_jax.training.recipe import BaseOptimizer
 
+NextStats: TypeAlias = Callable[[Any, Any, Batch], Any]
+"""Makes the new statistics from the old ones, the loss's second output and the batch.
+
+Unlike the loss, it sees the whole batch even where that is taken in parts.
+"""
+
 
 class Objective(Protocol):
-    """What a method minimises. It holds no arrays: equal objectives share a compiled step.
-
-    If it has `next_stats(stats, output, batch)`, that makes the new statistics of the loss's second
-    output. Unlike `loss`, it sees the whole batch even where that is taken in parts.
-    """
+    """What a method minimises. It holds no arrays: equal objectives share a compiled step."""
 
     def prepare(self, frozen: Any, batch: Batch, task: Task) -> Any:
-        """All that does not depend on trained parameters, such as a teacher's logits.
+        """Returns all that does not depend on trained parameters, such as a teacher's logits.
 
         It runs once a batch. XLA would not share this work between the optimizer's branches.
         """
@@ -34,7 +37,7 @@ class Objective(Protocol):
     def loss(
         self, params: Any, stats: Any, prepared: Any, batch: Batch, task: Task, key: jax.Array
     ) -> tuple[jax.Array, Any]:
-        """The loss and the new BatchNorm statistics.
+        """Returns the loss and the new BatchNorm statistics.
 
         It runs up to four times a batch, with only `params` changed. The first statistics are kept.
         """
@@ -51,15 +54,14 @@ class Carry(NamedTuple):
 class Turn(NamedTuple):
     """What each step has of its own."""
 
-    batch: Any
-    """A `Batch` or an `ExtendedBatch`."""
+    batch: Batch
     learning_rate: Any
     number: Any
 
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    meta_fields=["objective", "base", "backend", "accumulate", "shards"],
+    meta_fields=["objective", "base", "backend", "accumulate", "shards", "next_stats"],
     data_fields=["frozen", "task", "optimizer", "momentum", "weight_decay", "rate_scales", "key"],
 )
 @dataclasses.dataclass(frozen=True)
@@ -80,9 +82,10 @@ class Problem:
     key: jax.Array
     accumulate: int = 1
     shards: int = 1
+    next_stats: NextStats | None = None
 
     def loss_on(self, turn: Turn, stats: Any) -> Any:
-        """A function from the parameters to the loss and the new statistics."""
+        """Returns a function from the parameters to the loss and the new statistics."""
         prepared = self.objective.prepare(self.frozen, turn.batch, self.task)
         key = jax.random.fold_in(self.key, turn.number)
         return lambda params: self.objective.loss(
@@ -99,16 +102,16 @@ class Problem:
             turn = turn._replace(batch=_padded(turn.batch, self.accumulate * self.shards))
             part_loss = self._part_loss(turn, stats, split)
             measured = measure(part_loss, params, (turn.batch,), split, reads_whole=True)
-        if next_stats := getattr(self.objective, "next_stats", None):
-            return measured._replace(aux=next_stats(stats, measured.aux, turn.batch))
+        if self.next_stats:
+            return measured._replace(aux=self.next_stats(stats, measured.aux, turn.batch))
         return measured
 
     def _part_loss(self, turn: Turn, stats: Any, split: Split) -> PartLoss:
         def of_part(point: Any, part: Batch, number: Any) -> tuple[jax.Array, Any]:
             # A part that is all padding weighs nothing, but its statistics have to be finite.
             part = part._replace(valid=part.valid | ~part.valid.any())
-            own = Turn(part, None, turn.number * split.count + number)
-            return self.loss_on(own, stats)(point)
+            turn_of_part = Turn(part, None, turn.number * split.count + number)
+            return self.loss_on(turn_of_part, stats)(point)
 
         return of_part
 
@@ -121,7 +124,8 @@ class Problem:
         base: Any = self.base
         coupled = self.weight_decay  # As in PyTorch's SGD and Adam.
         if base == "adamw":
-            base, coupled = optax.adamw(learning_rate, self.momentum, weight_decay=coupled), 0
+            base = optax.adamw(learning_rate, self.momentum, weight_decay=coupled)
+            coupled = 0
         elif isinstance(base, str):
             base = {"sgd": optax.sgd, "adam": optax.adam}[base](learning_rate, self.momentum)
         elif callable(base):
@@ -130,7 +134,8 @@ class Problem:
 
 
 def _padded(batch: Any, multiple: int) -> Any:
-    if not (size := len(batch.valid)) % multiple:
+    size = len(batch.valid)
+    if not size % multiple:
         return batch
     rows = np.arange(-(-size // multiple) * multiple)
 
@@ -142,7 +147,7 @@ def _padded(batch: Any, multiple: int) -> Any:
 
 @jax.jit
 def start(problem: Problem, params: Any, stats: Any) -> Carry:
-    """A carry with buffers of its own, which the steps may overwrite."""
+    """Returns a carry with buffers of its own, which the steps may overwrite."""
     params, stats = jax.tree.map(jax.numpy.copy, (params, stats))
     descent_state = problem.descent(jax.numpy.float32(0)).init(params)
     return Carry(params, stats, (problem.flat().init(params), *descent_state))
@@ -150,7 +155,9 @@ def start(problem: Problem, params: Any, stats: Any) -> Carry:
 
 def step(problem: Problem, carry: Carry, turn: Turn) -> tuple[Carry, dict[str, jax.Array]]:
     """Returns the new carry, and scalars about the step that include the loss before it."""
-    params, optimizer, task = carry.params, problem.optimizer, problem.task.number
+    params = carry.params
+    optimizer = problem.optimizer
+    task = problem.task.number
     measured = problem.measure(turn, params, carry.stats, optimizer.share)
     # So that all optimizers round the same gradient alike.
     measured = measured.converted(problem.backend.layers.once, lambda point: point)

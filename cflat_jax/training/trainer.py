@@ -1,8 +1,9 @@
 """What a method can do with a task's images: train on them, and read their features."""
 
 import dataclasses
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,12 +16,41 @@ from cflat_jax.data.stream import Task
 from cflat_jax.progress import Progress
 from cflat_jax.training.chunk import add_gradients
 from cflat_jax.training.inference import Reader
-from cflat_jax.training.phases import Cost, Journal, Phase
 from cflat_jax.training.loop import Loop, whole_blocks
 from cflat_jax.training.optimizers import OptimizerOptions, OptimizerSettings
+from cflat_jax.training.phases import Cost, Phase, Row, SavedPhase, Snapshot, total_cost
 from cflat_jax.training.probes import DiagnosticOptions, Diagnostics
 from cflat_jax.training.recipe import Recipe
-from cflat_jax.training.step import Carry, Objective, Problem, start
+from cflat_jax.training.step import Carry, NextStats, Objective, Problem, start
+from cflat_jax.training.timer import CheckpointTimer
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What all the tasks of a run train with."""
+
+    num_tasks: int
+    reader: Reader
+    recipe: Recipe
+    optimizer: OptimizerOptions
+    backend: Backend
+    progress: Progress
+    diagnostics: DiagnosticOptions = dataclasses.field(default_factory=DiagnosticOptions)
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Callbacks:
+    """How a run follows the task under way."""
+
+    on_row: Callable[[Cost, Row], None] = _ignore
+    """Gets the task's cost so far, and a row for the curves."""
+    on_checkpoint: Callable[[Sequence[Snapshot]], None] = _ignore
+    """Gets the task's phases so far."""
+    checkpoint_seconds: float = math.inf
 
 
 @dataclasses.dataclass
@@ -32,42 +62,49 @@ class Trainer:
     """
 
     task: Task
-    num_tasks: int
-    _reader: Reader
-    _recipe: Recipe
-    _optimizer: OptimizerOptions
-    _backend: Backend
-    _progress: Progress
-    _journal: Journal = dataclasses.field(default_factory=Journal)
-    _diagnostics: DiagnosticOptions = dataclasses.field(default_factory=DiagnosticOptions)
+    setup: Setup
+    callbacks: Callbacks = dataclasses.field(default_factory=Callbacks)
+    saved: Sequence[SavedPhase] = ()
+    """What an earlier process has done of this task."""
     revisited: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
     """New images of classes that an earlier run has learned."""
-    earlier_counts: dict[int, int] = dataclasses.field(default_factory=dict)
+    earlier_counts: Mapping[int, int] = dataclasses.field(default_factory=dict)
     """How many images of each label that run has learned."""
+
+    def __post_init__(self) -> None:
+        self.finished: list[Snapshot] = []
+        self._timer = CheckpointTimer(self.callbacks.checkpoint_seconds)
+        self._feed = self.setup.reader.feed
+        self._devices = self.setup.backend.devices
+
+    @property
+    def num_tasks(self) -> int:
+        return self.setup.num_tasks
 
     @property
     def labels(self) -> np.ndarray:
         """The label of every training image, by index."""
-        return self._reader.feed.split.labels
+        return self._feed.split.labels
 
     @property
     def new_indices(self) -> np.ndarray:
         """The task's own training images, and the revisited ones."""
-        own = self._reader.feed.split.between(self.task.start, self.task.stop)
-        return np.concatenate([own, self.revisited])
+        of_task = self._feed.split.between(self.task.start, self.task.stop)
+        return np.concatenate([of_task, self.revisited])
 
     @property
-    def cost(self) -> Cost:
-        return self._journal.cost
+    def _phase_number(self) -> int:
+        """Counts the calls of `fit` in this task, from 0."""
+        return len(self.finished)
 
     def each(
         self, function: Callable[[Batch], Any], indices: np.ndarray
     ) -> Iterator[tuple[np.ndarray, Any]]:
         """Applies `function` to the images without augmentation; yields indices and their rows."""
-        return self._reader.each(function, indices)
+        return self.setup.reader.each(function, indices)
 
     def map(self, function: Callable[[Batch], Any], indices: np.ndarray) -> Any:
-        """All the rows of `each` together."""
+        """Returns all the rows of `each` together."""
         outputs = (rows for _, rows in self.each(function, indices))
         return jax.tree.map(lambda *parts: np.concatenate(parts), *outputs)
 
@@ -85,26 +122,30 @@ class Trainer:
         weight_decay: float | None = None,
         plain: bool = False,
         extras: Extras | None = None,
+        next_stats: NextStats | None = None,
     ) -> tuple[Any, Any]:
         """Minimises `objective` over the images at `indices`; returns `params` and `stats`.
 
-        `epochs` and `weight_decay` replace the recipe's, and `rate_scales` multiplies its learning
-        rate for subtrees of `params`. `plain` takes the base optimizer alone. With `extras`, made
-        for these `batches`, the objective gets an `ExtendedBatch`. Each call has a fresh optimizer.
+        Each call has a fresh optimizer. `epochs` and `weight_decay` replace the recipe's, and
+        `rate_scales` multiplies its learning rate for subtrees of `params`. `plain` takes the base
+        optimizer alone. `extras` are made for these `batches`, and arrive in each one.
         """
-        journal = self._journal
-        if (phase := journal.saved_phase()) and phase.is_finished:
-            carry = self._backend.devices.replicate(journal.saved_carry(Carry(params, stats, None)))
+        saved = self.saved[self._phase_number] if self._phase_number < len(self.saved) else None
+        if saved and saved.phase.is_finished:
+            phase = saved.phase
+            carry = self._devices.replicate(saved.restore(Carry(params, stats, None)))
         else:
             problem = self._problem(objective, frozen, key, rate_scales, weight_decay, plain)
+            problem = dataclasses.replace(problem, next_stats=next_stats)
             steps = self._epochs(indices, epochs)
-            steps = dataclasses.replace(steps, extras=extras) if extras else steps
-            phase, carry = self._train(problem, params, stats, steps)
-        journal.finished.append((phase, carry._replace(optimizer_state=None)))
+            if extras:
+                steps = dataclasses.replace(steps, extras=extras)
+            phase, carry = self._train(problem, params, stats, steps, saved)
+        self.finished.append(Snapshot(phase, carry._replace(optimizer_state=None)))
         return carry.params, carry.stats
 
     def batches(self, indices: np.ndarray, epochs: int | None = None) -> np.ndarray:
-        """(steps, B): the images that the next `fit` will take at each step, and -1 for padding."""
+        """Returns the images that the next `fit` will take, as (steps, B) with -1 for padding."""
         steps = self._epochs(indices, epochs)
         taken = np.full((steps.steps, steps.batch_size), -1, np.int32)
         for step, row in enumerate(taken):
@@ -122,66 +163,73 @@ class Trainer:
         indices: np.ndarray,
         key: jax.Array,
     ) -> Any:
-        """The mean of `function` of each leaf of the batches' gradients, in one training epoch.
+        """Returns the mean of `function` of each leaf of the gradients of one training epoch.
 
         Nothing is updated, so the results count no steps and no gradients for it.
         """
-        problem, steps = self._problem(objective, frozen, key, plain=True), self._epochs(indices, 1)
-        at, total = self._backend.devices.replicate(
-            (Carry(params, stats, None), optax.tree.zeros_like(params))
-        )
-        with self._progress.bar("  reading gradients", steps.steps) as advance:
-            for chunk in whole_blocks(self._reader.feed, steps, [0]):
-                total = add_gradients(function, problem, at, chunk, total)
+        problem = self._problem(objective, frozen, key, plain=True)
+        epoch = self._epochs(indices, 1)
+        point = self._devices.replicate(Carry(params, stats, None))
+        total = self._devices.replicate(optax.tree.zeros_like(params))
+        with self.setup.progress.bar("  reading gradients", epoch.steps) as advance:
+            for chunk in whole_blocks(self._feed, epoch, [0]):
+                total = add_gradients(function, problem, point, chunk, total)
                 advance("", int(chunk.stop))
-        return optax.tree.scale(1 / steps.steps, total)
+        return optax.tree.scale(1 / epoch.steps, total)
 
     def _epochs(self, indices: np.ndarray, count: int | None) -> Epochs:
-        recipe, number = self._recipe, self.task.number
-        seed = recipe.seed, number, len(self._journal.finished)
-        return Epochs(indices, recipe.batch_size, len(recipe.learning_rates(number, count)), seed)
+        recipe = self.setup.recipe
+        count = len(recipe.learning_rates(self.task.number, count))
+        seed = recipe.seed, self.task.number, self._phase_number
+        return Epochs(indices, recipe.batch_size, count, seed)
 
     def _problem(
         self,
         objective: Objective,
         frozen: Any,
         key: jax.Array,
-        scales: Any = 1.0,
-        decay: float | None = None,
+        rate_scales: Any = 1.0,
+        weight_decay: float | None = None,
         plain: bool = False,
     ) -> Problem:
-        recipe, number = self._recipe, self.task.number
-        is_plain = plain or (recipe.plain_first_task and number == 0)
-        options = OptimizerOptions(optimizer="vanilla") if is_plain else self._optimizer
+        recipe = self.setup.recipe
+        is_plain = plain or (recipe.plain_first_task and self.task.number == 0)
+        options = OptimizerOptions(optimizer="vanilla") if is_plain else self.setup.optimizer
+        if weight_decay is None:
+            weight_decay = recipe.decay(self.task.number)
         optimizer_key, dropout_key = jax.random.split(key)
         problem = Problem(
             objective,
             recipe.base_optimizer,
-            self._backend,
+            self.setup.backend,
             frozen,
             self.task,
             OptimizerSettings.of(options, self.num_tasks, optimizer_key, recipe.momentum),
             momentum=np.float32(recipe.momentum),
-            weight_decay=np.float32(recipe.decay(number) if decay is None else decay),
-            rate_scales=scales,
+            weight_decay=np.float32(weight_decay),
+            rate_scales=rate_scales,
             key=dropout_key,
             accumulate=recipe.accumulate,
             shards=recipe.shards,
         )
-        return self._backend.devices.replicate(problem)
+        return self._devices.replicate(problem)
 
     def _train(
-        self, problem: Problem, params: Any, stats: Any, epochs: Epochs
-    ) -> tuple[Phase, Carry]:
-        recipe, journal, feed = self._recipe, self._journal, self._reader.feed
-        rates, number = recipe.learning_rates(self.task.number, epochs.count), len(journal.finished)
-        diagnostics = Diagnostics(self._diagnostics, problem, self._optimizer.rho)
-        loop = Loop(problem, feed, epochs, rates, journal, diagnostics)
+        self, problem: Problem, params: Any, stats: Any, epochs: Epochs, saved: SavedPhase | None
+    ) -> Snapshot:
+        setup = self.setup
+        rates = setup.recipe.learning_rates(self.task.number, epochs.count)
+        diagnostics = Diagnostics(setup.diagnostics, problem, setup.optimizer.rho)
+        loop = Loop(
+            problem, self._feed, epochs, rates, diagnostics, self._timer, self._log, self._save
+        )
 
-        began, saved = time.perf_counter(), journal.saved_phase()
-        with self._progress.bar("  compiling", None):
-            carry = start(problem, *self._backend.devices.replicate((params, stats)))
-            carry = self._backend.devices.replicate(self._restored(loop, carry) if saved else carry)
+        began = time.perf_counter()
+        with setup.progress.bar("  compiling", None):
+            carry = start(problem, *self._devices.replicate((params, stats)))
+            if saved:
+                carry = self._restored(saved, loop, carry)
+            carry = self._devices.replicate(carry)
             program = loop.compile(jax.block_until_ready(carry))
         preparation = Cost(
             images=0 if saved else epochs.count * len(epochs.indices),
@@ -189,18 +237,25 @@ class Trainer:
             trained_parameters=optax.tree.size(params),
             step_bytes=reserved_bytes(program),
         )
-        phase = dataclasses.replace(phase := saved or Phase(), cost=phase.cost + preparation)
+        phase = saved.phase if saved else Phase()
+        phase = dataclasses.replace(phase, cost=phase.cost + preparation)
 
         title = f"task {self.task.number + 1}/{self.num_tasks}"
-        remaining = epochs.steps - phase.cost.steps
-        with journal.stepping(), self._progress.bar(title, remaining) as advance:
-            phase, carry = loop.run(program, phase, carry, advance)
-        if "curvature" in self._diagnostics.diagnose and number == 0:
-            with self._progress.bar("  measuring curvature", None):
-                journal.log(phase.cost, curvature=diagnostics.curvature(carry, feed, epochs))
-        return phase, carry
+        with setup.progress.bar(title, epochs.steps - phase.cost.steps) as advance:
+            end = loop.run(program, phase, carry, advance)
+        if "curvature" in setup.diagnostics.diagnose and self._phase_number == 0:
+            with setup.progress.bar("  measuring curvature", None):
+                curvature = diagnostics.curvature(end.carry, self._feed, epochs)
+            self._log(end.phase.cost, {"curvature": curvature})
+        return end
 
-    def _restored(self, loop: Loop, fresh: Carry) -> Carry:
-        carry = self._journal.saved_carry(loop.to_saved(fresh))
-        state = self._backend.from_saved(carry.optimizer_state, fresh.optimizer_state)
+    def _restored(self, saved: SavedPhase, loop: Loop, fresh: Carry) -> Carry:
+        carry = saved.restore(loop.to_saved(fresh))
+        state = self.setup.backend.from_saved(carry.optimizer_state, fresh.optimizer_state)
         return carry._replace(optimizer_state=state)
+
+    def _log(self, cost: Cost, row: Row) -> None:
+        self.callbacks.on_row(total_cost(self.finished) + cost, {"phase": self._phase_number} | row)
+
+    def _save(self, current: Snapshot) -> None:
+        self.callbacks.on_checkpoint([*self.finished, current])

@@ -51,6 +51,7 @@ def training_program(platform, **options):
     return str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("platform", "precision", "backbone", "expected"),
     [
@@ -77,6 +78,7 @@ def test_only_the_cpu_gets_its_tuning(data):
     assert "optimization_barrier" in training_program("cpu", data=data, backbone="resnet4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backbone", "method"),
     [("resnet4", "icarl"), ("bottlenecks", "finetune"), ("vit2", "l2p"), ("vit2", "ease")],

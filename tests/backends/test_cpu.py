@@ -1,5 +1,7 @@
 """What is done for the CPU's sake changes no result."""
 
+from pathlib import Path
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -71,6 +73,19 @@ def test_tuned_vit_has_flaxs_values_and_gradients():
         for v in (vit.clone(layers=layers.CpuLayers()), vit)
     )
     chex.assert_trees_all_close(found, expected, atol=1e-5, rtol=1e-4)
+
+
+def test_cached_program_serves_only_the_cores_that_it_was_compiled_for(monkeypatch):
+    cache, counts = Path(jax.config.jax_compilation_cache_dir), []
+    for cores in (1, 2, 1):
+
+        def by_cores(x):
+            return x + 1
+
+        monkeypatch.setattr("cflat_jax.backends.cpu.usable_cores", lambda cores=cores: cores)
+        choose_backend(Devices()).compile(jax.jit(by_cores).lower(jnp.ones(3)))
+        counts.append(len(list(cache.glob("jit_by_cores*-cache"))))
+    assert counts == [1, 2, 2]
 
 
 def test_packing_changes_no_update():

@@ -4,25 +4,40 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
-import sys, jax, numpy as np
+import os, pathlib, signal, sys, warnings, jax, numpy as np
 from jax._src import xla_bridge
 
-before = dict(jax.config.values)
+def hooks():
+    handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+    ours = [each for each in warnings.filters if "Bomb" in repr(each) or "Image" in repr(each)]
+    return sys.unraisablehook, sys.excepthook, handlers, ours, dict(os.environ), list(sys.path)
+
+import flax.nnx, orbax.checkpoint, sklearn.datasets  # What these do on import is not ours.
+before, hooks_before = dict(jax.config.values), hooks()
 import cflat_jax.cli.commands, cflat_jax.diagnostics, cflat_jax.extend, cflat_jax.linen
 import cflat_jax.nnx, tests.tiny
 
 assert not xla_bridge.backends_are_initialized()
 assert "cflat_jax.optim.core.convolution_layout" not in sys.modules  # It registers a primitive.
 data = np.zeros((8, 8, 8, 3), np.uint8), np.arange(8) % 2
-cflat_jax.experiment.run(data=data, method="simplecil", backbone="vit2", image_size=8)
+options = dict(method="finetune", optimizer="vanilla", backbone="vit1", image_size=8, epochs=1)
+cflat_jax.experiment.run(data=data, out="run", **options)
+for file in pathlib.Path("run").glob("checkpoints/*/arrays/**/d/*"):
+    file.write_bytes(b"")
+assert cflat_jax.cli.main(["export", "run"]) == 2
+assert hooks() == hooks_before
 changed = {name for name, value in before.items() if jax.config.values[name] != value}
 assert not changed, changed
 """
 
 
-def test_importing_and_running_change_no_setting_of_jax(tmp_path):
+@pytest.mark.slow
+def test_importing_and_running_leave_no_setting_or_hook_behind(tmp_path):
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_NUM_CPU_DEVICES": "1"}
     del environment["JAX_COMPILATION_CACHE_DIR"]
-    subprocess.run([sys.executable, "-c", SCRIPT], env=environment, check=True)
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    subprocess.run([sys.executable, "-c", SCRIPT], env=environment, cwd=tmp_path, check=True)
     assert list(tmp_path.glob("cflat_jax/compiled/*-cache"))

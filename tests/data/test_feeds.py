@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from cflat_jax.backends import Devices
-from cflat_jax.data.batches import Batch, Epochs
+from cflat_jax.data.batches import Epochs
 from cflat_jax.data.dataset import Split
 from cflat_jax.data.feeds import DeviceFeed, HostFeed
 from cflat_jax.data.images.pipeline import Pipeline
@@ -31,8 +31,8 @@ def feed_of(kind, images, augment="cifar", size=8, devices=ONE, **options):
 
 def training(feed, epochs, skip=0):
     """All steps in one batch, with a leading axis."""
-    blocks = zip(*feed.blocks(epochs, skip), strict=True)
-    return Batch(*(np.concatenate(field)[: epochs.steps - skip] for field in blocks))
+    blocks = feed.blocks(epochs, skip)
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: epochs.steps - skip], *blocks)
 
 
 def centres(feed):
@@ -132,7 +132,7 @@ def test_feeds_agree_on_images_of_many_sizes(augment, size):
 
 @either_feed
 def test_epoch_has_each_image_once_and_pads_the_last_batch(kind):
-    images, labels, valid = training(feed_of(kind, NOISE), Epochs(np.arange(2, 12), 4, 1, (0,)))
+    images, labels, valid, *_ = training(feed_of(kind, NOISE), Epochs(np.arange(2, 12), 4, 1, (0,)))
     assert valid.sum(1).tolist() == [4, 4, 2] and images.shape == (3, 4, 8, 8, 3)
     assert sorted(labels[valid]) == list(range(2, 12))
 
@@ -149,7 +149,7 @@ def test_skipping_and_shorter_blocks_land_on_the_same_batches(kind, monkeypatch)
     feed, epochs = feed_of(kind, NOISE), Epochs(np.arange(10), 4, 3, (0,))
     whole = training(feed, epochs)
     monkeypatch.setattr("cflat_jax.data.feeds._BLOCK_STEPS", 2)
-    chex.assert_trees_all_equal(training(feed, epochs, 4), Batch(*(field[4:] for field in whole)))
+    chex.assert_trees_all_equal(training(feed, epochs, 4), jax.tree.map(lambda x: x[4:], whole))
     assert len(whole.labels) == 9 and whole.labels[0].tolist() != whole.labels[3].tolist()
 
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from cflat_jax.data.images import files as image_files
 from cflat_jax.data.dataset import Split
+from cflat_jax.data.images import files as image_files
 from cflat_jax.data.images.pipeline import Pipeline
 from cflat_jax.data.images.views import cut_on_host
 from cflat_jax.errors import ExperimentError

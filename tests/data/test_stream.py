@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from cflat_jax.data.dataset import Dataset, Split
-from cflat_jax.data.sources.digits import load_digits
 from cflat_jax.data.order import class_order
+from cflat_jax.data.sources.digits import load_digits
 from cflat_jax.data.stream import StreamOptions, build_stream, split_into_tasks
 
 

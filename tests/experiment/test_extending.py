@@ -38,6 +38,7 @@ class Nnx(nnx.Module):
         return self.dropout(self.norm(self.linear(x.reshape(len(x), -1))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Linen, Nnx])
 def test_own_backbone_with_batch_norm_and_dropout(kind, tmp_path):
     assert run(backbone=kind(), out=tmp_path / "a", **SMALL).last == 100

@@ -5,8 +5,7 @@ import pytest
 
 from cflat_jax.backends import Backend
 from cflat_jax.cli import main
-from cflat_jax.experiment.planning.feeding import choose_feed
-from cflat_jax.experiment.planning.plan import Planner
+from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.progress import Progress
 from tests.runs import as_on_an_accelerator
 
@@ -27,7 +26,7 @@ def test_choice(platform, side, spare, asked, expected, monkeypatch):
     monkeypatch.setattr(Backend, "image_room", lambda _: images.nbytes + spare)
     with as_on_an_accelerator(platform):
         options = {"data": (images, np.arange(10) % 2), "feed": asked}
-        assert choose_feed(Planner(None, Progress(False)).plan(options), None, None) == expected
+        assert Planner(None, Progress(False)).plan(options).feed.name == expected
 
 
 @pytest.mark.parametrize("command", ["run", "compare"])

@@ -49,6 +49,7 @@ def scores_by_name(out, everything):
     return model.scores(sorted(everything.glob("test/*/*")))[:, np.argsort(model.class_names)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["simplecil", "ranpac"])
 def test_two_sittings_equal_one_run(method, everything, tmp_path):
     options = MEANS | {"method": method, "data": everything, "epochs": 1, "optimizer": "vanilla"}
@@ -96,12 +97,15 @@ def test_chain_stands_alone_and_says_what_it_could_not_measure(part, everything,
     assert third.config["memory"] == 120 and len(Learned.load(tmp_path / "c").exemplars) == 48
 
 
-@pytest.mark.parametrize(
-    "method", sorted(METHODS.keys() - {"simplecil", "ranpac", "replay", "joint"})
-)
+# The first four are tested above. The others inherit all that matters here from, or to, another.
+ELSEWHERE = {"simplecil", "ranpac", "replay", "joint", "finetune", "icarl", "der"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", sorted(METHODS.keys() - ELSEWHERE))
 def test_every_method_learns_later(method, part):
     deep = dict.fromkeys(("dualprompt", "coda-prompt"), "vit-micro")
-    backbone = deep | {"icarl": "resnet4", "wa": "resnet4", "memo": "vit2"}
+    backbone = deep | {"wa": "resnet4", "memo": "vit2"}
     options = REPLAY | {"method": method, "backbone": backbone.get(method, "vit1")}
     options |= {"setting": "til", "head_init": "means", "pool_size": 1, "top_k": 1, "epochs": 2}
     first = run(data=part("first", [0, 1]), out="a", **options)
@@ -122,6 +126,7 @@ def test_more_images_join_their_class(part, everything):
     np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_new_trigger_does_not_inherit_the_fixed_beta(part):
     first = run(
         data=part("old", [0, 1]), out="first", **REPLAY | {"optimizer": "turbo", "epochs": 1}
@@ -141,7 +146,7 @@ def test_only_known_classes(part, tmp_path):
 def test_images_that_were_held_out_never_train(part):
     run(data=part("pile", [0, 1], splits=["train"]), out="a", **MEANS)
     learn("a", data=part("pile", [2, 3], splits=["train"]), out="b", split_seed=5, progress=False)
-    first, later = (Learned.load(load(out)._folder) for out in "ab")
+    first, later = (Learned.load(load(out)._run.folder) for out in "ab")
     assert not {*np.concatenate(first.tested)} & {*np.concatenate(later.trained)}
     assert later.trained[:2] == first.trained
 
@@ -152,7 +157,10 @@ def test_new_domain(part):
     later = learn("a", data=part("sketch", [1, 2, 3], images=range(4, 8)), out="b", progress=False)
     assert later.task_sizes == [3, 3] and later.accuracy_matrix == [[100], [100, 100]]
     assert load("b").class_names == [f"class0{n}" for n in range(4)]
-    assert json.loads((load("b")._folder / "run.json").read_text())["domains"] == ["real", "sketch"]
+    assert json.loads((load("b")._run.folder / "run.json").read_text())["domains"] == [
+        "real",
+        "sketch",
+    ]
 
 
 @pytest.mark.parametrize("command", [["learn", "a"], ["run"]])
@@ -161,11 +169,10 @@ def test_resumes_within_a_task_to_the_same_bits(command, part, tmp_path):
     learn("a", data=part("second", range(2, 6)), out="whole", progress=False)
     save = checkpoints.save
 
-    def save_then_stop(out, history, *rest):
-        path = save(out, history, *rest)
-        if [phase.cost.steps for phase in history.phases] == [3]:
+    def save_then_stop(out, history, state, phases, **keywords):
+        save(out, history, state, phases, **keywords)
+        if [each.phase.cost.steps for each in phases] == [3]:
             raise KeyboardInterrupt
-        return path
 
     with mock.patch.object(checkpoints, "save", save_then_stop):
         assert (
@@ -176,6 +183,14 @@ def test_resumes_within_a_task_to_the_same_bits(command, part, tmp_path):
         assert main([*command, "--resume", "--out", "b", "--checkpoint-seconds", "99"]) == 130
     assert main([*command, "--resume", "--out", "b"]) == 0
     assert saved_checksums(tmp_path / "b") == saved_checksums(tmp_path / "whole")
+
+
+def test_advice_for_a_single_new_class_can_be_followed(part, monkeypatch):
+    run(data=part("first", [0, 1]), out="a", **MEANS)
+    monkeypatch.setattr(SimpleCIL, "needs_rivals", True)
+    with pytest.raises(ExperimentError, match="Add the images of a second new class"):
+        learn("a", data=part("second", [2]))
+    assert learn("a", data=part("second", [3])).task_sizes == [2, 2]
 
 
 def test_refusals(part, monkeypatch):

@@ -123,6 +123,7 @@ print(json.dumps([about["class_names"], scores.tolist()]))
 """
 
 
+@pytest.mark.slow
 def test_exported_program_needs_only_jax(out, images, tmp_path):
     assert main(["export", str(out), f"--out={tmp_path}"]) == 0
     printed = subprocess.check_output([sys.executable, "-c", ELSEWHERE, tmp_path, *images])

@@ -7,14 +7,14 @@ import optax
 import pytest
 
 from cflat_jax.cli import main
-from cflat_jax.experiment import Comparison, ExperimentError, compare, reproduce, run
-from cflat_jax.experiment.planning.plan import Planner
 from cflat_jax.config.presets import Preset, entries, load_preset
+from cflat_jax.experiment import Comparison, ExperimentError, compare, reproduce, run
+from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.progress import Progress
 from cflat_jax.report.comparisons import comparison_tables
 from cflat_jax.report.tables import remarks
-from tests.experiment.test_grid import SMALL
-from tests.experiment.test_study import Small
+from tests.experiment.grid.test_grid import SMALL
+from tests.experiment.grid.test_study import Small
 from tests.images import write_folder
 from tests.runs import curves, losses
 
@@ -185,6 +185,7 @@ def test_each_table_is_a_grid(table, count, images, tmp_path):
     assert len(reproduce(table, dry_run=True, **options).planned) == count
 
 
+@pytest.mark.slow
 def test_small_table_is_no_reproduction(images, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     words = ["reproduce", "table1", "--data", f"cub={images}", "--datasets=cub,objectnet"]
@@ -210,6 +211,7 @@ def test_small_table_is_no_reproduction(images, tmp_path, capsys, monkeypatch):
     assert float(row[3]) == pytest.approx(results.avg - 89.16, abs=0.0051)
 
 
+@pytest.mark.slow
 def test_memory_table_gives_each_run_a_process(images, monkeypatch):
     monkeypatch.setitem(entries("tables.toml")["table7"], "presets", ["cifar100-icarl-resnet18"])
     options = TOY | {"backbone": Small(), "optimizers": "cflat"}

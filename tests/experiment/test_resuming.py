@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from cflat_jax.backends import Backend
 from cflat_jax.cli import main
 from cflat_jax.experiment import Comparison, ExperimentError, Results, compare, predict, run
-from cflat_jax.experiment.scoring import Evaluator
+from cflat_jax.experiment.scoring import Scorer
 from tests.images import write_folder
 
 OPTIONS = {"method": "simplecil", "backbone": "vit2", "image_size": 8, "order_seed": 7}
@@ -33,7 +33,7 @@ def whole(data):
 
 def failing_in_test(number, error=KeyboardInterrupt):
     """Each run has two tests, and saves after each."""
-    evaluate, calls = Evaluator.__call__, []
+    evaluate, calls = Scorer.__call__, []
 
     def fail(*arguments):
         calls.append(None)
@@ -41,7 +41,7 @@ def failing_in_test(number, error=KeyboardInterrupt):
             raise error
         return evaluate(*arguments)
 
-    return mock.patch.object(Evaluator, "__call__", fail)
+    return mock.patch.object(Scorer, "__call__", fail)
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +115,7 @@ def test_overwritten_work_stays_until_there_is_new(command, data, tmp_path, caps
     assert main(words) == 0
     before, _ = files(tmp_path), capsys.readouterr()
     error = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory\nwhile allocating")
-    with mock.patch.object(Evaluator, "__call__", side_effect=error):
+    with mock.patch.object(Scorer, "__call__", side_effect=error):
         assert main([*words, "--overwrite", "--seed=5", "--quiet"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "Lower --batch-size" in line and files(tmp_path) == before
@@ -138,7 +138,9 @@ def test_printed_command_continues_this_experiment(
     if earlier:
         assert main([*words, "--out=o ut", "--order-seed=1"]) == 0
         words += ["--out=o ut", "--overwrite"]
-    reading = mock.patch("cflat_jax.experiment.planning.plan.read_through", side_effect=KeyboardInterrupt)
+    reading = mock.patch(
+        "cflat_jax.experiment.planning.planner.read_through", side_effect=KeyboardInterrupt
+    )
     with reading if moment == "reading" else failing_in_test(moment):
         assert main(words) == 130
     again = shlex.split(capsys.readouterr().err.split("To go on: cflat ")[1])

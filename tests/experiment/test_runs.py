@@ -18,7 +18,7 @@ from tests.images import write_folder
 from tests.runs import curves
 from tests.tiny import COMMAND
 
-pytestmark = pytest.mark.usefixtures("optimised")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
 SMALL = {"max_classes": 6, "train_per_class": 80, "epochs": 4, "progress": False}
 FLAGS = ["--max-classes", "6", "--train-per-class", "80", "--epochs", "4"]
 

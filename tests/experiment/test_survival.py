@@ -21,8 +21,7 @@ from cflat_jax.backends import Backend
 from cflat_jax.cli import main
 from cflat_jax.experiment import ExperimentError, Results, predict, run
 from cflat_jax.storage import checkpoints
-from cflat_jax.storage.folder import checkpoints_in
-from cflat_jax.storage.run_journal import RunJournal
+from cflat_jax.training.timer import CheckpointTimer
 from tests.images import write_folder
 from tests.runs import as_on_an_accelerator, curves, losses, saved_checksums
 from tests.tiny import COMMAND
@@ -51,16 +50,16 @@ def whole(data, tmp_path_factory):
 
 def interrupt(data, out, *more):
     """By Ctrl-C during the sixteenth step, within the second epoch of the second task."""
-    is_due, calls = RunJournal.is_due, []
+    is_due, calls = CheckpointTimer.is_due, []
 
-    def press_ctrl_c(journal):
+    def press_ctrl_c(timer):
         calls.append(None)
         if len(calls) == 16:
             signal.raise_signal(signal.SIGINT)
-        return is_due(journal)
+        return is_due(timer)
 
     with (
-        mock.patch.object(RunJournal, "is_due", press_ctrl_c),
+        mock.patch.object(CheckpointTimer, "is_due", press_ctrl_c),
         mock.patch("cflat_jax.training.loop.CHUNK_SECONDS", 0),
     ):
         assert main(flags(data, out, *more)) == 130
@@ -83,18 +82,19 @@ def assert_same_run(out, whole):
     assert curves(out) == curves(whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("feed", "in_a_save"), [("device", True), ("host", False)])
 def test_sigkill_in_training_and_in_a_save(feed, in_a_save, data, whole, tmp_path):
     out = tmp_path / "killed"
     command = [*COMMAND, *flags(data, out, "--resume", "--feed", feed, "--checkpoint-seconds=0")]
 
     def is_time():
-        has_begun = any(int(path.name) >= 12 for path in checkpoints_in(out))
-        return has_begun and (out / "checkpoints/.partial").exists() == in_a_save
+        has_begun = any(int(path.name) >= 12 for path in checkpoints.listed(out))
+        return has_begun and any(out.glob("checkpoints/*tmp*")) == in_a_save
 
     with subprocess.Popen(command) as process:
         while process.poll() is None and not is_time():
-            time.sleep(0.002)
+            time.sleep(0.01)
         process.kill()
     assert process.returncode == -signal.SIGKILL and not (out / "results.json").exists()
     assert run(out=out, resume=True).feed == feed
@@ -115,7 +115,7 @@ def test_ctrl_c_saves_the_step_and_resume_needs_no_other_option(
 
 
 def test_changes_are_refused_but_moved_data_is_not(stopped, whole, data, tmp_path):
-    before, moved = checkpoints_in(stopped), shutil.copytree(data, tmp_path / "moved")
+    before, moved = checkpoints.listed(stopped), shutil.copytree(data, tmp_path / "moved")
     with pytest.raises(ExperimentError, match="--resume or --overwrite"):
         run(data=data, out=stopped, **OPTIONS)
     with pytest.raises(ExperimentError, match="started with --k 3, not 4"):
@@ -123,7 +123,7 @@ def test_changes_are_refused_but_moved_data_is_not(stopped, whole, data, tmp_pat
     Image.new("RGB", (8, 8)).save(moved / "train/class03/007.png")
     with pytest.raises(ExperimentError, match="other data"):
         run(data=moved, out=stopped, resume=True, **OPTIONS)
-    assert checkpoints_in(stopped) == before
+    assert checkpoints.listed(stopped) == before
 
     shutil.copy(data / "train/class03/007.png", moved / "train/class03")
     run(data=moved, out=stopped, resume=True, image_cache=0, **OPTIONS)
@@ -169,24 +169,24 @@ def alter_the_history(checkpoint):
     ],
 )
 def test_damaged_checkpoint_gives_way_to_the_one_before(stopped, whole, damage, capsys):
-    damage(checkpoints_in(stopped)[0])
+    damage(checkpoints.listed(stopped)[0])
     run(out=stopped, resume=True, progress=False)
     assert "000002 is damaged" in capsys.readouterr().err
     assert_same_run(stopped, whole)
 
 
 def test_no_whole_checkpoint_is_an_error_and_overwrite_starts_again(stopped, whole, data):
-    for checkpoint in (before := checkpoints_in(stopped)):
+    for checkpoint in (before := checkpoints.listed(stopped)):
         flip_a_bit(checkpoint)
     with pytest.raises(ExperimentError, match=r"damaged.*--overwrite"):
         run(out=stopped, resume=True)
-    assert checkpoints_in(stopped) == before
+    assert checkpoints.listed(stopped) == before
     run(data=data, out=stopped, overwrite=True, **OPTIONS)
     assert_same_run(stopped, whole)
 
 
 def test_checkpoint_of_a_later_version_is_not_taken_for_damaged(stopped):
-    index = checkpoints_in(stopped)[0] / "checkpoint.json"
+    index = checkpoints.listed(stopped)[0] / "checkpoint.json"
     index.write_text(index.read_text().replace('"format_version": 2', '"format_version": 3'))
     with pytest.raises(ExperimentError, match="upgrade"):
         run(out=stopped, resume=True)
@@ -195,15 +195,15 @@ def test_checkpoint_of_a_later_version_is_not_taken_for_damaged(stopped):
 def test_full_disk(stopped, whole):
     """The system itself refuses the write, through a limit on the size of files."""
     before, limits, save = (
-        checkpoints_in(stopped),
+        checkpoints.listed(stopped),
         resource.getrlimit(resource.RLIMIT_FSIZE),
         checkpoints.save,
     )
 
-    def save_without_room(*arguments):
+    def save_without_room(*arguments, **keywords):
         resource.setrlimit(resource.RLIMIT_FSIZE, (8_000, limits[1]))
         try:
-            return save(*arguments)
+            return save(*arguments, **keywords)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
@@ -212,7 +212,7 @@ def test_full_disk(stopped, whole):
         pytest.raises(ExperimentError, match=r"File too large.*make room"),
     ):
         run(out=stopped, resume=True)
-    assert checkpoints_in(stopped) == before
+    assert checkpoints.listed(stopped) == before
     run(out=stopped, resume=True)
     assert_same_run(stopped, whole)
 
@@ -242,6 +242,7 @@ def test_curves(whole):
     assert logged == pytest.approx(losses(whole))
 
 
+@pytest.mark.slow
 def test_predict_command_in_a_new_process(whole, data):
     folders = sorted(data.glob("test/*"))
     command = [*COMMAND, "predict", whole, *folders]
@@ -261,6 +262,7 @@ def test_predict_takes_paths_pillow_images_and_arrays(whole, stopped, data, caps
     assert "only 1 of its 3 tasks" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["cpu", "accelerator"])
 def test_run_moves_to_another_kind_of_device_within_a_task(first, data, whole, tmp_path, capsys):
     """The accelerator's backend runs on the CPU here."""

@@ -26,10 +26,9 @@ from cflat_jax.models.resnet import ResNet
 from cflat_jax.models.vit import ViT
 from cflat_jax.progress import Progress
 from cflat_jax.training.inference import Reader
-from cflat_jax.training.phases import Journal
 from cflat_jax.training.optimizers import OptimizerOptions
 from cflat_jax.training.recipe import Recipe
-from cflat_jax.training.trainer import Trainer
+from cflat_jax.training.trainer import Callbacks, Setup, Trainer
 
 SIDE, PER_CLASS, HELD_OUT = 4, 6, 3
 # Compilation takes nearly all the time, so a backbone has no more blocks than its method needs.
@@ -271,15 +270,6 @@ def _fixed_draws():
         yield
 
 
-class _Losses(Journal):
-    def __init__(self):
-        super().__init__()
-        self.by_epoch = []
-
-    def log(self, cost, **row):
-        self.by_epoch.append(row["loss"])
-
-
 def vectors(learned, variables):
     """Each part as one vector. A backbone's has the change from its first values."""
     first = flatten_dict(variables["params"]) | flatten_dict(variables.get("batch_stats", {}))
@@ -315,16 +305,18 @@ def run(case):
     variables, plain = first_variables(case.backbone), OptimizerOptions(optimizer="vanilla")
     # No other test has this kind of key, so none shares a program that holds the fixed draws.
     key, results = jax.random.key(0, impl="unsafe_rbg"), []
+    setup = Setup(len(tasks), reader, recipe, plain, backend, quiet)
     with _fixed_draws():
         state = method.init(jax.device_put(variables), key)
         for task in tasks:
-            losses = _Losses()
-            trainer = Trainer(task, len(tasks), reader, recipe, plain, backend, quiet, losses)
+            losses = []
+            callbacks = Callbacks(lambda _, row, losses=losses: losses.append(row["loss"]))
+            trainer = Trainer(task, setup, callbacks)
             state = method.learn(state, trainer, key)
             (batch,) = held_out.feed.in_order(np.arange(HELD_OUT), recipe.batch_size)
             scores = np.asarray(method.predict(state, batch, task).classifier)
             results.append(
-                {"losses": losses.by_epoch, "scores": scores[:HELD_OUT, : task.stop]}
+                {"losses": losses, "scores": scores[:HELD_OUT, : task.stop]}
                 | vectors(case.learned(state, task.stop), variables)
             )
     return results

@@ -13,18 +13,19 @@ import pytest
 
 from cflat_jax.data.stream import Task
 from cflat_jax.experiment import export, load, predict, run
-from cflat_jax.experiment.planning.plan import Planner
+from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.methods import METHODS
 from cflat_jax.progress import Progress
 from cflat_jax.storage import checkpoints
-from cflat_jax.storage.run_journal import RunJournal
+from cflat_jax.training.timer import CheckpointTimer
 from cflat_jax.training.trainer import Trainer
 from tests.images import write_folder
 from tests.runs import saved_checksums
 
+pytestmark = pytest.mark.slow
 TASKS = tuple(Task(n, *span) for n, span in enumerate(itertools.pairwise([0, 5, 7, 10, 12, 16])))
 COMMON = {"image_size": 8, "augment": "none", "batch_size": 16, "epochs": 10, "progress": False}
-# Presets take every method through Turbo. Between them, these runs use the other optimizers.
+# Methods do not know their optimizer. Between them, these runs use most of the simpler ones.
 CASES = {
     "simplecil": {},
     "icarl": {"optimizer": "vanilla"},
@@ -89,7 +90,7 @@ def watch(tmp_path_factory):
             options = COMMON | {"backbone": "vit2"} | CASES[case] | options
             watched.data, watched.out = data, tmp_path_factory.mktemp(case)
             watched.plan = Planner(None, Progress(False)).plan(
-                {n: v for n, v in options.items() if n != "progress"}
+                {n: v for n, v in options.items() if n not in ("progress", "checkpoints")}
                 | {"data": data, "method": method}
             )
             watched.results = run(data=data, method=method, out=watched.out, **options)
@@ -135,7 +136,7 @@ def test_ease_can_score_in_the_untouched_subspace_too(watch):
 def test_one_class_tasks_stay_finite(watch, case, monkeypatch):
     monkeypatch.setattr(METHODS[case], "needs_rivals", False)  # Saved runs may have such tasks.
     tasks = (Task(0, 0, 1), Task(1, 1, 3), Task(2, 3, 4), Task(3, 4, 12), Task(4, 12, 16))
-    state = watch(case, tasks, epochs=1).states[-1]
+    state = watch(case, tasks, epochs=1, checkpoints=False).states[-1]
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
 
 
@@ -168,7 +169,7 @@ def test_optimizer_sees_only_trained_parameters_and_no_images(watch, case, train
     assert optax.tree.size(params) == trained
     if case not in ("memo", "duct"):  # Those train more in an earlier phase.
         assert watch(case).results.trained_parameters == trained
-    batch = next(trainer._reader.feed.in_order(indices, 16))
+    batch = next(trainer.setup.reader.feed.in_order(indices, 16))
     prepared = jax.eval_shape(objective.prepare, frozen, batch, trainer.task)
     blind = batch._replace(images=None)
     assert (
@@ -228,7 +229,7 @@ def test_only_the_batch_vote_lets_other_images_sway_a_prediction(watch, case, ch
         method, tasks=TASKS, options=method.options.model_copy(update={"prompt_choice": choice})
     )
     rows = np.array([[0] + [12 * c] * 15 for c in range(16)])
-    batches = trainer._reader.feed.in_order(rows.ravel(), 16)
+    batches = trainer.setup.reader.feed.in_order(rows.ravel(), 16)
     first_rows = [
         method.predict(watched.states[-1], batch, TASKS[-1]).classifier[0] for batch in batches
     ]
@@ -280,20 +281,20 @@ def test_run_stopped_within_a_task_resumes_to_the_same_bits(watch, case, tmp_pat
     stops = {"ranpac": (0, 1, 4), "duct": (3, 2, 25), "foster": (3, 2, 40), "simplecil": (3, 0, 4)}
     stop_task, stop_phases, stop_step = stops.get(case, (3, 1, 4))
 
-    def is_due(journal):
-        steps.append(len(journal.history.stages))
+    def is_due(timer):
+        steps.append(tasks_done[-1])
         return steps.count(stop_task) == stop_step
 
-    def save_then_stop(out, history, *rest):
-        path = save(out, history, *rest)
-        if (len(history.stages), len(history.phases)) == (stop_task, stop_phases):
+    def save_then_stop(out, history, state, phases, **keywords):
+        save(out, history, state, phases, **keywords)
+        tasks_done.append(len(history.stages))
+        if (len(history.stages), len(phases)) == (stop_task, stop_phases):
             raise KeyboardInterrupt
-        return path
 
-    steps = []
+    steps, tasks_done = [], [0]
     with mock.patch("cflat_jax.data.stream.split_into_tasks", return_value=TASKS):
         with (
-            mock.patch.object(RunJournal, "is_due", is_due),
+            mock.patch.object(CheckpointTimer, "is_due", is_due),
             mock.patch("cflat_jax.training.loop.CHUNK_SECONDS", 0),
             mock.patch.object(checkpoints, "save", save_then_stop),
             pytest.raises(KeyboardInterrupt),

@@ -18,7 +18,8 @@ IMAGES = np.random.default_rng(1).normal(size=(2, 8, 8, 3)).astype("f")
 
 
 def load(name):
-    return open_backbone(name).build(None, 8)
+    source = open_backbone(name)
+    return source.module, source.first_variables(None, 8)
 
 
 def noise(*shape):

@@ -23,6 +23,18 @@ OPTIMIZERS = {
     "msam": cflat_jax.msam,
 }
 every_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+# The optimizers share their handling of trees and devices. One of each kind suffices to test it:
+# with branches and caches, with neither, with a random key, and with a state of its own.
+_KINDS = ("turbo", "gam", "ss_sam", "msam")
+every_kind = pytest.mark.parametrize("make", [OPTIMIZERS[name] for name in _KINDS], ids=_KINDS)
+
+
+def turbo_in_all_cases(argument, cases, for_the_others):
+    """Takes Turbo through all the named cases, and every other optimizer through one."""
+    pairs = [("turbo", case) for case in cases]
+    pairs += [(name, for_the_others) for name in OPTIMIZERS if name != "turbo"]
+    values = [pytest.param(OPTIMIZERS[name], cases[c], id=f"{name}-{c}") for name, c in pairs]
+    return pytest.mark.parametrize(("make", argument), values)
 
 
 def initial_params(dtype=jnp.float32):

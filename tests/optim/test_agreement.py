@@ -38,7 +38,7 @@ MISTAKES = {name: (before, grad_with()) for name, before in BEFORE_US.items()} |
 
 @pytest.mark.parametrize(("before", "grad_fn"), MISTAKES.values(), ids=MISTAKES)
 def test_mistake_raises_or_under_jit_gives_nan(before, grad_fn):
-    tx, params = optax.chain(before, cflat_jax.cflat_turbo()), initial_params()
+    tx, params = optax.chain(before, cflat_jax.sam()), initial_params()
 
     def step(state, **options):
         return tx.update(grad_with()(params), state, params, grad_fn=grad_fn, **options)
@@ -91,6 +91,7 @@ class Deep(nn.Module):
         return nn.Dense(4, dtype=jnp.bfloat16)(x).astype(jnp.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["labels", "its own outputs"])
 def test_no_false_alarm_in_bfloat16(target):
     """The caller's gradient comes op by op, so it is rounded unlike the compiled one."""

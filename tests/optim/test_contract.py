@@ -17,6 +17,7 @@ from tests.optim.problems import (
     Calls,
     batches,
     drive,
+    every_kind,
     every_optimizer,
     flat,
     grad_evals,
@@ -24,6 +25,7 @@ from tests.optim.problems import (
     loss,
     make_step,
     train,
+    turbo_in_all_cases,
     update,
     with_sgd,
 )
@@ -31,7 +33,7 @@ from tests.optim.problems import (
 
 def test_import_loads_only_jax_and_optax():
     code = (
-        "import sys, jax, optax; before = set(sys.modules); import cflat_jax;"
+        "import sys, jax, optax; before = set(sys.modules); from cflat_jax import *;"
         "new = {name.split('.')[0] for name in set(sys.modules) - before};"
         "print(*sorted(new - sys.stdlib_module_names - {'jax'}))"
     )
@@ -57,8 +59,7 @@ def test_learns_with_one_compilation_and_donated_buffers(make):
     chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(params))
 
 
-@every_optimizer
-@pytest.mark.parametrize("loop", ["eager", "jit", "scan"])
+@turbo_in_all_cases("loop", {loop: loop for loop in ("eager", "jit", "scan")}, "jit")
 def test_grad_evals_counts_the_gradients_that_ran(make, loop):
     tx, params, calls, data = with_sgd(make()), initial_params(), Calls(), batches(30)
     is_msam = make is cflat_jax.msam
@@ -112,11 +113,13 @@ def test_omitted_task_continues_the_current_one(make):
     assert (state.last_task, state.task_step) == (4, 3)
 
 
-@every_optimizer
-@pytest.mark.parametrize(
+@turbo_in_all_cases(
     "mask",
-    [{"w1": False, "b1": True, "w2": True}, lambda params: {n: n != "w1" for n in params}],
-    ids=["tree", "function"],
+    {
+        "tree": {"w1": False, "b1": True, "w2": True},
+        "function": lambda p: {n: n != "w1" for n in p},
+    },
+    "tree",
 )
 def test_mask_equals_training_the_subtree(make, mask):
     params = initial_params()
@@ -159,7 +162,7 @@ def test_saved_state_continues_bit_for_bit(make):
     chex.assert_trees_all_equal(drive(step, *restored, rest), drive(step, *halfway, rest))
 
 
-@every_optimizer
+@every_kind
 @pytest.mark.parametrize(
     "params",
     [{}, {"a": None, "b": np.ones(2, "f")}, {"a": np.ones((0, 3), "f"), "b": 1.5}],

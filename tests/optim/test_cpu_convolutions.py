@@ -105,6 +105,7 @@ def on_cpu():
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_compiled_layouts_are_fast_and_values_equal(model):
     params, loss = model()
@@ -159,6 +160,7 @@ def test_cure_survives_vmap_and_differentiation(name):
     chex.assert_trees_all_close(cured, transformed(grad_fn), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_training_step_lowers_for_accelerators_untouched(platform):
     params, loss = MODELS["grouped"]()

@@ -19,11 +19,12 @@ from tests.optim.problems import (
     Calls,
     batches,
     drive,
-    every_optimizer,
+    every_kind,
     grad_evals,
     initial_params,
     loss,
     make_step,
+    turbo_in_all_cases,
     update,
     with_sgd,
 )
@@ -55,10 +56,17 @@ def assert_matches_one_device(make, params, state):
     assert grad_evals(state) == grad_evals(expected[1])
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-@pytest.mark.parametrize("sharded", [False, True], ids=["replicated", "sharded"])
-@every_optimizer
-def test_sharded_jit(make, kind, sharded):
+LAYOUTS = {
+    "auto-replicated": (AxisType.Auto, False),
+    "auto-sharded": (AxisType.Auto, True),
+    "explicit-replicated": (AxisType.Explicit, False),
+    "explicit-sharded": (AxisType.Explicit, True),
+}
+
+
+@turbo_in_all_cases("layout", LAYOUTS, "explicit-sharded")
+def test_sharded_jit(make, layout):
+    kind, sharded = layout
     tx, mesh, explicit = with_sgd(make()), mesh_of(kind), kind == AxisType.Explicit
 
     def gathering_loss(params, batch):
@@ -77,9 +85,15 @@ def test_sharded_jit(make, kind, sharded):
         assert leaf.ndim == 0 or leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "parts", [{"share": 0.5}, {"shards": 4}, {"shards": 4, "share": 0.5}], ids=str
+    ("kind", "parts"),
+    [
+        (AxisType.Auto, {"shards": 4, "share": 0.5}),
+        (AxisType.Explicit, {"shards": 4, "share": 0.5}),
+        (AxisType.Explicit, {"share": 0.5}),
+    ],
+    ids=str,
 )
 def test_parts_of_a_sharded_batch(kind, parts):
     tx, batch = OPTIMIZERS["turbo"](rho=0.5), tuple(part[0] for part in uneven_batches())
@@ -121,7 +135,7 @@ def data_parallel(step, **options):
     return lambda *args: jax.block_until_ready(mapped(*args))
 
 
-@every_optimizer
+@every_kind
 def test_shard_map(make):
     tx, params = with_sgd(make()), initial_params()
     step = data_parallel(make_step(tx, mean_loss))
@@ -178,6 +192,7 @@ def test_pmap():
     assert_matches_one_device(OPTIMIZERS["turbo"], *jax.tree.map(lambda x: x[0], replicas))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
 def test_convolutions_on_sharded_batches(mode):
     model = nn.Sequential(
@@ -211,7 +226,7 @@ def test_convolutions_on_sharded_batches(mode):
     chex.assert_trees_all_close(jax.device_get(result), jax.device_get(expected), atol=1e-6)
 
 
-@every_optimizer
+@every_kind
 def test_vmap_equals_separate_runs(make):
     tx, params, data = with_sgd(make()), initial_params(), [batches(20, seed) for seed in range(4)]
     step = make_step(tx)

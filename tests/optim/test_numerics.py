@@ -19,6 +19,7 @@ from tests.optim.problems import (
     initial_params,
     loss,
     make_step,
+    turbo_in_all_cases,
     update,
     with_sgd,
 )
@@ -90,19 +91,19 @@ def test_rounding_noise_is_not_reused(problem, dtype):
 
 
 @pytest.mark.filterwarnings("ignore:Some trained parameters are in half precision")
-@every_optimizer
-@pytest.mark.parametrize(
-    ("dtypes", "enable_x64"),
-    [
-        (["float16"] * 3, False),
-        (["bfloat16"] * 3, False),
-        (["bfloat16", "float32", "float16"], False),
-        (["float32"] * 3, True),
-        (["float64", "float32", "bfloat16"], True),
-    ],
-    ids=["float16", "bfloat16", "mixed", "float32-x64", "mixed-x64"],
+@turbo_in_all_cases(
+    "types",
+    {
+        "float16": (["float16"] * 3, False),
+        "bfloat16": (["bfloat16"] * 3, False),
+        "mixed": (["bfloat16", "float32", "float16"], False),
+        "float32-x64": (["float32"] * 3, True),
+        "mixed-x64": (["float64", "float16", "bfloat16"], True),
+    },
+    "mixed-x64",
 )
-def test_dtypes_never_change(make, dtypes, enable_x64):
+def test_dtypes_never_change(make, types):
+    dtypes, enable_x64 = types
     with jax.enable_x64(enable_x64):
         items = zip(initial_params().items(), dtypes, strict=True)
         params = {name: leaf.astype(dtype) for (name, leaf), dtype in items}

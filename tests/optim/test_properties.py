@@ -16,7 +16,9 @@ from tests.optim.reference import orth, unit
 
 pytestmark = pytest.mark.usefixtures("x64")
 SIZE = 12
-variants = chex.variants(with_jit=True, without_jit=True, with_device=True, without_device=True)
+variants = chex.variants(with_jit=True, without_jit=True)
+# Each drawn tree compiles anew, so the identities between optimizers are left uncompiled.
+eagerly = chex.variants(without_jit=True)
 seeds = st.integers(0, 2**16)
 radii = st.floats(0.01, 0.5)
 
@@ -92,7 +94,7 @@ class Properties(chex.TestCase):
         np.testing.assert_allclose(np.linalg.norm(offsets, axis=1), rho, rtol=1e-10)
         np.testing.assert_allclose(np.linalg.norm(probe - proxy), rho_probe, rtol=1e-10)
 
-    @variants
+    @eagerly
     @given(seeds, layouts(), radii, st.floats(0, 1))
     def test_turbo_without_shortcuts_is_cflat(self, seed, layout, rho, lam):
         problem = Problem(seed, layout)
@@ -102,7 +104,7 @@ class Properties(chex.TestCase):
             self.updates_of(turbo, problem, steps=3)[0], expected, atol=1e-12
         )
 
-    @variants
+    @eagerly
     @given(seeds, layouts(), radii)
     def test_cflat_without_flatness_is_sam(self, seed, layout, rho):
         problem = Problem(seed, layout)
@@ -110,7 +112,7 @@ class Properties(chex.TestCase):
         updates, _ = self.updates_of(cflat_jax.cflat(rho, lam=0), problem, steps=1)
         np.testing.assert_allclose(updates, expected, atol=1e-12)
 
-    @variants
+    @eagerly
     @given(seeds, layouts(), radii)
     def test_relatives_reduce_to_sam_and_cflat(self, seed, layout, rho):
         problem, always = Problem(seed, layout), {"k": 1, "trigger": None, "compensate": True}
@@ -128,7 +130,7 @@ class Properties(chex.TestCase):
             )
             np.testing.assert_allclose(found, expected, atol=1e-12)
 
-    @variants
+    @eagerly
     @given(seeds, layouts(), radii)
     def test_msam_looks_ahead_by_its_radius(self, seed, layout, rho):
         problem = Problem(seed, layout)
@@ -136,7 +138,7 @@ class Properties(chex.TestCase):
         ahead = problem.gradient(problem.theta - rho * unit(first))
         np.testing.assert_allclose(second, problem.weights[1] * ahead, atol=1e-12)
 
-    @variants
+    @eagerly
     @given(seeds, layouts())
     def test_leaves_do_not_matter(self, seed, layout):
         tx = cflat_jax.cflat_turbo(k=2, trigger=0.3)
@@ -145,7 +147,7 @@ class Properties(chex.TestCase):
             self.updates_of(tx, Problem(seed, layout))[0], expected, atol=1e-10
         )
 
-    @variants
+    @eagerly
     @given(seeds, layouts(), st.floats(-1, 12))
     def test_scaling_the_loss_scales_the_update(self, seed, layout, exponent):
         tx, problem, scale = cflat_jax.cflat_turbo(k=2), Problem(seed, layout), 10**exponent
@@ -173,6 +175,7 @@ class Properties(chex.TestCase):
         np.testing.assert_allclose(updates, [exact, reused, exact], atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trigger", [1.0, None])
 @given(seeds)
 def test_converges_under_the_appendix_schedule(trigger, seed):

@@ -14,7 +14,7 @@ from tests.optim.problems import (
     OPTIMIZERS,
     batches,
     drive,
-    every_optimizer,
+    every_kind,
     flat,
     grad_evals,
     initial_params,
@@ -49,7 +49,7 @@ def train_with(optimizer, tx, data, loss_fn=loss, **options):
     return drive(step, params, (optimizer.init(params), tx.init(params)), data)
 
 
-@every_optimizer
+@every_kind
 def test_equals_the_link_in_a_chain(make):
     found, states = train_with(make(), optax.sgd(0.05, momentum=0.9), batches(20))
     expected, state = train(with_sgd(make()))

@@ -1,6 +1,6 @@
 """Records what a release stores, for the tests beside this file.
 
-    python -m tests.release.record NAME   # in a checkout of that release
+    python tests/release/record.py NAME   # with that release on the path
 
 It writes NAME.tar.xz here. The networks are tiny, and start from random weights.
 """
@@ -12,7 +12,6 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
@@ -20,72 +19,63 @@ from cflat_jax import experiment
 from cflat_jax.models.backbones import BUILT_IN
 from cflat_jax.models.resnet import ResNet
 from cflat_jax.models.vit import ViT
-from cflat_jax.storage import checkpoints, folder
 
+HERE = Path(__file__).resolve().parent
 TINY = {
     "tiny-resnet": ResNet((1, 1), (4, 8), projection=False),
     "tiny-vit": ViT(width=8, depth=5, heads=2, mlp_size=8, patch_size=4),
 }
-COMMON = {"data": "data.npz", "image_size": 8, "batch_size": 8, "epochs": 4, "progress": False}
-RESNET = COMMON | {"backbone": "tiny-resnet", "optimizer": "vanilla"}
-VIT = COMMON | {"backbone": "tiny-vit", "optimizer": "vanilla"}
-FINISHED = dict.fromkeys(("finetune", "replay", "icarl", "memo"), RESNET) | {
-    "simplecil": VIT,
-    "l2p": VIT | {"lr": 0.01, "epochs": 20, "prompt_choice": "batch"},
-    "dualprompt": VIT | {"lr": 0.05},
-    "ranpac": VIT | {"adapter_size": 2, "projection_size": 20},
-    "ease": VIT | {"adapter_size": 2},
-    "duct": VIT,
-}
-INTERRUPTED = {  # The options, and the steps of each phase of the second task.
-    "turbo": (RESNET | {"optimizer": "turbo", "trigger": None, "k": 3, "k_growth": 0}, [6]),
-    "looksam": (RESNET | {"optimizer": "looksam", "method": "duct", "k": 3}, [8, 4]),
-}
+COMMON = {"data": "data.npz", "backbone": "tiny-resnet", "image_size": 8, "batch_size": 8}
+COMMON |= {"epochs": 4, "progress": False}
+TURBO = COMMON | {"optimizer": "turbo", "trigger": None, "k": 3, "k_growth": 0}
+FINISHED = ("replay", "derpp")
 
 
-def write_data():
-    rng = np.random.default_rng(0)
+def write_data(file, seed, first_label):
+    rng = np.random.default_rng(seed)
     patterns, arrays = rng.choice([40, 215], (4, 2, 2, 3)).repeat(4, 1).repeat(4, 2), {}
     for split, count in (("train", 8), ("test", 4)):
         labels = np.repeat(np.arange(4), count)
         images = patterns[labels] + rng.integers(-30, 31, (len(labels), 8, 8, 3))
-        arrays |= {f"x_{split}": images.astype(np.uint8), f"y_{split}": labels}
-    np.savez("data.npz", **arrays)
-    return arrays["x_test"]
+        arrays |= {f"x_{split}": images.astype(np.uint8), f"y_{split}": first_label + labels}
+    np.savez(file, **arrays)
 
 
-def interrupt(out, options, steps):
-    save = checkpoints.save
-
-    def save_then_stop(out, history, *rest):
-        path = save(out, history, *rest)
-        if len(history.stages) == 1 and [phase.cost.steps for phase in history.phases] == steps:
-            raise KeyboardInterrupt
-        return path
-
-    stopping = mock.patch.object(checkpoints, "save", save_then_stop)
-    with stopping, contextlib.suppress(KeyboardInterrupt):
-        experiment.run(out=out, checkpoint_seconds=0, **options)
-    shutil.rmtree(folder.checkpoints_in(out)[1])
+def stop_in_second_task(row):
+    if (row["task"], row.get("epoch")) == (1, 1):
+        raise KeyboardInterrupt
 
 
 def write_runs():
-    images, predictions = write_data(), {}
-    for method, options in FINISHED.items():
-        experiment.run(method=method, out=f"finished/{method}", **options)
-        predictions[method] = experiment.predict(f"finished/{method}", images)
-    Path("predictions.json").write_text(json.dumps(predictions))
-    for name, (options, steps) in INTERRUPTED.items():
-        interrupt(Path("interrupted", name), options, steps)
-        experiment.run(out=f"uninterrupted/{name}", checkpoints=False, **options)
-    compared = {k: v for k, v in INTERRUPTED["turbo"][0].items() if k != "optimizer"}
-    experiment.compare(optimizers="vanilla,turbo", out="comparison", checkpoints=False, **compared)
+    write_data("data.npz", seed=0, first_label=0)
+    write_data("later.npz", seed=1, first_label=4)
+    for method in FINISHED:
+        experiment.run(method=method, optimizer="vanilla", out=method, **COMMON)
+    experiment.learn("replay", data="later.npz", max_classes=2, out="learned")
+    experiment.evaluate(experiment.load("replay"), "data.npz", out="replay/evaluation")
+
+    experiment.run(out="uninterrupted", checkpoints=False, **TURBO)
+    with contextlib.suppress(KeyboardInterrupt):
+        experiment.run(
+            out="interrupted", checkpoint_seconds=0, callback=stop_in_second_task, **TURBO
+        )
+    grid = {"methods": "replay", "optimizers": "vanilla", "sweep": "lr=0.05,1e-9"}
+    experiment.compare(out="comparison", checkpoints=False, **grid, **COMMON)
+
+    with tarfile.open(HERE / "248cf8f.tar.xz") as archive:
+        archive.extractall("first", filter="data")
+    experiment.learn("first/finished/replay", data="later.npz", max_classes=2, out="from-format-1")
+    shutil.rmtree("first")
+
+    images = np.load("data.npz")["x_test"]
+    runs = (*FINISHED, "learned", "from-format-1")
+    scores = {run: experiment.load(run).scores(images).tolist() for run in runs}
+    Path("scores.json").write_text(json.dumps(scores))
 
 
 if __name__ == "__main__":
-    target = Path(__file__).resolve().with_name(sys.argv[1])
     BUILT_IN.update(TINY)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         write_runs()
-        with tarfile.open(target.with_suffix(".tar.xz"), "w:xz") as archive:
+        with tarfile.open(HERE / f"{sys.argv[1]}.tar.xz", "w:xz") as archive:
             archive.add(".")

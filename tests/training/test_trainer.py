@@ -17,8 +17,9 @@ from cflat_jax.errors import ExperimentError
 from cflat_jax.progress import Progress
 from cflat_jax.training.inference import Reader
 from cflat_jax.training.optimizers import OptimizerOptions
+from cflat_jax.training.phases import total_cost
 from cflat_jax.training.recipe import Recipe
-from cflat_jax.training.trainer import Trainer
+from cflat_jax.training.trainer import Setup, Trainer
 from tests.images import read
 
 RECIPE = Recipe(
@@ -58,8 +59,7 @@ def trainer_for(optimizer="vanilla", task=1, trigger=1.0, feed=HostFeed, share=1
     pipeline = Pipeline(image_size=4, augment="none", mean=(0, 0, 0), std=(1, 1, 1))
     images = np.arange(6, dtype=np.uint8)[:, None, None, None] * np.ones((4, 4, 3), np.uint8)
     feed = feed(read(Split.of(images, np.arange(6))).splits[0], pipeline, Devices())
-    return Trainer(
-        Task(task, 0, 6),
+    setup = Setup(
         5,
         Reader(feed, 4, Progress(enabled=False)),
         RECIPE.model_copy(update=changes),
@@ -67,6 +67,7 @@ def trainer_for(optimizer="vanilla", task=1, trigger=1.0, feed=HostFeed, share=1
         choose_backend(Devices()),
         Progress(enabled=False),
     )
+    return Trainer(Task(task, 0, 6), setup)
 
 
 def fit(optimizer="vanilla", task=1, objective=None, **changes):
@@ -75,7 +76,7 @@ def fit(optimizer="vanilla", task=1, objective=None, **changes):
         objective or Bowl(), jnp.ones(1), jnp.zeros(()), 1.0, np.arange(6), jax.random.key(task)
     )
     jax.effects_barrier()
-    return float(params[0]), int(stats), trainer.cost
+    return float(params[0]), int(stats), total_cost(trainer.finished)
 
 
 def test_cosine_and_constant_schedules():
@@ -176,7 +177,7 @@ def test_a_phase_may_have_its_own_decay_and_the_plain_optimizer():
     params, _ = trainer.fit(
         Bowl(), *arguments, np.arange(6), jax.random.key(0), epochs=1, weight_decay=1, plain=True
     )
-    assert (params[0], trainer.cost.grad_evals) == (pytest.approx(0.8**2), 2)
+    assert (params[0], total_cost(trainer.finished).grad_evals) == (pytest.approx(0.8**2), 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,15 +189,16 @@ class Tally:
         return None
 
     def loss(self, params, stats, prepared, batch, task, key):
-        (other,) = getattr(batch, "others", [batch])
+        (other,) = batch.others or [batch]
         pairs = jnp.stack(
             [batch.labels, jnp.where(other.valid, 255 * other.images[:, 0, 0, 0], -1)]
         )
         return params * jnp.mean(batch.labels, where=batch.valid), pairs.T
 
-    def next_stats(self, stats, pairs, batch):
-        places = jnp.where(batch.valid, getattr(batch, "notes", 0), len(stats))
-        return stats.at[places].set(pairs, mode="drop")
+
+def file_pairs(stats, pairs, batch):
+    places = jnp.where(batch.valid, batch.notes, len(stats))
+    return stats.at[places].set(pairs, mode="drop")
 
 
 @pytest.mark.parametrize(("feed", "accumulate"), [(HostFeed, 1), (DeviceFeed, 3)])
@@ -206,7 +208,9 @@ def test_extras_arrive_with_their_steps_and_rows(feed, accumulate):
     assert [sorted(epoch) for epoch in batches.reshape(2, 8)] == [[-1, -1, *range(6)]] * 2
     others = np.array([[-1] * 4, [5, 3, -1, -1], [1, 1, 2, 0], [4, -1, -1, -1]])
     arguments = 0.0, jnp.full((16, 2), -1.0), None, np.arange(6), jax.random.key(0)
-    _, filed = trainer.fit(Tally(), *arguments, extras=Extras((others,), notes))
+    _, filed = trainer.fit(
+        Tally(), *arguments, extras=Extras((others,), notes), next_stats=file_pairs
+    )
     expected = np.stack([batches, np.where(batches < 0, -1, others)], -1)
     np.testing.assert_allclose(filed, expected.reshape(16, 2), atol=1e-5)
 
@@ -216,4 +220,7 @@ def test_mean_over_gradients_changes_and_counts_nothing():
     means = [batch[batch >= 0].mean() for batch in trainer.batches(np.arange(6), 1)]
     arguments = jnp.ones(()), jnp.zeros((1, 2)), None, np.arange(6), jax.random.key(0)
     found = trainer.mean_over_gradients(jnp.square, Tally(), *arguments)
-    assert found == pytest.approx(np.mean(np.square(means))) and trainer.cost.steps == 0
+    assert (
+        found == pytest.approx(np.mean(np.square(means)))
+        and total_cost(trainer.finished).steps == 0
+    )

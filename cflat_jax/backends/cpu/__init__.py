@@ -3,6 +3,7 @@ and none changes a result beyond rounding."""
 
 import contextlib
 import ctypes
+import os
 import platform
 import re
 import sys
@@ -20,17 +21,34 @@ from cflat_jax.backends.devices import Devices
 from cflat_jax.backends.layers import Layers
 from cflat_jax.optim.core.cpu_convolutions import with_fast_convolutions
 
-# XLA's default kernels are slow on convolutions with 16 channels or fewer. oneDNN takes those.
-_COMPILER_OPTIONS = (("xla_cpu_experimental_onednn_custom_call", True),)
 # From <malloc.h>.
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _compiler_options() -> tuple[tuple[str, Any], ...]:
+    return (
+        # XLA's default kernels are slow on convolutions with 16 channels or fewer, so oneDNN
+        # takes those.
+        ("xla_cpu_experimental_onednn_custom_call", True),
+        # oneDNN's scratch memory is sized for the cores at compilation, and with more of them it
+        # aborts the process. The cache tells programs apart by their options but not by the cores,
+        # so this option, which only divides the compiler's work, puts them into its key.
+        ("xla_cpu_parallel_codegen_split_count", usable_cores()),
+    )
 
 
 class CpuBackend(Backend):
     @classmethod
     def of(cls, devices: Devices, precision: Precision) -> Self:
         layers = Layers() if precision == "bfloat16" else CpuLayers()
-        return cls(devices, precision, layers, _COMPILER_OPTIONS)
+        return cls(devices, precision, layers, _compiler_options())
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another XLA may lack the option.

@@ -44,7 +44,7 @@ class CpuLayers(Layers):
 
 @jax.custom_vjp
 def once(x: jax.Array) -> jax.Array:
-    """The identity. Both `x` and its gradient are computed once, and stored."""
+    """Returns its argument. Both `x` and its gradient are computed once, and stored."""
     return barrier(x)
 
 
@@ -53,7 +53,7 @@ once.defvjp(lambda x: (barrier(x), None), lambda _, g: (barrier(g),))
 
 @jax.custom_vjp
 def gelu(x: jax.Array) -> jax.Array:
-    """Through erf, which is quicker than JAX's erfc, and with only `x` kept for the gradient."""
+    """Goes through erf, which is quicker than JAX's erfc, and keeps only `x` for the gradient."""
     return x * _normal_cdf(x)
 
 
@@ -88,7 +88,7 @@ def _plain(strides: Any, padding: Any, x: jax.Array, kernel: jax.Array) -> jax.A
 
 
 def _neighbours(x: jax.Array, axis: int) -> jax.Array:
-    """(pixels, 3·channels): each pixel between its two neighbours along `axis`."""
+    """Returns (pixels, 3·channels): each pixel between its two neighbours along `axis`."""
     padded = jnp.pad(x, [(1, 1) if a == axis else (0, 0) for a in range(4)])
     shifted = [lax.slice_in_dim(padded, at, at + x.shape[axis], axis=axis) for at in range(3)]
     return jnp.concatenate(shifted, -1).reshape(-1, 3 * x.shape[-1])
@@ -106,7 +106,7 @@ def _is_wide(strides: Any, kernel: jax.Array) -> bool:
 
 
 def _strided_input_gradient(g: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Each 2 × 2 block of pixels as the channels of one. XLA would convolve mostly zeros."""
+    """Treats each 2 × 2 block of pixels as the channels of one. XLA would convolve mostly zeros."""
     batch, rows, columns, outputs = g.shape
     # Along an axis, dx[2p] = g[p]·w[1] and dx[2p + 1] = g[p]·w[2] + g[p + 1]·w[0]. w[3] is zero.
     taps = jnp.array([[1, 2], [3, 0]])
@@ -147,8 +147,9 @@ def _normalise_forward(
 
 
 def _normalise_backward(epsilon: float, saved: Any, cotangents: Any) -> Any:
-    """In two passes over the activations. The statistics only feed running averages."""
-    (x, weights, mean, precision, gain), g = saved, cotangents[0]
+    """Takes two passes over the activations. The statistics only feed running averages."""
+    x, weights, mean, precision, gain = saved
+    g = cotangents[0]
     dbias = g.sum((0, 1, 2))
     dscale = (jnp.sum(g * x, (0, 1, 2)) - mean * dbias) * precision
     slope = -gain * precision * dscale

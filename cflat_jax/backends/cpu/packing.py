@@ -39,7 +39,8 @@ def _pack(tree: Any) -> _Packed:
 def _unpack(packed: _Packed, like: Any, split: Any = jnp.split) -> Any:
     leaves, structure = jax.tree.flatten(like)
     sizes = [leaf.size for leaf in leaves if _is_small(leaf)]
-    small, large = iter(split(packed.small, np.cumsum([1, *sizes]))[1:]), iter(packed.large)
+    small = iter(split(packed.small, np.cumsum([1, *sizes]))[1:])
+    large = iter(packed.large)
     return jax.tree.unflatten(
         structure, [next(small).reshape(x.shape) if _is_small(x) else next(large) for x in leaves]
     )
@@ -61,7 +62,7 @@ def packed(inner: Any) -> optax.GradientTransformationExtraArgs:
 
 
 def unpack_within(state: Any, params: Any) -> Any:
-    """With trees like `params` in place of packed ones. In NumPy, since one host does it alone."""
+    """Puts trees like `params` in place of packed ones. In NumPy, since one host does it alone."""
     return jax.tree.map(
         lambda node: _unpack(jax.device_get(node), params, np.split) if _is_packed(node) else node,
         state,

@@ -10,11 +10,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cflat_jax.config.checking import check_options
+from cflat_jax.config.presets.pilot import translate
+from cflat_jax.config.schema import free_options, names_with
 from cflat_jax.data.dataset import Dataset
 from cflat_jax.errors import ExperimentError, did_you_mean
-from cflat_jax.config.schema import check_options
-from cflat_jax.config.presets.pilot import translate
 from cflat_jax.optim.steady import STEADY
+from cflat_jax.options import Trait
 from cflat_jax.paths import user_path
 
 FORMAT_VERSION = 1
@@ -31,8 +33,6 @@ _DISPLACES = {
 }
 # These settings are what makes steady steady, and GAM's beta is another one than Turbo's.
 _NOT_TURBOS = {"steady": tuple(STEADY), "gam": ("beta",)}
-# Changing these leaves an experiment the paper's.
-_FREE = ("data", "data_dir", "image_cache", "feed", "diagnose", "optimizer", "seed")
 
 
 class PaperData(NamedTuple):
@@ -72,14 +72,14 @@ class Preset:
         return {option: value for option, value in self.options.items() if option not in dropped}
 
     def is_kept(self, given: Mapping[str, Any], dataset: Dataset) -> bool:
-        """Whether this is still the paper's experiment, with `given` and on that data."""
-        votes = self.options.get("prompt_choice") == "batch"
-        free = _FREE if votes else (*_FREE, "eval_batch_size")
+        """Says whether this is still the paper's experiment, with `given` and on that data."""
+        free = {*free_options(self.options), *names_with(Trait.OBSERVING), "optimizer", "seed"}
         same = (name in free or (name, v) in self.options.items() for name, v in given.items())
         return all(same) and self.data is not None and self.data.describes(dataset)
 
 
 def override(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Lays options over others, and withdraws those below that would contradict them."""
     displaced = {other for name in upper for other in _DISPLACES.get(name, ())}
     if upper.get("schedule", "step") != "step":
         displaced |= {"milestones", "first_milestones"}
@@ -120,12 +120,12 @@ def _built_in(name: str) -> Preset:
     data = PaperData(**entry["data"]) if "data" in entry else None
     layers = [*map(_built_in, entry.get("extends", ())), Preset("", data=data)]
     layers += [_layer(entry.get(key, {}), key) for key in ("paper", "published", "inferred")]
-    own = {key: entry[key] for key in ("description", "figures") if key in entry}
-    return dataclasses.replace(_layered(name, layers), **own)
+    texts = {key: entry[key] for key in ("description", "figures") if key in entry}
+    return dataclasses.replace(_layered(name, layers), **texts)
 
 
 def load_preset(preset: str | os.PathLike[str], ancestors: tuple[Path, ...] = ()) -> Preset:
-    """A built-in preset by name, or a file. `ancestors` are the files that extend it."""
+    """Loads a built-in preset by name, or a file. `ancestors` are the files that extend it."""
     if isinstance(preset, str) and preset in _offered():
         return _built_in(preset)
     file = (ancestors[-1].parent if ancestors else Path()) / user_path(preset)
@@ -156,13 +156,15 @@ def _read(file: Path) -> dict[str, Any]:
     if file.stat().st_size > _SIZE_LIMIT_BYTES:
         raise ExperimentError("It is over 1 MiB, so it can hardly be a file of options.")
     try:
-        content = (json if _is_json(file) else tomllib).loads(file.read_text("utf-8-sig"))
+        text = file.read_text("utf-8-sig")
+        content = json.loads(text) if _is_json(file) else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         form = "JSON" if _is_json(file) else "TOML"
         raise ExperimentError(f"It is not {form} in UTF-8: {error}.") from None
     if not isinstance(content, dict):
         raise ExperimentError("It should hold one object, as PILOT's files in exps/ do.")
-    if (version := content.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    version = content.pop("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
         remedy = "Upgrade cflat_jax" if isinstance(version, int) else "Write a bare whole number"
         raise ExperimentError(f"format_version {version!r} is unknown. {remedy}.")
     return {key.replace("-", "_"): value for key, value in content.items()}

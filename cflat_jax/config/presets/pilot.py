@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from cflat_jax.config.checking import convert
 from cflat_jax.errors import ExperimentError
-from cflat_jax.config.schema import convert
 from cflat_jax.methods import METHODS
 from cflat_jax.training.recipe import Milestones
 
@@ -65,9 +65,12 @@ _VITS = {
 
 
 def translate(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Our options, still unchecked; and the keys that they do not honour, with their values."""
+    """Returns our options, still unchecked; and the keys that they do not honour, with their
+    values.
+    """
     rest = {key: value for key, value in config.items() if key not in _WITHOUT_EFFECT}
-    if (method := str(rest.pop("model_name", "")).lower().replace("_", "-")) not in METHODS:
+    method = str(rest.pop("model_name", "")).lower().replace("_", "-")
+    if method not in METHODS:
         raise ExperimentError(
             f"Its model_name is {config.get('model_name')!r:.80}, but we have {', '.join(METHODS)}."
         )
@@ -124,7 +127,8 @@ def _backbone(rest: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any
 
 
 def _memory(rest: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    total, each = rest.pop("memory_size", 0), rest.pop("memory_per_class", 0)
+    total = rest.pop("memory_size", 0)
+    each = rest.pop("memory_per_class", 0)
     found = (
         {"memory_per_class": each} if _switch(rest, "fixed_memory", False) else {"memory": total}
     )
@@ -133,13 +137,16 @@ def _memory(rest: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _schedule(rest: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     is_stepped = options["method"] in _STEPPED
-    kind, floor = rest.pop("scheduler", "steplr" if is_stepped else "cosine"), rest.get("min_lr")
+    kind = rest.pop("scheduler", "steplr" if is_stepped else "cosine")
+    floor = rest.get("min_lr")
     if kind == "cosine" and options["method"] == "coda-prompt":
         kind = "quarter-cosine"
     if kind != "cosine" or not floor:
         rest.pop("min_lr", None)
-    first, factor = rest.pop("init_milestones", None), rest.pop("init_lr_decay", 0.1)
-    later, later_factor = rest.pop("milestones", first), rest.pop("lrate_decay", factor)
+    first = rest.pop("init_milestones", None)
+    factor = rest.pop("init_lr_decay", 0.1)
+    later = rest.pop("milestones", first)
+    later_factor = rest.pop("lrate_decay", factor)
     if kind != "steplr":
         return {"schedule": kind}
     epochs = options.get("epochs", 0)

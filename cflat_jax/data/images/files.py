@@ -5,7 +5,6 @@ import dataclasses
 import os
 import re
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any, BinaryIO
 
@@ -14,7 +13,7 @@ from PIL import ExifTags, Image, ImageFile
 
 from cflat_jax.data import limits
 from cflat_jax.data.images.pixels import Decoded
-from cflat_jax.errors import ExperimentError, reason_for
+from cflat_jax.errors import reading_file
 
 # Pillow opens many more formats, some through external programs; only these are ever tried.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
@@ -25,12 +24,10 @@ IMAGE_SUFFIXES = (
 # For each EXIF orientation: quarter turns to the left, and whether a mirroring follows.
 _UPRIGHT = {2: (0, 1), 3: (2, 0), 4: (2, 1), 5: (3, 1), 6: (3, 0), 7: (1, 1), 8: (1, 0)}
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
-# Our own limit lies between the size at which Pillow warns and that at which it refuses.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def values_of(image: Image.Image) -> np.ndarray:
-    """Upright, and (H, W, 1, 3 or 4)."""
+    """Returns the image upright, as (H, W, 1, 3 or 4)."""
     if image.mode.startswith(("I", "F")):  # Deep grey, which `convert` would clip at 255.
         values = np.asarray(image)[..., None]
     else:
@@ -54,23 +51,26 @@ def _low_byte_tiles(image: ImageFile.ImageFile) -> list[Any]:
 
 
 def decode(file: str | os.PathLike[str] | BinaryIO, name: str = "") -> np.ndarray:
-    try:
-        with Image.open(file, formats=_FORMATS) as image:
-            if image.width * image.height > limits.IMAGE_PIXELS:
-                raise Image.DecompressionBombError
-            low_bytes, values = _low_byte_tiles(image), values_of(image)
-        if not low_bytes:
-            return values
-        with Image.open(file, formats=_FORMATS) as image:
-            image.tile = low_bytes
-            return values.astype(np.uint16) << 8 | values_of(image)
-    except Image.DecompressionBombError:
-        problem = f"it has over {limits.IMAGE_PIXELS:,} pixels"
-    except Image.UnidentifiedImageError:
-        problem = "it is not an image"
-    except Exception as error:  # A damaged file can make a decoder raise anything.
-        problem = reason_for(error)
-    raise ExperimentError(f"Cannot read {name or file}: {problem}. Replace or remove it.")
+    with reading_file(name or file, "Replace or remove it."):
+        try:
+            return _decoded(file)
+        except Image.DecompressionBombError:
+            raise ValueError(f"it has over {limits.IMAGE_PIXELS:,} pixels") from None
+        except Image.UnidentifiedImageError:
+            raise ValueError("it is not an image") from None
+
+
+def _decoded(file: str | os.PathLike[str] | BinaryIO) -> np.ndarray:
+    with Image.open(file, formats=_FORMATS) as image:
+        if image.width * image.height > limits.IMAGE_PIXELS:
+            raise Image.DecompressionBombError
+        low_bytes = _low_byte_tiles(image)
+        values = values_of(image)
+    if not low_bytes:
+        return values
+    with Image.open(file, formats=_FORMATS) as image:
+        image.tile = low_bytes
+        return values.astype(np.uint16) << 8 | values_of(image)
 
 
 @dataclasses.dataclass(frozen=True)

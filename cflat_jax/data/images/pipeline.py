@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 import pydantic
 
-from cflat_jax.options import CommaSeparated, Options, Positive
+from cflat_jax.options import CommaSeparated, Options, Positive, Trait
 
-CIFAR_MEAN, CIFAR_STD = (0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+CIFAR_MEAN = (0.5071, 0.4867, 0.4408)
+CIFAR_STD = (0.2675, 0.2565, 0.2761)
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 _CROP_ATTEMPTS = 10
 _LONGEST_ASPECT = 16
 DRAWS = 2 * _CROP_ATTEMPTS + 3
@@ -39,16 +41,16 @@ class Jitter(NamedTuple):
 
 
 class Pipeline(Options):
-    image_size: Annotated[int, pydantic.Field(ge=4, le=2048)]
+    image_size: Annotated[int, pydantic.Field(ge=4, le=2048), Trait.OF_THE_MODEL]
     """Side of the square that the network sees. Default: by backbone and data."""
     augment: Literal["cifar", "resized-crop", "bright-crop", "shift", "flip", "none"]
     """cifar: shift, flip and brightness. resized-crop: a random region and a flip. bright-crop:
     that, by --interpolation, and brightness. Default: shift for the digits, cifar up to 64 px,
     resized-crop beyond and for pretrained backbones."""
-    mean: Annotated[tuple[float, float, float], CommaSeparated]
+    mean: Annotated[tuple[float, float, float], CommaSeparated, Trait.OF_THE_MODEL]
     """R,G,B subtracted from pixels in [0, 1]. Default: the checkpoint's; else CIFAR-100's up to
     64 px, ImageNet's beyond."""
-    std: Annotated[tuple[Positive, Positive, Positive], CommaSeparated]
+    std: Annotated[tuple[Positive, Positive, Positive], CommaSeparated, Trait.OF_THE_MODEL]
     """R,G,B by which pixels are then divided. Default: as for the mean."""
     min_crop_area: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.05
     """The smallest share of an image that a random crop takes."""
@@ -79,15 +81,16 @@ class Pipeline(Options):
         return "bilinear" if training and self.augment == "resized-crop" else self.interpolation
 
     def centre(self, sizes: np.ndarray) -> Window:
-        """The test view of images whose heights and widths are `sizes` (…, 2)."""
+        """Returns the test view of images whose heights and widths are `sizes` (…, 2)."""
         # Only the middle of a long strip is resized, so that memory follows the square's size.
         shorter = sizes.min(-1, keepdims=True)
         start = np.maximum(sizes - _LONGEST_ASPECT * shorter, 0) // 2
-        resized = (length := sizes - 2 * start) * self.shorter_side // shorter
+        length = sizes - 2 * start
+        resized = length * self.shorter_side // shorter
         return _window(start, length, resized, np.round((resized - self.image_size) / 2))
 
     def draw(self, sizes: np.ndarray, draws: np.ndarray | None) -> tuple[Window, Jitter]:
-        """Training views, given numbers (…, `DRAWS`) in [0, 1). Without them, test views."""
+        """Draws training views, given numbers (…, `DRAWS`) in [0, 1). Without them, test views."""
         if draws is None or self.augment == "none":
             return self.centre(sizes), Jitter()
         if self.crops_at_random:
@@ -116,7 +119,7 @@ def _window(*fields: Any) -> Window:
 def _random_region(
     sizes: np.ndarray, min_area: float, draws: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Its start and length, with an aspect ratio from 3/4 to 4/3; and whether it is flipped.
+    """Draws its start and length, with an aspect ratio from 3/4 to 4/3, and whether it is flipped.
 
     Each attempt takes two draws. The place and the flip take those after the first that fits.
     """
@@ -131,7 +134,8 @@ def _random_region(
     start = np.floor(rest[..., :2] * (sizes - length + 1))
 
     # For a very long image none fits: it gets the largest central region of an allowed shape.
-    found, largest = fits.any(-1), np.minimum(sizes, np.round(sizes[..., ::-1] * 4 / 3))
+    found = fits.any(-1)
+    largest = np.minimum(sizes, np.round(sizes[..., ::-1] * 4 / 3))
     return (
         np.where(found[..., None], start, (sizes - largest) // 2),
         np.where(found[..., None], length, largest),

@@ -12,7 +12,6 @@ from cflat_jax.errors import ExperimentError
 
 Depth = Literal["8-bit", "integer", "floating-point"]
 Range = tuple[float, float]
-FORMAT_1 = "format-1"
 _BYTE: Range = (0, 255)
 # The usual values of white. Where a typical image peaks below the second number, the data is more
 # likely on a scale of its own: 12-bit data would be nearly black as 16-bit.
@@ -25,18 +24,18 @@ _STRAY_SHARE = 0.05
 def _parse_range(value: Any, handler: pydantic.ValidatorFunctionWrapHandler) -> Any:
     try:
         parsed = handler(value.split(",") if isinstance(value, str) and "," in value else value)
-        if parsed == FORMAT_1 or parsed[0] < parsed[1]:
+        if parsed[0] < parsed[1]:
             return parsed
     except pydantic.ValidationError:
         pass
     raise ValueError("it should be two rising numbers, LOW,HIGH")
 
 
-PixelRange = Annotated[Range | Literal["format-1"], pydantic.WrapValidator(_parse_range)]
+PixelRange = Annotated[Range, pydantic.WrapValidator(_parse_range)]
 
 
 class Decoded(np.ndarray):
-    """Marks values that Pillow decoded, which runs of format 1 scaled unlike arrays."""
+    """Marks values that Pillow decoded, which `BY_IMAGE` scales unlike arrays."""
 
 
 def depth_of(values: np.ndarray) -> Depth:
@@ -64,9 +63,11 @@ class Scale:
     """The values of black and white for each depth. Without an entry, they are 0 and 255."""
     is_stated: bool = False
     """Whether the user gave it, so that values beyond it are meant to be clipped."""
+    is_by_image: bool = False
+    """Whether this is `BY_IMAGE`."""
 
     def rgb(self, values: np.ndarray) -> np.ndarray:
-        """(H, W, 1, 3 or 4) to uint8 (H, W, 3)."""
+        """Turns (H, W, 1, 3 or 4) into uint8 (H, W, 3)."""
         image = np.asarray(self._levels(values))
         if image.shape[2] == 4:  # Or a black drawing on nothing would turn all black.
             white = Image.new("RGBA", image.shape[1::-1], "white")
@@ -78,35 +79,45 @@ class Scale:
         return is_plain and all(extent.depth == "8-bit" for extent in extents)
 
     def _levels(self, values: np.ndarray) -> np.ndarray:
+        if self.is_by_image:
+            return _levels_by_image(values)
         low, high = span = self.ranges.get(depth_of(values), _BYTE)
         if values.dtype == np.uint8 and span == _BYTE:
             return values
         return _as_bytes(np.round((values.astype(np.float64) - low) * (255 / (high - low))))
 
 
-class _Format1Scale(Scale):
-    """How runs of format 1 were trained: each image by itself, and files by Pillow's rules."""
+BY_IMAGE = Scale(dict.fromkeys(get_args(Depth), _BYTE), is_by_image=True)
+"""Scales each array by itself, and files by Pillow's rules. Some stored models were trained so."""
 
-    def _levels(self, values: np.ndarray) -> np.ndarray:
-        if values.dtype == np.uint8:
-            return values
-        is_float = values.dtype.kind == "f"
-        if isinstance(values, Decoded):
-            return _as_bytes(values if is_float else values >> 8)
-        white = 65535 if values.dtype == np.uint16 else 1 if is_float and values.max() <= 1 else 255
-        return _as_bytes(np.round(values.astype(np.float32) * (255 / white)))
+
+def _levels_by_image(values: np.ndarray) -> np.ndarray:
+    if values.dtype == np.uint8:
+        return values
+    is_float = values.dtype.kind == "f"
+    if isinstance(values, Decoded):
+        return _as_bytes(values if is_float else values >> 8)
+    white = 255
+    if values.dtype == np.uint16:
+        white = 65535
+    elif is_float and values.max() <= 1:
+        white = 1
+    return _as_bytes(np.round(values.astype(np.float32) * (255 / white)))
 
 
 def _as_bytes(levels: np.ndarray) -> np.ndarray:
     return np.nan_to_num(levels).clip(0, 255).astype(np.uint8)
 
 
-def settle(extents: Iterable[Extent], given: Any = None, earlier: Scale | None = None) -> Scale:
-    """The scale of these images. `given` is --pixel-range, and `earlier` what training settled."""
+def settle(
+    extents: Iterable[Extent], given: Range | None = None, earlier: Scale | None = None
+) -> Scale:
+    """Settles these images' scale. `given` is --pixel-range, and `earlier` that of training."""
     earlier = earlier or Scale()
-    if given == FORMAT_1 or (not given and isinstance(earlier, _Format1Scale)):
-        return _Format1Scale(dict.fromkeys(get_args(Depth), _BYTE))
-    spans, ranges = dict[Depth, list[Range]](), dict(earlier.ranges)
+    if earlier.is_by_image and not given:
+        return earlier
+    spans: dict[Depth, list[Range]] = {}
+    ranges = dict(earlier.ranges)
     for depth, low, high in extents:
         spans.setdefault(depth, []).append((low, high))
     # An 8-bit image beside deeper ones has been scaled by whoever saved it.
@@ -126,9 +137,10 @@ def settle(extents: Iterable[Extent], given: Any = None, earlier: Scale | None =
 
 
 def is_nearly_black(extents: Iterable[Extent], scale: Scale) -> bool:
-    """As masks of zeros and ones are, when they are saved in 8 bits."""
+    """Masks of zeros and ones are nearly black when they are saved in 8 bits."""
+    if scale.is_by_image:
+        return False
     peaks = [high for depth, _, high in extents if scale.ranges.get(depth) == _BYTE]
-    peaks *= not isinstance(scale, _Format1Scale)
     return 0 < max(peaks, default=0) < _WHITES[255]
 
 
@@ -137,10 +149,12 @@ def _holds(white: float, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
 
 
 def _white(depth: Depth, lows: np.ndarray, highs: np.ndarray) -> float:
-    """The smallest usual white that holds every value, if the images bear it out."""
-    lit, strays = highs > 0, np.zeros(len(highs), bool)
+    """Returns the smallest usual white that holds every value, if the images bear it out."""
+    lit = highs > 0
+    strays = np.zeros(len(highs), bool)
     for white, dimmest in _WHITES.items():
-        if (fits := _holds(white, lows, highs)).all():
+        fits = _holds(white, lows, highs)
+        if fits.all():
             if lit.any() and np.median(highs[lit]) < dimmest:
                 raise _unclear(depth, lows, highs, f"most would be very dark with white at {white}")
             if (strays & lit).sum() > _STRAY_SHARE * lit.sum():

@@ -11,7 +11,7 @@ from cflat_jax.data.images.pipeline import Jitter, Kernel, Pipeline, Window
 
 
 def cut_on_host(image: np.ndarray, window: Window, size: int, kernel: Kernel) -> np.ndarray:
-    """One uint8 image (H, W, 3) to (size, size, 3)."""
+    """Cuts (size, size, 3) from one uint8 image (H, W, 3)."""
     (top, left), (rows, columns), (height, width), (down, right) = (f.tolist() for f in window)
     region = image[top : top + rows, left : left + columns]
     if (rows, columns) != (height, width):
@@ -21,13 +21,13 @@ def cut_on_host(image: np.ndarray, window: Window, size: int, kernel: Kernel) ->
 
 
 def centre_on_host(image: np.ndarray, pipeline: Pipeline) -> np.ndarray:
-    """The test view."""
+    """Returns the test view."""
     window = pipeline.centre(np.array(image.shape[:2]))
     return cut_on_host(image, window, pipeline.image_size, pipeline.interpolation)
 
 
 def cut_on_device(image: jax.Array, window: Window, size: int, kernel: Kernel) -> jax.Array:
-    """The same as two matrix products, so that one program serves every window.
+    """Does the same by two matrix products, so that one program serves every window.
 
     It follows Pillow in all but its fixed-point weights, which leaves a rare pixel a level or two
     apart. `jax.image` would let pixels outside the region in, and not round between the passes.
@@ -41,7 +41,10 @@ def cut_on_device(image: jax.Array, window: Window, size: int, kernel: Kernel) -
 
 
 def _weights(window: Window, stored: int, size: int, kernel: Kernel) -> jax.Array:
-    """(size, stored), along one axis. Shrinking widens the kernel, against aliasing."""
+    """Returns the weights along one axis, as (size, stored).
+
+    Shrinking widens the kernel, against aliasing.
+    """
     inside = jnp.arange(stored) - window.start
     # Between the pixels' centres, in whole units of 1 / (2·resized) stored pixels.
     outputs = jnp.arange(size)[:, None] + window.offset
@@ -57,13 +60,15 @@ def _weights(window: Window, stored: int, size: int, kernel: Kernel) -> jax.Arra
 
 
 def jittered(image: jax.Array, jitter: Jitter, reach: int) -> jax.Array:
-    """One uint8 square."""
+    """Shifts, flips and brightens one uint8 square."""
     if jitter.shift is not None or jitter.flip is not None:
         # One gather. On a CPU, padding, slicing and mirroring take five times as long.
-        size, places = len(image), jnp.arange(len(image))
+        size = len(image)
+        places = jnp.arange(len(image))
         down, right = (0, 0) if jitter.shift is None else jitter.shift - reach
         across = places if jitter.flip is None else jnp.where(jitter.flip, places[::-1], places)
-        rows, columns = (places + down)[:, None], across + right
+        rows = (places + down)[:, None]
+        columns = across + right
         is_inside = (rows >= 0) & (rows < size) & (columns >= 0) & (columns < size)
         pixels = jnp.take(image.reshape(-1, 3), rows * size + columns, 0, mode="clip")
         image = jnp.where(is_inside[..., None], pixels, 0)
@@ -73,5 +78,5 @@ def jittered(image: jax.Array, jitter: Jitter, reach: int) -> jax.Array:
 
 
 def normalised(images: jax.Array, scaling: Any) -> jax.Array:
-    """uint8 (…, 3) to float32, by `Pipeline.scaling`."""
+    """Turns uint8 (…, 3) into float32, by `Pipeline.scaling`."""
     return (images.astype(jnp.float32) - scaling[0]) / scaling[1]

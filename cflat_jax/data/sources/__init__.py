@@ -8,33 +8,37 @@ from typing import Annotated, Any
 import numpy as np
 import pydantic
 
+from cflat_jax.data.dataset import Dataset
+from cflat_jax.data.images.pixels import PixelRange
 from cflat_jax.data.sources import cifar
 from cflat_jax.data.sources.arrays import load_arrays, load_npz
-from cflat_jax.data.dataset import Dataset
 from cflat_jax.data.sources.digits import load_digits
 from cflat_jax.data.sources.idx import load_idx
 from cflat_jax.data.sources.layout import Layout, load_layout
 from cflat_jax.data.sources.lists import load_cub, load_domain_lists
-from cflat_jax.data.images.pixels import PixelRange
 from cflat_jax.data.sources.tfds import load_tfds
-from cflat_jax.data.sources.tree import Tree, readable, unwrapped
+from cflat_jax.data.sources.tree import Tree, unwrapped
 from cflat_jax.errors import ExperimentError, did_you_mean
-from cflat_jax.options import Index, NonNegative, Options, PathOrName, or_object
-from cflat_jax.paths import cache_folder, user_path
+from cflat_jax.options import Index, NonNegative, Options, PathOrName, Trait, or_object
+from cflat_jax.paths import cache_folder, readable, user_path
 from cflat_jax.progress import Progress
 
 DIGITS = "digits"
 _TFDS = "tfds:"
 
 
+def _is_arrays(value: object) -> bool:
+    return isinstance(value, Mapping | tuple | list)
+
+
 class SourceOptions(Options):
-    data: Annotated[PathOrName, or_object(lambda v: isinstance(v, Mapping | tuple | list))] = DIGITS
+    data: Annotated[PathOrName, or_object(_is_arrays), Trait.FREE, Trait.OF_THE_DATA] = DIGITS
     """A folder of images, domains or idx files; an .npz file; cifar10, cifar100 or their files;
     tfds:NAME; or digits for the embedded UCI digits."""
-    data_dir: PathOrName | None = None
+    data_dir: Annotated[PathOrName | None, Trait.FREE, Trait.OF_THE_DATA] = None
     """Where cifar10, cifar100 and tfds:NAME are kept. Default: ~/.cache/cflat_jax, or TFDS's own
     folder."""
-    layout: Layout | None = None
+    layout: Annotated[Layout | None, Trait.OF_THE_DATA] = None
     """For DIR/<a>/<b>/<image>, where the names b recur: whether the names a are classes or
     domains."""
     pixel_range: PixelRange | None = None
@@ -44,12 +48,16 @@ class SourceOptions(Options):
     """For data without a test split, the share of each class that is held out."""
     split_seed: Index = 0
     """Seed of that choice."""
-    image_cache: NonNegative = 64
+    image_cache: Annotated[NonNegative, Trait.FREE] = 64
     """A split whose decoded images fit in this many MiB stays in memory; a larger one is read
     anew in every epoch."""
 
+    @property
+    def cache_bytes(self) -> float:
+        return self.image_cache * 2**20
+
     def place(self) -> dict[str, Any]:
-        """Enough to open the data again from another working directory."""
+        """Returns enough to open the data again from another working directory."""
         where = self.model_dump(mode="json", include={"data", "data_dir", "layout"})
         for name in ("data", "data_dir"):
             if where[name] not in (None, DIGITS) and user_path(where[name]).exists():
@@ -62,10 +70,11 @@ def load_dataset(options: SourceOptions, progress: Progress, by_domain: bool = F
     dataset = open_dataset(options, progress, by_domain)
     if dataset.test is not None:
         return dataset
-    for label in np.flatnonzero(np.bincount(dataset.train.labels) < 2):
+    too_small = np.flatnonzero(np.bincount(dataset.train.labels) < 2)
+    if len(too_small):
         raise ExperimentError(
-            f"Class {dataset.class_names[label]!r} has one image, but needs one to train on and "
-            "one to test. Add some, or remove the class."
+            f"Class {dataset.class_names[too_small[0]]!r} has one image, but needs one to train on "
+            "and one to test. Add some, or remove the class."
         )
     note = (
         f"the data has no labelled test split, so {options.test_fraction:.0%} of each class is "
@@ -84,10 +93,12 @@ def _open_folder(root: Path, layout: Layout | None, by_domain: bool) -> Dataset:
 
 
 def open_dataset(options: SourceOptions, progress: Progress, by_domain: bool = False) -> Dataset:
-    """As it is, with or without a test split."""
-    if not isinstance(data := options.data, str):
+    """Opens the data as it is, with or without a test split."""
+    data = options.data
+    if not isinstance(data, str):
         return load_arrays(data)
-    path, folder = user_path(data), user_path(options.data_dir) if options.data_dir else None
+    path = user_path(data)
+    folder = user_path(options.data_dir) if options.data_dir else None
     if data == DIGITS:
         return load_digits()
     if data.startswith(_TFDS):

@@ -9,7 +9,7 @@ import numpy as np
 
 from cflat_jax.data import limits
 from cflat_jax.data.dataset import Dataset, Split
-from cflat_jax.errors import ExperimentError, reason_for
+from cflat_jax.errors import ExperimentError, reading_file
 
 # The names of images and of labels, as Keras and MedMNIST write them.
 _TRAIN_KEYS = [("x_train", "y_train"), ("train_images", "train_labels")]
@@ -23,9 +23,10 @@ _KEYS = {key for pair in _TRAIN_KEYS + _TEST_KEYS + _UNSPLIT_KEYS for key in pai
 
 
 def image_array(images: Any, name: str) -> np.ndarray:
-    """(N, H, W, 1, 3 or 4). A memory map stays on disk."""
+    """Returns the images as (N, H, W, 1, 3 or 4). A memory map stays on disk."""
     pixels = _array(images, name)
-    shape, pixels = pixels.shape, pixels[..., None] if pixels.ndim == 3 else pixels
+    shape = pixels.shape
+    pixels = pixels[..., None] if pixels.ndim == 3 else pixels
     if pixels.ndim == 4 and pixels.shape[3] not in (1, 3, 4):
         pixels = np.moveaxis(pixels, 1, 3)
     if pixels.ndim != 4 or pixels.shape[3] not in (1, 3, 4) or not pixels.size:
@@ -59,7 +60,8 @@ def from_arrays(
     """Each split is (images, labels). Labels are whole numbers or text, and only those in use
     become classes; `class_names` is indexed by the numbers."""
     splits = {"training": train} | ({} if test is None else {"test": test})
-    sources, labels = [], []
+    sources = []
+    labels = []
     for name, (images, values) in splits.items():
         sources.append(image_array(images, f"The array of {name} images"))
         labels.append(_labels(values, len(sources[-1]), name))
@@ -98,7 +100,7 @@ def _is_split(part: Any) -> bool:
 
 
 def load_arrays(data: Mapping[str, Any] | Sequence[Any], name: str = "data") -> Dataset:
-    """A mapping with the keys above, `(images, labels)`, or such a pair for each split."""
+    """Takes a mapping with the keys above, `(images, labels)`, or such a pair for each split."""
     if not isinstance(data, Mapping):
         if len(data) == 2:
             return from_arrays(*data) if all(map(_is_split, data)) else from_arrays(data, None)
@@ -114,7 +116,8 @@ def load_arrays(data: Mapping[str, Any] | Sequence[Any], name: str = "data") -> 
                 return [arrays[key] for key in keys]
         return None
 
-    if (train := pair(_TRAIN_KEYS + _UNSPLIT_KEYS)) is None:
+    train = pair(_TRAIN_KEYS + _UNSPLIT_KEYS)
+    if train is None:
         raise ExperimentError(
             f"{name} needs the arrays x_train, y_train, x_test and y_test, or images and labels."
         )
@@ -122,16 +125,9 @@ def load_arrays(data: Mapping[str, Any] | Sequence[Any], name: str = "data") -> 
 
 
 def load_npz(file: Path) -> Dataset:
-    try:
+    with reading_file(file, "Save arrays of numbers or text with numpy.savez."):
         with zipfile.ZipFile(file) as archive:
             limits.check_expansion(file, sum(member.file_size for member in archive.infolist()))
         with np.load(file, allow_pickle=False) as content:
             arrays = {key: content[key] for key in content if key.lower() in _KEYS}
-    except ExperimentError:
-        raise
-    except Exception as error:  # A damaged archive can raise anything.
-        raise ExperimentError(
-            f"Cannot read {file} ({reason_for(error)}). Save arrays of numbers or text with "
-            "numpy.savez."
-        ) from None
     return load_arrays(arrays, str(file))

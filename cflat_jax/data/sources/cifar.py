@@ -3,17 +3,22 @@
 A. Krizhevsky, Learning Multiple Layers of Features from Tiny Images, 2009.
 """
 
+import hashlib
+import http.client
+import shutil
 import tarfile
+import tempfile
+import urllib.request
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 
 from cflat_jax.data import limits
-from cflat_jax.data.sources.arrays import from_arrays
 from cflat_jax.data.dataset import Dataset
+from cflat_jax.data.sources.arrays import from_arrays
 from cflat_jax.data.sources.inert_pickle import load_dictionary
-from cflat_jax.errors import ExperimentError, reason_for
+from cflat_jax.errors import ExperimentError, reading_file, reason_for
 from cflat_jax.progress import Progress
 
 
@@ -56,6 +61,7 @@ _FORMS = (
 _FILES = {name for form in _FORMS for name in (form.names, *form.train, form.test)}
 _IMAGE_BYTES = 3 * 32 * 32
 _LARGEST_FILE_BYTES = 2**30
+_SILENT_SECONDS = 30
 
 
 def fetch_cifar(name: str, folder: Path, progress: Progress) -> Dataset:
@@ -63,13 +69,10 @@ def fetch_cifar(name: str, folder: Path, progress: Progress) -> Dataset:
     archive = folder / PurePosixPath(release.url).name
     found = [path for path in (*(folder / n for n in release.on_disk), archive) if path.exists()]
     if not found:
-        import pooch  # Slow to import.
-
         progress.note(f"downloading {release.url} to {folder}")
-        pooch.get_logger().disabled = True
         try:
-            pooch.retrieve(release.url, f"sha256:{release.sha256}", archive.name, folder)
-        except (OSError, ValueError) as error:
+            _download(release, archive)
+        except (OSError, ValueError, http.client.HTTPException) as error:
             raise ExperimentError(
                 f"Cannot download {release.url} ({reason_for(error)}). Try again, or fetch it "
                 f"yourself into {folder}."
@@ -77,8 +80,23 @@ def fetch_cifar(name: str, folder: Path, progress: Progress) -> Dataset:
     return load_cifar(found[0] if found else archive)
 
 
+def _download(release: Release, archive: Path) -> None:
+    """The archive gets its name only once it is whole."""
+    archive.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=archive.parent) as scratch:
+        partial = Path(scratch, archive.name)
+        with (
+            urllib.request.urlopen(release.url, timeout=_SILENT_SECONDS) as answer,
+            partial.open("wb") as file,
+        ):
+            shutil.copyfileobj(answer, file)
+        if hashlib.sha256(partial.read_bytes()).hexdigest() != release.sha256:
+            raise ValueError("its SHA-256 does not match")
+        partial.replace(archive)
+
+
 def find_cifar(root: Path) -> Dataset | None:
-    """From `root` or the one folder in it, if that holds CIFAR's files."""
+    """Loads `root` or the one folder in it, if that holds CIFAR's files."""
     inside = [root / name for release in RELEASES.values() for name in release.on_disk]
     for folders in ([root], inside):
         found = [f for f in folders if any((f / form.train[0]).is_file() for form in _FORMS)]
@@ -92,11 +110,14 @@ def find_cifar(root: Path) -> Dataset | None:
 
 
 def load_cifar(path: Path) -> Dataset:
-    try:
+    with reading_file(f"{path} as CIFAR", "Delete it and fetch it again."):
         files = _read_folder(path) if path.is_dir() else _read_archive(path)
         form = next((form for form in _FORMS if form.train[0] in files), None)
         if form is None:
             raise ExperimentError(f"{path} is no CIFAR archive. Unpack it, and give the folder.")
+        missing = [name for name in (form.names, *form.train, form.test) if name not in files]
+        if missing:
+            raise ValueError(f"{missing[0]!r} is missing")
         if form.label_bytes:
             names = files[form.names].decode("utf-8-sig").split()
         else:
@@ -104,13 +125,6 @@ def load_cifar(path: Path) -> Dataset:
             names = meta.get("fine_label_names") or meta["label_names"]
         train, test = (_split(form, files, parts) for parts in (form.train, (form.test,)))
         return from_arrays(train, test, names)
-    except ExperimentError:
-        raise
-    except KeyError as error:
-        problem = f"{error} is missing"
-    except Exception as error:  # A damaged archive can raise anything.
-        problem = reason_for(error)
-    raise ExperimentError(f"Cannot read {path} as CIFAR: {problem}. Delete it and fetch it again.")
 
 
 def _read_folder(folder: Path) -> dict[str, bytes]:
@@ -119,23 +133,28 @@ def _read_folder(folder: Path) -> dict[str, bytes]:
 
 def _read_archive(file: Path) -> dict[str, bytes]:
     """Nothing is unpacked to the disk, so the members' paths do not matter."""
-    files, expanded = {}, 0
+    files = {}
+    expanded = 0
     with tarfile.open(file) as archive:
         for member in archive:
-            limits.check_expansion(file, expanded := expanded + member.size)
+            expanded = expanded + member.size
+            limits.check_expansion(file, expanded)
             name = PurePosixPath(member.name).name
             if member.isfile() and name in _FILES and (stream := archive.extractfile(member)):
                 files[name] = stream.read(_LARGEST_FILE_BYTES)
         while archive.fileobj.read(2**20):  # gzip checks its checksum at the very end.
-            limits.check_expansion(file, expanded := expanded + 2**20)
+            expanded = expanded + 2**20
+            limits.check_expansion(file, expanded)
     return files
 
 
 def _split(form: _Form, files: dict[str, bytes], parts: tuple[str, ...]) -> list[np.ndarray]:
-    images, labels = [], []
+    images = []
+    labels = []
     for part in parts:
         if form.label_bytes:
-            if len(files[part]) % (width := form.label_bytes + _IMAGE_BYTES):
+            width = form.label_bytes + _IMAGE_BYTES
+            if len(files[part]) % width:
                 raise ValueError(f"{part} is truncated")
             rows = np.frombuffer(files[part], np.uint8).reshape(-1, width)
             images.append(rows[:, form.label_bytes :])

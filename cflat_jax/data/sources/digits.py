@@ -17,7 +17,8 @@ def load_digits() -> Dataset:
 
     digits = sklearn.datasets.load_digits()
     grey = np.round(digits.images * (255 / 16)).astype(np.uint8)
-    images, labels = np.repeat(grey[..., None], 3, axis=-1), digits.target
+    images = np.repeat(grey[..., None], 3, axis=-1)
+    labels = digits.target
     is_train = np.zeros(len(labels), bool)
     for label in digits.target_names:
         members = np.flatnonzero(labels == label)

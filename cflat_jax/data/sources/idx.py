@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from cflat_jax.data import limits
-from cflat_jax.data.sources.arrays import from_arrays
 from cflat_jax.data.dataset import Dataset
+from cflat_jax.data.sources.arrays import from_arrays
 from cflat_jax.data.sources.tree import entries
 from cflat_jax.errors import ExperimentError
 
@@ -48,12 +48,15 @@ def _read(file: Path) -> np.ndarray:
         with gzip.open(file) if is_compressed else file.open("rb") as stream:
             if stream.read(3) != _UNSIGNED_BYTES:
                 raise EOFError("it is no idx file of bytes")
-            if (rank := struct.unpack("B", stream.read(1))[0]) not in (1, 2, 3, 4):
+            rank = struct.unpack("B", stream.read(1))[0]
+            if rank not in (1, 2, 3, 4):
                 raise EOFError(f"it claims to have {rank} axes")
             shape = struct.unpack(f">{rank}I", stream.read(4 * rank))
-            limits.check_expansion(file, size := math.prod(shape))
+            size = math.prod(shape)
+            limits.check_expansion(file, size)
             # Reading past the end makes gzip check its checksum.
-            if len(content := stream.read(size + 1)) != size:
+            content = stream.read(size + 1)
+            if len(content) != size:
                 raise EOFError(f"its length does not fit its shape {shape}")
     except (OSError, EOFError, struct.error, zlib.error) as error:
         raise ExperimentError(f"Cannot read {file}: {error}. Download it again.") from None

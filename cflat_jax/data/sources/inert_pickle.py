@@ -12,7 +12,8 @@ class _Record:
     """Stands in for NumPy's constructors, and only keeps what they would be given."""
 
     def __init__(self, *arguments: Any) -> None:
-        self.arguments, self.state = arguments, ()
+        self.arguments = arguments
+        self.state = ()
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -38,6 +39,8 @@ def load_dictionary(content: bytes) -> dict[str, Any]:
                 raise ValueError("it numbers more objects than it holds")
         items = _Unpickler(io.BytesIO(content), encoding="bytes").load().items()
         return {k.decode() if isinstance(k, bytes) else k: _plain(v) for k, v in items}
+    except MemoryError:
+        raise
     except Exception as error:  # A damaged pickle can raise anything.
         raise ValueError(str(error) or type(error).__name__) from None
 
@@ -50,6 +53,7 @@ def _plain(value: Any) -> Any:
     else:  # Protocol 5.
         buffer, dtype, shape, order = value.arguments
         is_fortran = order == "F"
-    if (kind := np.dtype(dtype.arguments[0])).kind not in "iu":
+    kind = np.dtype(dtype.arguments[0])
+    if kind.kind not in "iu":
         raise ValueError(f"it holds an array of {kind}")
     return np.frombuffer(buffer, kind).reshape(shape, order="F" if is_fortran else "C")

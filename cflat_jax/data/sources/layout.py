@@ -55,7 +55,8 @@ def is_training_folder(name: str) -> bool:
 
 
 def _split_word(name: str) -> str | None:
-    return match[1] if (match := _SPLIT.fullmatch(name.lower())) else None
+    match = _SPLIT.fullmatch(name.lower())
+    return match[1] if match else None
 
 
 def _remedy(tree: Tree) -> list[str]:
@@ -71,19 +72,21 @@ def _ancestors(folder: Folder) -> list[Folder]:
 
 
 def _telling(levels: Levels, keeps_last: bool = True) -> Levels:
-    """Without the levels that have one name throughout, such as archive/ or images/."""
+    """Leaves out the levels that have one name throughout, such as archive/ or images/."""
     depth = 0
-    while reaching := [own for own in levels.values() if len(own) > depth]:
-        is_kept = keeps_last and depth == 0 and all(len(own) == 1 for own in reaching)
-        if is_kept or len({own[depth][-1] for own in reaching}) > 1:
+    while reaching := [chain for chain in levels.values() if len(chain) > depth]:
+        is_kept = keeps_last and depth == 0 and all(len(chain) == 1 for chain in reaching)
+        if is_kept or len({chain[depth][-1] for chain in reaching}) > 1:
             depth += 1
         else:
-            levels = {folder: own[:depth] + own[depth + 1 :] for folder, own in levels.items()}
+            levels = {
+                folder: chain[:depth] + chain[depth + 1 :] for folder, chain in levels.items()
+            }
     return levels
 
 
 def _split_depth(counts: Mapping[Folder, int]) -> int | None:
-    """The shallowest at which a training folder lies beside a test folder."""
+    """Returns the shallowest depth at which a training folder lies beside a test folder."""
     for depth in range(max(map(len, counts), default=0)):
         named = [f for f in counts if len(f) > depth and _split_word(f[depth])]
         parents = [
@@ -100,8 +103,9 @@ def _split_depth(counts: Mapping[Folder, int]) -> int | None:
 def _with_splits(
     tree: Tree, counts: Mapping[Folder, int], layout: Layout | None, wants_domains: bool
 ) -> dict[Folder, _Place] | None:
-    """None if the tree has no splits."""
-    if (depth := _split_depth(counts)) is None:
+    """Returns None if the tree has no splits."""
+    depth = _split_depth(counts)
+    if depth is None:
         return None
     by_name = collections.defaultdict[str, Levels](dict)
     for folder in (f for f in counts if len(f) > depth and _split_word(f[depth])):
@@ -109,7 +113,7 @@ def _with_splits(
     below = {name: _telling(levels) for name, levels in by_name.items()}
     above = {f: _ancestors(f[:depth]) for levels in below.values() for f in levels}
     groups = _telling(above, keeps_last=False)
-    classes = {name: {own[0][-1] for own in below[name].values() if own} for name in below}
+    classes = {name: {chain[0][-1] for chain in below[name].values() if chain} for name in below}
     known = {c.casefold() for name in below if is_training_folder(name) for c in classes[name]}
 
     if len(known) < 2 and any(groups.values()):  # <class>/{train,test}/<image>
@@ -124,7 +128,7 @@ def _with_splits(
 
     # A competition's test images have no folder, or a single one that is no class.
     labelled = {n for n in below if len(classes[n]) > 1 or {*map(str.casefold, classes[n])} & known}
-    levels = {f: own for name in labelled for f, own in below[name].items() if own}
+    levels = {f: chain for name in labelled for f, chain in below[name].items() if chain}
     chosen = _chosen_splits(tree, list(levels), depth)
     if any(groups.values()):
         domains = {folder: "/".join(level[-1] for level in groups[folder]) for folder in chosen}
@@ -137,10 +141,11 @@ def _with_splits(
 
 
 def _chosen_splits(tree: Tree, folders: list[Folder], depth: int) -> dict[Folder, bool]:
-    """Those in the best training and test folder of each parent, and whether they are for tests."""
+    """Picks each parent's best training and test folder, and says which are for tests."""
     ranks = collections.defaultdict[tuple[Folder, bool], dict[str, tuple[int, bool]]](dict)
     for folder in folders:
-        word = _split_word(name := folder[depth])
+        name = folder[depth]
+        word = _split_word(name)
         rank = (_TRAIN + _TEST).index(word), name.lower() != word
         ranks[folder[:depth], word in _TEST][name] = rank
     best = {}
@@ -163,19 +168,20 @@ def _classified(
     tree: Tree, levels: Levels, tests: set[Folder], layout: Layout | None, wants_domains: bool
 ) -> dict[Folder, _Place]:
     """The first level holds classes; or domains, if the same names recur on the second."""
-    pairs = {(own[0][-1], own[1][-1].casefold()) for own in levels.values() if len(own) > 1}
+    pairs = {(chain[0][-1], chain[1][-1].casefold()) for chain in levels.values() if len(chain) > 1}
     recurring = [name for name, n in collections.Counter(b for _, b in pairs).items() if n > 1]
     if len(recurring) > 1 and not (layout or wants_domains):
-        outer, inner = some_of(sorted({a for a, _ in pairs})), some_of(sorted(recurring))
+        outer = some_of(sorted({a for a, _ in pairs}))
+        inner = some_of(sorted(recurring))
         raise ExperimentError(
             f"{tree.root} has two readings. If {outer} are domains with the classes {inner}, give "
             "--setting dil, or --layout domains. If they are classes, give --layout classes."
         )
     at = layout == "domains" or (layout is None and len(recurring) > 1)
     return {
-        folder: _Place(folder in tests, own[0][-1] if at else "", own[at])
-        for folder, own in levels.items()
-        if len(own) > at
+        folder: _Place(folder in tests, chain[0][-1] if at else "", chain[at])
+        for folder, chain in levels.items()
+        if len(chain) > at
     }
 
 
@@ -230,4 +236,6 @@ def _whereabouts(counts: Mapping[Folder, int], places: Mapping[Folder, _Place]) 
         outermost = next((level for level in _ancestors(folder) if level not in used), folder)
         unused["/".join(outermost) or "."] += counts[folder]
     found = some_of([f"{count:,} in {name}/" for name, count in unused.items()])
-    return notes + [f"images left out, being in no class of a split in use: {found}"] * bool(unused)
+    if unused:
+        notes.append(f"images left out, being in no class of a split in use: {found}")
+    return notes

@@ -6,17 +6,19 @@ from pathlib import Path
 from cflat_jax.data import limits
 from cflat_jax.data.dataset import Dataset, Example
 from cflat_jax.data.sources.layout import is_training_folder
-from cflat_jax.data.sources.tree import entries, readable
+from cflat_jax.data.sources.tree import entries
 from cflat_jax.errors import ExperimentError, reason_for
+from cflat_jax.paths import readable
 
 
 def load_domain_lists(root: Path) -> Dataset | None:
-    """From <domain>_train.txt and <domain>_test.txt. None if `root` has no such files."""
+    """Reads <domain>_train.txt and <domain>_test.txt. None if `root` has no such files."""
     found = entries(root)
     domains = [e.name.removesuffix("_train.txt") for e in found if e.name.endswith("_train.txt")]
     if not domains or any(e.is_dir() and is_training_folder(e.name) for e in found):
         return None
-    examples, folders = [], dict[int, set[str]]()
+    examples = []
+    folders: dict[int, set[str]] = {}
     for domain in domains:
         for split in ("train", "test"):
             for path, label in _lines(root / f"{domain}_{split}.txt", "a path and a label", -1):
@@ -31,7 +33,8 @@ def load_domain_lists(root: Path) -> Dataset | None:
 
 def load_cub(root: Path) -> Dataset | None:
     """As C. Wah and others distribute it. None if `root` is something else."""
-    images, sides = root / "images.txt", root / "train_test_split.txt"
+    images = root / "images.txt"
+    sides = root / "train_test_split.txt"
     if not (images.is_file() and sides.is_file()):
         return None
     side_of = {number: side for side, number in _lines(sides, "a number and 0 or 1", 0)}
@@ -46,7 +49,7 @@ def load_cub(root: Path) -> Dataset | None:
 
 
 def _lines(file: Path, form: str, number_at: int) -> list[tuple[str, int]]:
-    """Each line's text, and the whole number that is its first (0) or last (-1) word."""
+    """Gives each line's text, and the whole number that is its first (0) or last (-1) word."""
     try:
         if file.stat().st_size > limits.LIST_FILE_BYTES:
             raise ValueError("it is over 256 MiB")

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from cflat_jax.data.sources.arrays import image_array
 from cflat_jax.data.dataset import Dataset, Domains, Split
 from cflat_jax.data.images.files import decode
+from cflat_jax.data.sources.arrays import image_array
 from cflat_jax.errors import ExperimentError
 from cflat_jax.progress import Progress
 
@@ -23,7 +23,7 @@ _INSTALL = "install cflat_jax with its {0} extra: pip install '.[{0}]'"
 
 
 def import_offline() -> Any:
-    """TFDS, without its look-ups of Google's metadata server, bucket and community index."""
+    """Imports TFDS without its look-ups of Google's metadata server, bucket and index."""
     os.environ.setdefault("NO_GCE_CHECK", "true")
     try:
         import tensorflow_datasets
@@ -120,11 +120,12 @@ def _load(
         available = builder.info.splits
         order = [n for n in ("train", "test", "validation", "val") if n in available]
         found = filter(None, map(split, order or list(available)[:1]))
-        if (train := next(found, None)) is None:
+        train = next(found, None)
+        if train is None:
             raise ExperimentError(f"tfds:{name} has no labelled images. Choose another data set.")
         test = next(found, None) if "train" in available else None
         return tuple(builder.info.features[label].names), train, test
-    except ExperimentError:
+    except (ExperimentError, MemoryError):
         raise
     except Exception as error:  # TFDS's errors share no narrower base.
         reason = str(error).strip().split("\n")[0]

@@ -3,32 +3,27 @@
 import collections
 import dataclasses
 import os
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
 from cflat_jax.data.images.files import IMAGE_SUFFIXES
+from cflat_jax.paths import readable
 
 Folder = tuple[str, ...]
 """The names that lead to it from the root."""
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")
 
 
-def readable(name: str) -> str:
-    """macOS stores an accent apart from its letter, and other systems together with it."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
-
-
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """A folder's contents by name, without what file managers and notebooks leave behind."""
+    """Lists a folder's contents by name, without what file managers and notebooks leave."""
     with os.scandir(folder) as found:
         kept = [e for e in found if not e.name.startswith(".") and e.name not in _LITTER]
     return sorted(kept, key=lambda entry: readable(entry.name))
 
 
 def unwrapped(root: Path) -> Iterator[Path]:
-    """`root`, then its only folder, and so on: unpacking a download leaves such wrappers."""
+    """Gives `root`, then its only folder, and so on: unpacking a download leaves such wrappers."""
     yield root
     inside = [entry for entry in entries(root) if entry.is_dir(follow_symlinks=False)]
     if len(inside) == 1:
@@ -51,7 +46,8 @@ class Tree:
         return tree
 
     def _add(self, path: str, folder: Folder, enclosing: frozenset[str]) -> None:
-        if (real := os.path.realpath(path)) in enclosing:
+        real = os.path.realpath(path)
+        if real in enclosing:
             return
         self.folders.append(folder)
         for entry in entries(path):

@@ -7,10 +7,11 @@ from typing import Annotated, Any, NamedTuple, Self
 
 import pydantic
 
+from cflat_jax.config.checking import check_options
+from cflat_jax.config.schema import FIELDS, as_json
 from cflat_jax.data.sources import SourceOptions
 from cflat_jax.data.stream import StreamOptions
 from cflat_jax.errors import ExperimentError
-from cflat_jax.config.schema import FIELDS, as_json, check_options
 from cflat_jax.options import Count, Options, describe, flag, split_commas
 
 _SHARED = {*SourceOptions.model_fields, *StreamOptions.model_fields, "seed", "method", "optimizer"}
@@ -37,7 +38,7 @@ class Variant(NamedTuple):
 
     @classmethod
     def of(cls, item: Any) -> Self:
-        """From "turbo:beta=auto:k=9", an object, or a pair of either and a dictionary."""
+        """Takes "turbo:beta=auto:k=9", an object, or a pair of either and a dictionary."""
         if isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], Mapping):
             return cls(item[0], dict(item[1]))
         if not isinstance(item, str):
@@ -72,7 +73,7 @@ Axis = Annotated[
 
 
 def _parse_sweep(value: Any) -> Any:
-    """From "rho=0.02,0.05 k=2,5"."""
+    """Takes text such as "rho=0.02,0.05 k=2,5"."""
     if not isinstance(value, str):
         return value
     pairs = [part.partition("=") for part in value.split()]
@@ -98,19 +99,24 @@ class ComparisonOptions(Options):
     """For each optimizer, also train vanilla for as many more epochs as it takes gradients."""
 
     def swept(self) -> dict[str, list[Any]]:
-        """The sweep, with its values checked and as JSON."""
+        """Returns the sweep, with its values checked and as JSON."""
         return {
             name: [as_json(check_options({name: v}))[name] if name in FIELDS else v for v in values]
             for name, values in (self.sweep or {}).items()
         }
 
+    def named(self) -> list[str]:
+        """Says which axes a new comparison names in its folders."""
+        has_axis = {"method": bool(self.methods), "order": self.orders > 1}
+        return [axis for axis in has_axis if has_axis[axis]]
+
     def settings(self) -> list[dict[str, Any]]:
-        """Every combination of the swept values."""
+        """Returns every combination of the swept values."""
         sweep = self.sweep or {}
         return [dict(zip(sweep, each, strict=True)) for each in itertools.product(*sweep.values())]
 
     def check(self, shared: Mapping[str, Any]) -> None:
-        """Against the options that all runs share."""
+        """Checks the axes against the options that all runs share."""
         sweep = self.sweep or {}
         if "optimizer" in shared or "optimizer" in sweep:
             raise ExperimentError("A comparison takes --optimizers, not --optimizer.")
@@ -131,12 +137,14 @@ class ComparisonOptions(Options):
         _check_axis("optimizer", self.optimizers)
 
     def grown_by(self, later: Self) -> dict[str, Any]:
-        """The axes of both. An object of the user's own takes the place of its saved name."""
+        """Returns the axes of both. A user's own object takes the place of its saved name."""
         _check_axis("method", later.methods)
         _check_axis("optimizer", later.optimizers)
 
         def joined(axis: str) -> tuple[Variant, ...]:
-            return tuple({v.label: v for own in (self, later) for v in getattr(own, axis)}.values())
+            return tuple(
+                {v.label: v for axes in (self, later) for v in getattr(axes, axis)}.values()
+            )
 
         sizes = {
             n: max(getattr(self, n), getattr(later, n)) for n in ("orders", "seeds", "control")
@@ -148,8 +156,9 @@ def _check_axis(kind: str, axis: tuple[Variant, ...]) -> None:
     if len({variant.folder.casefold() for variant in axis}) < len(axis):
         raise ExperimentError(f"--{kind}s must name each {kind} once.")
     for variant in axis:
-        for name in variant.options.keys() & _SHARED:
+        shared = sorted(variant.options.keys() & _SHARED)
+        if shared:
             raise ExperimentError(
-                f"{variant.label} cannot have a {flag(name)} of its own, or its runs would not "
-                "pair with the others'. Give it to all, or run a comparison for each value."
+                f"{variant.label} cannot have a {flag(shared[0])} of its own, or its runs would "
+                "not pair with the others'. Give it to all, or run a comparison for each value."
             )

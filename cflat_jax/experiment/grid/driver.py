@@ -1,162 +1,132 @@
-"""Carries out many planned runs, in this process or through an executor. One may fail alone."""
+"""Carries out a grid of runs, in this process or through an executor. One may fail alone."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
-import functools
-import os
-import traceback
-import uuid
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Iterator
+from typing import Protocol
 
-import cloudpickle
-
-from cflat_jax.backends.compilation_cache import reusing_compiled_programs
-from cflat_jax.errors import ExperimentError, reason_for
-from cflat_jax.experiment.output import Output
-from cflat_jax.experiment.planning.plan import Plan, Planner
-from cflat_jax.config.presets import Preset
-from cflat_jax.experiment.runner import check_start, execute
+from cflat_jax.experiment.grid.attempt import Order, attempt, attempt_elsewhere
+from cflat_jax.experiment.grid.jobs import Arms, Finished, Job, Jobs, Outcome, in_turns, message_of
+from cflat_jax.experiment.grid.workers import WorkerOptions
+from cflat_jax.experiment.planning.notes import announce
+from cflat_jax.experiment.planning.plan import Plan
+from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.progress import Progress
-from cflat_jax.storage.results import Planned, Results
-from cflat_jax.storage.folder import Takeover
+from cflat_jax.storage.comparison_folder import ComparisonFolder
+from cflat_jax.storage.curves import Callback
+from cflat_jax.storage.manifest import Request
+from cflat_jax.storage.results import Comparison, Planned, Results
+from cflat_jax.storage.run_folder import RunFolder
 
-Plans: TypeAlias = Mapping[str, Plan]
-"""By their folders within the output's."""
-Outcome: TypeAlias = Results | Exception
 
+class Grid(Protocol):
+    """What a comparison and a table of the paper each tell the driver."""
 
-def message_of(error: Exception) -> str:
-    is_ours = isinstance(error, ExperimentError)
-    return str(error) if is_ours else f"{type(error).__name__}: {reason_for(error)}."
+    @property
+    def request(self) -> Request | None:
+        """What the folder needs to resume the grid without being told its options again."""
+
+    @property
+    def chosen(self) -> Collection[str] | None:
+        """The options that came from the user, if not all that the jobs have."""
+
+    @property
+    def needs_fresh_processes(self) -> bool: ...
+
+    def certain_jobs(self) -> Jobs:
+        """Returns the jobs that are known before anything has run."""
+
+    def likely_jobs(self) -> Jobs:
+        """Returns stand-ins for the jobs that depend on results."""
+
+    def carry_out(self, run: Callable[[Arms], Finished]) -> Comparison: ...
+
+    def plot(self, comparison: Comparison) -> bytes | None: ...
 
 
 @dataclasses.dataclass(frozen=True)
-class Engine:
+class Driver:
     planner: Planner
-    output: Output
+    folder: ComparisonFolder
     progress: Progress
-    executor: concurrent.futures.Executor | None = None
+    callback: Callback | None = None
 
-    def check(self, plans: Plans) -> list[Planned]:
+    def drive(
+        self, grid: Grid, where: WorkerOptions, executor: concurrent.futures.Executor | None
+    ) -> Comparison:
+        """Checks every run that is known, and then runs and saves the grid."""
+        with contextlib.nullcontext() if where.dry_run else self.folder.claimed():
+            planned = self._check(grid)
+            if where.dry_run:
+                return Comparison(runs={}, planned=planned)
+            with where.opened(executor, fresh=grid.needs_fresh_processes) as opened:
+                if grid.request:
+                    self.folder.begin(grid.request)
+                comparison = grid.carry_out(lambda arms: self._run(arms, opened))
+            plot = grid.plot(comparison) if self.folder.target else None
+            self.folder.finish(comparison, plot)
+        for failure in comparison.failures:
+            self.progress.warn(f"{failure.run} failed. {failure.message}")
+        return comparison
+
+    def _check(self, grid: Grid) -> list[Planned]:
         """Refuses a taken or changed folder, and writes nothing."""
-        return [
-            Planned(run=name, steps=plan.steps, is_finished=bool(self._finished(name, plan)))
-            for name, plan in plans.items()
-        ]
-
-    def run(self, plans: Plans) -> dict[str, Outcome]:
-        """Starts them in their order. Finished ones are only read."""
-        found: dict[str, Outcome] = {}
-        for name, plan in plans.items():
-            if finished := self._finished(name, plan):
-                self.progress.note(f"{self._place(name).folder} is finished already")
-                found[name] = finished
-        waiting = {name: plan for name, plan in plans.items() if name not in found}
-        carry_out = self._elsewhere if self.executor and waiting else self._here
-        for name, outcome in carry_out(waiting):
-            found[name] = outcome
-            if isinstance(outcome, Exception):
-                said = f"failed. {message_of(outcome)}"
-            else:
-                said = f"Avg {outcome.avg:.2f}, Last {outcome.last:.2f}"
-            self.progress.note(f"[{len(found)}/{len(plans)}] {name}: {said}")
-        return {name: found[name] for name in plans}
-
-    def _place(self, name: str) -> Output:
-        callback = self.output.callback
-        return self.output.below(name).watched(callback and (lambda r: callback({"run": name} | r)))
-
-    def _finished(self, name: str, plan: Plan) -> Results | None:
-        self._place(name).refuse_if_taken()
-        return check_start(plan, self._place(name))
-
-    def _here(self, plans: Plans) -> Iterator[tuple[str, Outcome]]:
-        for name, plan in plans.items():
-            yield name, _attempt(plan, self._place(name), self.progress)
-
-    def _elsewhere(self, plans: Plans) -> Iterator[tuple[str, Outcome]]:
-        assert self.executor
-        self.output.takeover.complete()  # Other processes could not hold it back together.
-        # A run that is started again, after its worker has died, goes on from its checkpoint.
-        again = self.output.options.model_copy(update={"resume": True, "overwrite": False})
-        orders = {
-            name: _Order(
-                plan.given,
-                plan.preset,
-                plan.data_checksum,
-                dataclasses.replace(self._place(name), options=again, takeover=Takeover()),
+        certain = grid.certain_jobs()
+        plans = []
+        planned = []
+        for name, job in {**certain, **grid.likely_jobs()}.items():
+            folder = self.folder.run_folder(name) if name in certain else RunFolder()
+            plans.append(self._plan(job, folder))
+            planned.append(
+                Planned(run=name, steps=plans[-1].steps, is_finished=bool(folder.results))
             )
-            for name, plan in plans.items()
-        }
-        parcel, futures = _Parcel(self.planner, orders, Path.cwd(), uuid.uuid4()), {}
-        self.progress.note(f"handing {len(plans)} run(s) to the workers")
-        with reusing_compiled_programs():  # Threads would each change JAX's settings otherwise.
-            try:
-                for name in plans:
-                    futures[self.executor.submit(_work, parcel, name)] = name
-                for future in concurrent.futures.as_completed(futures):
-                    try:
-                        yield futures[future], future.result()
-                    except Exception as error:
-                        yield futures[future], error
-            finally:
-                for future in futures:
-                    future.cancel()
+        announce(plans, self.progress, grid.chosen)
+        return planned
+
+    def _plan(self, job: Job, folder: RunFolder) -> Plan:
+        return self.planner.plan(job.options, job.preset, folder)
+
+    def _run(self, arms: Arms, executor: concurrent.futures.Executor | None) -> Finished:
+        """Starts the runs in turns. Finished ones are only read."""
+        jobs = in_turns(arms)
+        outcomes: dict[str, Outcome] = {}
+        waiting = {}
+        for name, job in jobs.items():
+            folder = self.folder.run_folder(name)
+            checksum = self._plan(job, folder).data_checksum
+            if folder.results:
+                self.progress.note(f"{folder.path} is finished already")
+                outcomes[name] = folder.results
+            else:
+                waiting[name] = Order(job, checksum, self._callback_for(name))
+
+        self.folder.list_runs(jobs)
+        coming = self._elsewhere(waiting, executor) if executor and waiting else self._here(waiting)
+        for name, outcome in coming:
+            outcomes[name] = outcome
+            self.progress.note(f"[{len(outcomes)}/{len(jobs)}] {name}: {_summary(outcome)}")
+        return Finished.of(arms, outcomes)
+
+    def _callback_for(self, name: str) -> Callback | None:
+        callback = self.callback
+        if callback is None:
+            return None
+        return lambda row: callback({"run": name} | row)
+
+    def _here(self, orders: dict[str, Order]) -> Iterator[tuple[str, Outcome]]:
+        for name, order in orders.items():
+            yield name, attempt(order, self.planner, self.folder.run_folder(name), self.progress)
+
+    def _elsewhere(
+        self, orders: dict[str, Order], executor: concurrent.futures.Executor
+    ) -> Iterator[tuple[str, Outcome]]:
+        self.folder.take_over()  # Other processes could not hold it back together.
+        self.progress.note(f"handing {len(orders)} run(s) to the workers")
+        return attempt_elsewhere(orders, self.planner, self.folder, executor)
 
 
-def _attempt(plan: Plan, output: Output, progress: Progress) -> Outcome:
-    try:
-        with output.claimed():
-            return execute(plan, output, progress)
-    except Exception as error:
-        if not isinstance(error, ExperimentError):
-            error.add_note(traceback.format_exc())
-        # Their frames would keep this run's arrays on the device.
-        error.__cause__ = error.__context__ = None
-        return error.with_traceback(None)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Order:
-    """A plan without its images and weights, which a worker reads for itself."""
-
-    options: dict[str, Any]
-    preset: Preset
-    data_checksum: int
-    output: Output
-
-
-@dataclasses.dataclass(frozen=True)
-class _Parcel:
-    """It travels by cloudpickle, which carries users' own classes, whatever the executor uses."""
-
-    planner: Planner
-    orders: dict[str, _Order]
-    directory: Path
-    token: uuid.UUID
-    """Files may have changed since a worker got the same orders."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpacked, (self._packed,)
-
-    @functools.cached_property
-    def _packed(self) -> bytes:
-        return cloudpickle.dumps((self.planner, self.orders, self.directory, self.token))
-
-
-@functools.lru_cache(maxsize=1)
-def _unpacked(packed: bytes) -> _Parcel:
-    """A worker's runs share one planner, so they read the data and compile only once."""
-    return _Parcel(*cloudpickle.loads(packed))
-
-
-def _work(parcel: _Parcel, name: str) -> Outcome:
-    if parcel.directory.is_dir():  # Relative paths are to mean what they mean to the caller.
-        os.chdir(parcel.directory)
-    order = parcel.orders[name]
-    plan = parcel.planner.plan(order.options, order.preset)
-    if plan.data_checksum != order.data_checksum:
-        raise ExperimentError("Its worker finds other images at --data. Share that folder.")
-    return _attempt(plan, order.output, Progress(False))
+def _summary(outcome: Outcome) -> str:
+    if isinstance(outcome, Results):
+        return f"Avg {outcome.avg:.2f}, Last {outcome.last:.2f}"
+    return f"failed. {message_of(outcome)}"

@@ -3,37 +3,33 @@
 import concurrent.futures
 import dataclasses
 import os
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, NamedTuple
 
-import jax
 import pydantic
 
 from cflat_jax.backends.devices import is_first_host
+from cflat_jax.config.checking import check_group, check_options
+from cflat_jax.config.presets import Preset, entries, load_preset, override
+from cflat_jax.config.schema import SavingOptions, Values
 from cflat_jax.data.sources import SourceOptions
 from cflat_jax.errors import ExperimentError, did_you_mean
-from cflat_jax.experiment.grid.arms import Finished, Repeats, in_turns
-from cflat_jax.config.schema import check_group, check_options
-from cflat_jax.experiment.grid.driver import Engine, Plans
-from cflat_jax.experiment.planning.notes import announce
-from cflat_jax.experiment.output import Output
-from cflat_jax.experiment.planning.plan import Planner
-from cflat_jax.config.presets import Preset, entries, load_preset, override
-from cflat_jax.experiment.grid.workers import WorkerOptions
-from cflat_jax.options import CommaSeparated, Count, Options, flag, within, without
+from cflat_jax.experiment.grid.driver import Driver
+from cflat_jax.experiment.grid.jobs import Arms, Finished, Job, Jobs, Repeats, in_turns
+from cflat_jax.experiment.grid.workers import WorkerOptions, platform_for_workers
+from cflat_jax.experiment.planning.planner import Planner
+from cflat_jax.options import Count, Names, Options, flag, within, without
 from cflat_jax.paths import user_path
 from cflat_jax.progress import Progress
-from cflat_jax.storage.records import Record
 from cflat_jax.report.page import report
+from cflat_jax.storage.comparison_folder import ComparisonFolder
+from cflat_jax.storage.records import Record
 from cflat_jax.storage.results import Arm, Comparison, Reproduction
-from cflat_jax.storage.folder import OutputOptions
-from cflat_jax.storage.manifest import Request
 
 _DATA_SETS = ("cifar100", "cub", "imagenet-r", "objectnet", "domainnet")
 _SMALL = {"max_classes": 6, "increment": 3, "train_per_class": 8, "test_per_class": 8}
 _SMALL |= {"epochs": 2, "batch_size": 8, "memory_per_class": 2, "projection_size": 500}
 _SMALL_VIT_SIZE = 64
-Names = Annotated[tuple[str, ...], CommaSeparated]
 
 
 class _PaperTable(Record):
@@ -65,6 +61,21 @@ class ReproductionOptions(Options):
     reproduces nothing."""
 
 
+class _Cell(NamedTuple):
+    preset: Preset
+    optimizer: str
+    figures: list[float]
+    """The paper's."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.preset.name}/{self.optimizer}"
+
+    @property
+    def data_set(self) -> str:
+        return next(name for name in _DATA_SETS if self.preset.name.startswith(name))
+
+
 def reproduce(
     table: str,
     *,
@@ -87,69 +98,101 @@ def reproduce(
         **options: The flags of `cflat reproduce`, with underscores. Any option of `run` overrides
             the presets, and most make the experiment another than the paper's.
     """
-    paper, own = _paper_table(table), check_group(ReproductionOptions, options)
-    where, is_memory = check_group(WorkerOptions, options), paper.measures == "memory"
-    # A peak is that of a whole process. But a TPU serves only this one.
-    if is_memory and not (executor or where.scheduler) and jax.default_backend() != "tpu":
-        where = where.model_copy(update={"workers": where.workers or 1})
+    paper = _paper_table(table)
+    narrowing = check_group(ReproductionOptions, options)
+    where = _where(paper, check_group(WorkerOptions, options), executor)
     where.prepare(executor)
-    display, output = Progress(progress and is_first_host()), _output(out, options)
-    groups = ReproductionOptions, WorkerOptions, OutputOptions
-    given = check_options(without(options, *groups))
-    for name in given.keys() & {"method", "optimizer"}:
-        raise ExperimentError(f"A table is narrowed by {flag(name)}s, not {flag(name)}.")
+    display = Progress(progress and is_first_host())
+    folder = _folder(out, within(options, SavingOptions))
+    given = check_options(without(options, ReproductionOptions, WorkerOptions, SavingOptions))
+    for name in ("method", "optimizer"):
+        if name in given:
+            raise ExperimentError(f"A table is narrowed by {flag(name)}s, not {flag(name)}.")
 
-    cells, planner = _cells(paper, own), Planner(None, display)
-    names = list(dict.fromkeys(_data_set(preset) for preset, _, _ in cells))
+    planner = Planner(None, display)
+    cells = _cells(paper, narrowing)
+    names = list(dict.fromkeys(cell.data_set for cell in cells))
     places, notes = _places(names, data, given.get("data_dir"), planner)
-    orders, seeds = own.orders or paper.orders, own.seeds or paper.seeds
-    repeats = Repeats(orders, seeds, names_first_order=paper.orders > 1)
-    arms, figures, departures = dict[str, Plans](), {}, []
-    for preset, optimizer, published in cells:
-        if (name := _data_set(preset)) not in places:
-            continue
-        scaled = override(_small(preset) if own.scale == "small" else {}, given)
-        asked = override(paper.options, scaled) | {"data": places[name], "optimizer": optimizer}
-        label = f"{preset.name}/{optimizer}"
-        arms[label], figures[label] = repeats.plans(planner, label, asked, preset), published
-        if not preset.is_kept(scaled, next(iter(arms[label].values())).dataset):
-            departures.append(label)
     for note in notes:
         display.note(f"note: {note}")
+    cells = [cell for cell in cells if cell.data_set in places]
 
-    engine = Engine(planner, output, display)
-    with output.claimed(not where.dry_run):
-        planned = engine.check(in_turns(arms))
-        announce(list(in_turns(arms).values()), display, chosen=given)
-        if where.dry_run:
-            return Comparison(runs={}, planned=planned)
-        with where.opened(executor, fresh=is_memory) as opened:
-            done = Finished.running(dataclasses.replace(engine, executor=opened), arms)
-        done.raise_if_all_failed()
-        comparison = Comparison(
-            runs=done.results,
-            arms={
-                label: Arm(method=row, optimizer=column, folders=list(runs))
-                for label, runs in done.runs.items()
-                for row, column in [label.split("/")]
-            },
-            failures=done.failures,
-            reproduces=Reproduction(
-                title=paper.title + ", at a small scale: NO REPRODUCTION" * (own.scale == "small"),
-                measures=paper.measures,
-                paper=figures,
-                departures=departures,
-                notes=paper.notes + notes,
-            ),
-        )
-        output.save(comparison)
-        if output.folder and is_first_host():
-            report(output.folder)
+    repeats = Repeats(
+        narrowing.orders or paper.orders,
+        narrowing.seeds or paper.seeds,
+        names_first_order=paper.orders > 1,
+    )
+    is_small = narrowing.scale == "small"
+    arms = {}
+    departures = []
+    for cell in cells:
+        changes = override(_small(cell.preset) if is_small else {}, given)
+        of_cell = {"data": places[cell.data_set], "optimizer": cell.optimizer}
+        first = Job(override(paper.options, changes) | of_cell, cell.preset)
+        arms[cell.label] = repeats.jobs(planner, cell.label, first)
+        if not cell.preset.is_kept(changes, planner.plan(*first).dataset):
+            departures.append(cell.label)
+    reproduction = Reproduction(
+        title=f"{paper.title}, at a small scale: NO REPRODUCTION" if is_small else paper.title,
+        measures=paper.measures,
+        paper={cell.label: cell.figures for cell in cells},
+        departures=departures,
+        notes=paper.notes + notes,
+    )
+
+    grid = _TableGrid(arms, reproduction, chosen=given)
+    comparison = Driver(planner, folder, display).drive(grid, where, executor)
+    if folder.target and not where.dry_run:
+        report(folder.target)
     return comparison
 
 
+@dataclasses.dataclass(frozen=True)
+class _TableGrid:
+    arms: Arms
+    reproduction: Reproduction
+    chosen: Collection[str]
+    request: None = None
+    """The same command goes on with a table, so its folder needs no description."""
+
+    @property
+    def needs_fresh_processes(self) -> bool:
+        return self.reproduction.measures == "memory"
+
+    def certain_jobs(self) -> Jobs:
+        return in_turns(self.arms)
+
+    def likely_jobs(self) -> Jobs:
+        return {}
+
+    def plot(self, comparison: Comparison) -> None:
+        return None
+
+    def carry_out(self, run: Callable[[Arms], Finished]) -> Comparison:
+        done = run(self.arms)
+        done.raise_if_all_failed()
+        arms = {}
+        for label, runs in done.runs.items():
+            preset, optimizer = label.split("/")
+            arms[label] = Arm(method=preset, optimizer=optimizer, folders=list(runs))
+        return Comparison(
+            runs=done.results, arms=arms, failures=done.failures, reproduces=self.reproduction
+        )
+
+
+def _where(
+    paper: _PaperTable, asked: WorkerOptions, executor: concurrent.futures.Executor | None
+) -> WorkerOptions:
+    """A peak of memory is that of a whole process. But a TPU serves only this one."""
+    is_here = not (executor or asked.scheduler or asked.workers)
+    if paper.measures == "memory" and is_here and platform_for_workers() != "tpu":
+        return asked.model_copy(update={"workers": 1})
+    return asked
+
+
 def _paper_table(name: str) -> _PaperTable:
-    tables, key = entries("tables.toml"), str(name).lower().removeprefix("table").strip()
+    tables = entries("tables.toml")
+    key = str(name).lower().removeprefix("table").strip()
     key = key if key in tables else "table" + key
     if key == "table4":
         raise ExperimentError("Table 4 has only settings. See `cflat presets cifar100-ease`.")
@@ -158,43 +201,39 @@ def _paper_table(name: str) -> _PaperTable:
     return _PaperTable(**tables[key])
 
 
-def _output(out: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> Output:
+def _folder(out: str | os.PathLike[str] | None, saving: Values) -> ComparisonFolder:
     """Each run checks for itself that it goes on as it began, so a table always resumes."""
-    saving = within(options, OutputOptions)
-    if check_group(OutputOptions, saving).overwrite:
+    if check_group(SavingOptions, saving).overwrite:
         raise ExperimentError(
             "A table goes on with what --out holds. To start anew, choose another."
         )
-    output = Output.at(out, saving | {"resume": out is not None}, Request)
-    if output.saved(Request):
-        raise ExperimentError(f"{output.folder} holds a comparison. Choose another --out.")
-    return output
+    folder = ComparisonFolder(out, {**saving, "resume": out is not None})
+    if folder.saved:
+        raise ExperimentError(f"{folder.path} holds a comparison. Choose another --out.")
+    return folder
 
 
-def _data_set(preset: Preset) -> str:
-    return next(name for name in _DATA_SETS if preset.name.startswith(name))
-
-
-def _cells(paper: _PaperTable, own: ReproductionOptions) -> list[tuple[Preset, str, list[float]]]:
-    """Each preset with each optimizer, and the paper's figures."""
+def _cells(paper: _PaperTable, narrowing: ReproductionOptions) -> list[_Cell]:
     cells = [
-        (preset, optimizer, figures)
+        _Cell(preset, optimizer, figures)
         for preset in map(load_preset, paper.presets or paper.figures)
         for optimizer, figures in paper.figures.get(preset.name, preset.figures).items()
         if optimizer in (paper.optimizers or [optimizer])
     ]
-    traits: dict[str, Any] = {
-        "datasets": lambda cell: _data_set(cell[0]),
-        "methods": lambda cell: cell[0].options["method"],
-        "optimizers": lambda cell: cell[1],
+    axes: dict[str, Callable[[_Cell], str]] = {
+        "datasets": lambda cell: cell.data_set,
+        "methods": lambda cell: cell.preset.options["method"],
+        "optimizers": lambda cell: cell.optimizer,
     }
-    for axis, trait in traits.items():
-        offered, wanted = list(dict.fromkeys(map(trait, cells))), getattr(own, axis)
-        for name in (name for name in wanted if name not in offered):
-            raise ExperimentError(
-                f"{paper.title} has {flag(axis)} {','.join(offered)}; not {name}."
-            )
-        cells = [cell for cell in cells if trait(cell) in (wanted or offered)]
+    for axis, name_of in axes.items():
+        offered = list(dict.fromkeys(map(name_of, cells)))
+        wanted = getattr(narrowing, axis) or offered
+        for name in wanted:
+            if name not in offered:
+                raise ExperimentError(
+                    f"{paper.title} has {flag(axis)} {','.join(offered)}; not {name}."
+                )
+        cells = [cell for cell in cells if name_of(cell) in wanted]
     return cells
 
 
@@ -205,19 +244,17 @@ def _small(preset: Preset) -> dict[str, Any]:
 def _places(
     names: list[str], data: Any, data_dir: str | None, planner: Planner
 ) -> tuple[dict[str, Any], list[str]]:
-    """Of the data sets that are there; and a note for each that is not."""
-    if data is not None and not isinstance(data, Mapping):
-        if len(names) > 1:
-            raise ExperimentError(f"Say which data set that is, as in --data {names[0]}=DIR.")
-        data = {names[0]: data}
-    for name in (name for name in data or () if name not in _DATA_SETS):
-        hint = did_you_mean(name, _DATA_SETS) or f" It has {', '.join(_DATA_SETS)}."
-        raise ExperimentError(f"The paper has no data set {name!r}.{hint}")
-    places, notes = {name: data[name] for name in names if name in (data or ())}, []
-    for name in (name for name in names if name not in places):
+    """Returns the places of the data sets that are there, and a note for each that is not."""
+    given = _given_places(names, data)
+    places = {}
+    notes = []
+    for name in names:
+        usual = user_path(data_dir or "data") / name
         why = ""
-        if (place := user_path(data_dir or "data") / name).is_dir():
-            places[name] = str(place)
+        if name in given:
+            places[name] = given[name]
+        elif usual.is_dir():
+            places[name] = str(usual)
         elif name == "cifar100":
             try:
                 planner.dataset(SourceOptions(data=name, data_dir=data_dir))
@@ -226,8 +263,22 @@ def _places(
                 why = f" ({str(error).rstrip('.')})"
         if name not in places:
             notes.append(
-                f"{name} is skipped, as it is not at {place}{why}. Give --data {name}=DIR."
+                f"{name} is skipped, as it is not at {usual}{why}. Give --data {name}=DIR."
             )
     if not places:
         raise ExperimentError(" ".join(notes))
     return places, notes
+
+
+def _given_places(names: list[str], data: Any) -> Values:
+    if data is None:
+        return {}
+    if not isinstance(data, Mapping):
+        if len(names) > 1:
+            raise ExperimentError(f"Say which data set that is, as in --data {names[0]}=DIR.")
+        return {names[0]: data}
+    for name in data:
+        if name not in _DATA_SETS:
+            hint = did_you_mean(name, _DATA_SETS) or f" It has {', '.join(_DATA_SETS)}."
+            raise ExperimentError(f"The paper has no data set {name!r}.{hint}")
+    return data

@@ -20,6 +20,18 @@ from cflat_jax.options import Count, Options
 _CONNECTION_SECONDS = 10
 # Loky would take a worker's images and programs for a leak, and restart it after every run.
 _KEEP_RUNNING = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+
+
+def platform_for_workers() -> str:
+    """Starts JAX, if need be, so that this process leaves the GPUs' memory to the workers."""
+    was_set = _PREALLOCATE in os.environ
+    os.environ.setdefault(_PREALLOCATE, "false")
+    try:
+        return jax.default_backend()
+    finally:
+        if not was_set:
+            del os.environ[_PREALLOCATE]
 
 
 class WorkerOptions(Options):
@@ -31,16 +43,14 @@ class WorkerOptions(Options):
     """Check every run and list it with its steps, but train and write nothing."""
 
     def prepare(self, executor: concurrent.futures.Executor | None) -> None:
-        """It has to precede all computation."""
+        """Checks the options. It has to precede all computation."""
         ways = sum(way is not None for way in (self.workers, self.scheduler, executor))
         if ways > 1:
             raise ExperimentError("Give only one of --workers, --scheduler and executor.")
-        if self.workers:  # This process only plans, and must leave the GPUs' memory to the runs.
-            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        if self.workers and platform_for_workers() == "tpu":
+            raise ExperimentError("A TPU serves one process. Leave out --workers.")
         if ways and jax.process_count() > 1:
             raise ExperimentError("Runs that span several hosts go one at a time.")
-        if self.workers and jax.default_backend() == "tpu":
-            raise ExperimentError("A TPU serves one process. Leave out --workers.")
 
     @contextlib.contextmanager
     def opened(
@@ -73,17 +83,17 @@ def _dask_client(address: str) -> Any:
 
 
 def share_of(items: list[Any], slot: int, slots: int) -> list[Any]:
-    """Several if there are enough to go round, and otherwise one that others have too."""
+    """Returns several if there are enough to go round, and otherwise one that others have too."""
     return items[slot::slots] if len(items) >= slots else items[slot % len(items) :][:1]
 
 
 def gpu_environment(gpus: list[str], slot: int, slots: int) -> dict[str, str]:
     if not gpus:
         return {}
-    own = share_of(gpus, slot, slots)
-    sharers = sum(share_of(gpus, other, slots) == own for other in range(slots))
+    visible = share_of(gpus, slot, slots)
+    sharers = sum(share_of(gpus, other, slots) == visible for other in range(slots))
     return {
-        "CUDA_VISIBLE_DEVICES": ",".join(own),
+        "CUDA_VISIBLE_DEVICES": ",".join(visible),
         "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{0.75 / sharers:.3f}",  # JAX's default, shared out.
     }
 
@@ -100,7 +110,9 @@ class Workers(concurrent.futures.ThreadPoolExecutor):
     def __init__(self, count: int, fresh: bool = False) -> None:
         """With `fresh`, each call gets a new process."""
         super().__init__(count)
-        self._count, self._fresh, self._gpus = count, fresh, _visible_gpus()
+        self._count = count
+        self._fresh = fresh
+        self._gpus = _visible_gpus()
         self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._pools: dict[int, Any] = {}
         self._busy: dict[int, int] = {}
@@ -112,15 +124,20 @@ class Workers(concurrent.futures.ThreadPoolExecutor):
     def submit(self, function: Callable[..., Any], /, *args: Any) -> Any:  # type: ignore[override]
         return super().submit(self._call, function, *args)
 
+    def _environment(self, slot: int) -> dict[str, str]:
+        on_demand = {_PREALLOCATE: os.environ.get(_PREALLOCATE, "false")}
+        return _KEEP_RUNNING | on_demand | gpu_environment(self._gpus, slot, self._count)
+
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
-        slot, is_spent = self._free.get(), self._fresh
+        slot = self._free.get()
+        is_spent = self._fresh
         try:
             if slot not in self._pools:
                 self._pools[slot] = loky.ProcessPoolExecutor(
                     1,
                     initializer=_settle_in,
                     initargs=(os.getpid(), slot, self._count),
-                    env=_KEEP_RUNNING | gpu_environment(self._gpus, slot, self._count),
+                    env=self._environment(slot),
                 )
             self._busy[slot] = self._pools[slot].submit(os.getpid).result()
             if self._is_stopping:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from cflat_jax.errors import some_of
 from cflat_jax.experiment.planning.plan import Plan
-from cflat_jax.methods import method_type
 from cflat_jax.options import describe, flag
 from cflat_jax.progress import Progress
 
@@ -39,12 +38,13 @@ def _notes(plan: Plan) -> Iterator[str]:
     for depth, (black, white) in plan.reading.scale.ranges.items():
         if (depth, black, white) != ("8-bit", 0, 255):
             yield f"{depth} pixels are black at {black:g} and white at {white:g}"
-    if (data := plan.preset.data) and not data.describes(plan.dataset):
+    data = plan.preset.data
+    if data and not data.describes(plan.dataset):
         yield (
             f"{plan.preset.name} is made for {data.classes} classes with {data.images[0]:,} "
             f"training and {data.images[1]:,} test images; --data is not that data set"
         )
-    if method_type(plan.config.method).wants_pretrained and plan.backbone.is_random:
+    if plan.method.wants_pretrained and plan.backbone.is_random:
         yield f"{describe(plan.config.method)} builds on pretrained weights; these are random"
     if revisited := len(plan.stream.revisited):
         yield f"{revisited:,} training images join classes that the run knows"
@@ -58,9 +58,12 @@ def _notes(plan: Plan) -> Iterator[str]:
 
 
 def _warnings(plan: Plan) -> Iterator[str]:
+    if plan.feed.warning:
+        yield plan.feed.warning
     if keys := plan.preset.unhonoured:
         yield f"These keys of {plan.preset.name} are not honoured: {'; '.join(keys)}."
     if plan.reading.is_nearly_black:
         yield "The images are nearly black. If white is a small number, give --pixel-range 0,WHITE."
-    if (pretrained := plan.backbone.pretrained) and pretrained.doubt:
+    pretrained = plan.backbone.pretrained
+    if pretrained and pretrained.doubt:
         yield pretrained.doubt

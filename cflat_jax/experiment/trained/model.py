@@ -13,13 +13,13 @@ import numpy as np
 
 from cflat_jax.backends import choose_backend
 from cflat_jax.backends.devices import Devices
-from cflat_jax.data.images import views
+from cflat_jax.config.checking import check_group
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.feeds import FeedOptions
+from cflat_jax.data.images import views
 from cflat_jax.data.loose import OnError, as_list, test_views
 from cflat_jax.data.sources import SourceOptions
 from cflat_jax.errors import ExperimentError
-from cflat_jax.config.schema import check_group
 from cflat_jax.experiment.trained.saved_run import SavedRun
 from cflat_jax.methods import METHODS, Method
 from cflat_jax.models.own import OwnBackbone
@@ -28,7 +28,7 @@ from cflat_jax.storage.results import By, checked_by
 
 
 class Model:
-    """From `load`. Every image competes among all classes learned, and chooses its own prompts.
+    """What `load` returns. Each image competes among all classes learned, whatever its batch.
 
     `images` are paths, Pillow images or arrays of pixels, of any size. They are scaled as in
     training, unless `pixel_range` gives their black and white.
@@ -40,12 +40,14 @@ class Model:
     """
 
     def __init__(self, run: SavedRun, progress: Progress) -> None:
-        manifest, names = run.manifest, run.manifest.label_names[: run.seen[-1].stop]
+        manifest = run.manifest
+        names = manifest.label_names[: run.seen[-1].stop]
         self.class_names = list(dict.fromkeys(names))
         self.image_size = manifest.pipeline.image_size
         self.params = run.method.for_prediction(run.state)
-        self._folder, self._manifest, self._progress = run.folder, manifest, progress
-        self._method, self._task, self._pipeline = run.method, run.seen[-1], manifest.pipeline
+        self._run = dataclasses.replace(run, state=None)  # Only `params` need stay in memory.
+        self._progress = progress
+        self._pipeline = manifest.pipeline
         self._classes = np.array([self.class_names.index(name) for name in names])
         self._backend = choose_backend(Devices(), manifest.config["precision"])
         self._batch_size = check_group(FeedOptions, manifest.config).eval_batch_size
@@ -54,7 +56,7 @@ class Model:
     def predict(
         self, images: Iterable[Any], *, by: By = "classifier", pixel_range: Any = None
     ) -> list[str]:
-        """Each image's class."""
+        """Returns each image's class."""
         best = self.scores(images, by=by, pixel_range=pixel_range).argmax(1)
         return [self.class_names[index] for index in best]
 
@@ -66,25 +68,25 @@ class Model:
         pixel_range: Any = None,
         on_error: OnError | None = None,
     ) -> np.ndarray:
-        """(images, classes); the highest wins. They are logits or similarities, not probabilities.
+        """Returns (images, classes). They are logits or similarities, and the highest wins.
 
         With `on_error(index, error)`, an unreadable image gets a row of NaN instead of raising.
         """
         return self._rows(checked_by(by), self._views(images, pixel_range, on_error))
 
     def features(self, images: Iterable[Any], *, pixel_range: Any = None) -> np.ndarray:
-        """(images, features): what the classifier reads."""
+        """Returns what the classifier reads, as (images, features)."""
         return self._rows("features", self._views(images, pixel_range, None))
 
     def preprocess(self, images: Iterable[Any], *, pixel_range: Any = None) -> np.ndarray:
-        """uint8 (images, `image_size`, `image_size`, 3): resized, and cut from the centre."""
+        """Resizes the images and cuts out their centres, as uint8 (images, side, side, 3)."""
         squares = list(self._views(images, pixel_range, None))
         return np.array(squares, np.uint8).reshape(-1, self.image_size, self.image_size, 3)
 
     def apply(self, params: Any, squares: Any, by: By = "classifier") -> jax.Array:
-        """`scores` as a pure function of what `preprocess` gives, for any platform."""
+        """Gives `scores` as a pure function of what `preprocess` gives, for any platform."""
         with self._backend.precise():
-            return self._forward(self._method, checked_by(by), params, squares)
+            return self._forward(self._run.method, checked_by(by), params, squares)
 
     def _forward(self, method: Method, output: str, params: Any, squares: Any) -> jax.Array:
         images = views.normalised(jnp.asarray(squares), self._pipeline.scaling)
@@ -92,9 +94,10 @@ class Model:
         batch = Batch(images, jnp.zeros(rows, jnp.int32), jnp.ones(rows, bool))
         if output == "features":
             return method.represent(params, batch)
-        scores = method.predict(params, batch, task=self._task)
-        if (chosen := scores.classifier if output == "classifier" else scores.nearest_mean) is None:
-            name = self._manifest.config["method"]
+        scores = method.predict(params, batch, self._run.seen[-1])
+        chosen = scores.classifier if output == "classifier" else scores.nearest_mean
+        if chosen is None:
+            name = self._run.manifest.config["method"]
             raise ExperimentError(f"{name} keeps no exemplars, so it has no nearest mean.")
         chosen = jnp.asarray(chosen)[:, : len(self._classes)]
         if len(self.class_names) == len(self._classes):
@@ -103,17 +106,17 @@ class Model:
         return jax.ops.segment_max(chosen.T, self._classes, len(self.class_names)).T
 
     def _views(self, images: Any, pixel_range: Any, on_error: OnError | None) -> Iterator[Any]:
-        stated = (
-            pixel_range and check_group(SourceOptions, {"pixel_range": pixel_range}).pixel_range
-        )
-        items, scale = as_list(images), self._manifest.scale
+        stated = check_group(SourceOptions, {"pixel_range": pixel_range or None}).pixel_range
+        scale = self._run.manifest.scale
+        items = as_list(images)
         with self._progress.bar("classifying", len(items)) as advance:
             for square in test_views(items, self._pipeline, scale, stated, on_error):
                 yield square
                 advance()
 
     def _rows(self, output: str, squares: Iterator[np.ndarray | None]) -> np.ndarray:
-        parts, side = [], self.image_size
+        parts = []
+        side = self.image_size
         while group := list(itertools.islice(squares, self._batch_size)):
             # Few sizes, so that few programs are compiled.
             size = min(1 << (len(group) - 1).bit_length(), self._batch_size)
@@ -129,7 +132,8 @@ class Model:
         return np.concatenate(parts) if parts else np.zeros((0, columns), np.float32)
 
     def _compiled(self, output: str, batch: np.ndarray) -> Callable[..., Any]:
-        method, backend = self._method, self._backend
+        method = self._run.method
+        backend = self._backend
         if not isinstance(method.backbone, OwnBackbone):
             method = dataclasses.replace(
                 method, backbone=method.backbone.clone(layers=backend.layers)
@@ -148,7 +152,7 @@ def load(
     backbone: Any = None,
     progress: bool = False,
 ) -> Model:
-    """A run's model. It needs neither the training data nor the pretrained weights.
+    """Opens a run's model. It needs neither the training data nor the pretrained weights.
 
     Args:
         run: The run's folder. An unfinished run is as after its last finished task.
@@ -156,8 +160,10 @@ def load(
         backbone: The backbone's module, if it was your own.
         progress: Whether to show progress on standard error.
     """
-    saved = SavedRun.open(run, method, backbone, display := Progress(progress))
-    if (done := len(saved.seen)) < len(saved.method.tasks):
+    display = Progress(progress)
+    saved = SavedRun.open(run, method, backbone, display)
+    done = len(saved.seen)
+    if done < len(saved.method.tasks):
         display.warn(
             f"{saved.folder} has learned only {done} of its {len(saved.method.tasks)} tasks."
         )
@@ -173,6 +179,6 @@ def predict(
     pixel_range: Any = None,
     progress: bool = False,
 ) -> list[str]:
-    """The class of each image: `load(run).predict(images)`."""
+    """Returns the class of each image: `load(run).predict(images)`."""
     model = load(run, method=method, backbone=backbone, progress=progress)
     return model.predict(images, pixel_range=pixel_range)

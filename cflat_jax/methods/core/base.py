@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from cflat_jax.models.vit import ViT
 from cflat_jax.options import Options
 from cflat_jax.training.trainer import Trainer
 
+State = TypeVar("State")
 Once: TypeAlias = Callable[[Hashable, Callable[[], Any]], Any]
 """`once(name, compute)` is a frozen network's output for a batch, which a run computes only once.
 
@@ -29,25 +31,31 @@ UNTOUCHED = "the untouched backbone"
 
 
 def afresh(name: Hashable, compute: Callable[[], Any]) -> Any:
-    """The `Once` of images that are seen only once."""
+    """Computes anew, which suits images that are seen only once."""
     return compute()
 
 
 class Scores(NamedTuple):
-    """(B, classes) each; the highest wins. Columns of classes not yet seen are ignored."""
+    """What a method makes of a batch. Columns of classes not yet seen are ignored."""
 
     classifier: jax.Array
+    """(B, classes); the highest wins."""
     nearest_mean: jax.Array | None = None
+    """The same by the exemplars' means, if the method keeps any."""
+    choices: jax.Array | None = None
+    """(B, pool): whether each image uses each member of a pool, if the method chooses from one."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Method(abc.ABC):
+class Method(abc.ABC, Generic[State]):
     """A method holds no arrays. All that it learns is in its state, one tree of arrays."""
 
     backbone: Backbone
     tasks: tuple[Task, ...]
     options: Any
     """An instance of `options_type`."""
+    once: Once = dataclasses.field(default=afresh, kw_only=True, compare=False, repr=False)
+    """In the tests after each task, it remembers what frozen networks gave for the batch."""
 
     options_type: ClassVar[type[Options]] = Options
     wants_pretrained: ClassVar[bool] = False
@@ -69,8 +77,14 @@ class Method(abc.ABC):
     """What a finished run may be given. With any classes, `trainer.new_indices` has known ones."""
     fixed_options: ClassVar[tuple[str, ...]] = ()
     """Those of its own that later tasks cannot change."""
+    unbatched_options: ClassVar[dict[str, Any]] = {}
+    """The values with which the other images of a batch do not sway a prediction."""
 
-    def check(self) -> None:  # noqa: B027
+    @classmethod
+    def depends_on_batch(cls, options: Mapping[str, Any]) -> bool:
+        return any(options.get(name, v) != v for name, v in cls.unbatched_options.items())
+
+    def check(self) -> None:
         """Refuses a backbone or options that the method cannot work with."""
 
     @property
@@ -78,58 +92,55 @@ class Method(abc.ABC):
         return self.tasks[-1].stop
 
     @abc.abstractmethod
-    def init(self, variables: Variables, key: jax.Array) -> Any:
-        """The state before the first task, given the backbone's first weights."""
+    def init(self, variables: Variables, key: jax.Array) -> State:
+        """Returns the state before the first task, given the backbone's first weights."""
 
-    def layout(self, first_state: Any, tasks_done: int) -> Any:
-        """A tree with the state's structure after some tasks, to load a checkpoint into.
+    def layout(self, first_state: State, tasks_done: int) -> State:
+        """Returns a tree with the state's structure after some tasks, to load a checkpoint into.
 
         Shapes do not matter, so only a state that gains or loses leaves needs to override this.
         """
         return first_state
 
     @abc.abstractmethod
-    def learn(self, state: Any, trainer: Trainer, key: jax.Array) -> Any:
-        """The state after learning `trainer.task`."""
+    def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
+        """Returns the state after learning `trainer.task`."""
 
     @abc.abstractmethod
-    def predict(self, state: Any, batch: Batch, task: Task) -> Scores:
-        """Scores a batch after `task`. Its labels are not to be read.
-
-        If it has a further argument `once: Once = afresh`, the tests after each task pass one.
-        """
+    def predict(self, state: State, batch: Batch, task: Task) -> Scores:
+        """Scores a batch after `task`. Its labels are not to be read."""
 
     def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
-        """For a dry run, each `fit` in `learn`: its images, and its epochs unless the recipe's.
+        """Lists each `fit` in `learn` for a dry run: its images, and any epochs of its own.
 
         `counts` has the number of training images of each label.
         """
         return [(int(counts[task.start : task.stop].sum()), None)]
 
-    def model_parameters(self, state: Any) -> Any:
-        """The part of `state` that the results count as the model's parameters."""
+    def model_parameters(self, state: State) -> Any:
+        """Returns the part of `state` that the results count as the model's parameters."""
         return [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
 
-    def represent(self, state: Any, batch: Batch) -> jax.Array:
-        """(B, features): what the classifier reads."""
+    def represent(self, state: State, batch: Batch) -> jax.Array:
+        """Returns what the classifier reads, as (B, features)."""
         raise ExperimentError(
             f"{type(self).__name__} has no features, unless it defines `represent`."
         )
 
-    def for_prediction(self, state: Any) -> Any:
-        """`state` without what only learning needs."""
+    def for_prediction(self, state: State) -> State:
+        """Returns `state` without what only learning needs."""
         return state
 
-    def kept_images(self, state: Any) -> np.ndarray:
-        """The indices of training images that `state` holds. A finished run saves their pixels."""
+    def kept_images(self, state: State) -> np.ndarray:
+        """Returns the indices of the training images whose pixels a finished run has to keep."""
         return np.zeros(0, int)
 
     def room_for(self, tasks: int, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The options that have to rise for that many tasks in all. This is the earlier method."""
+        """Returns the options that have to rise for this method to reach that many tasks."""
         return {}
 
-    def grown(self, state: Any, fresh: Any) -> Any:
-        """An earlier run's last state, for this method's further tasks.
+    def grown(self, state: State, fresh: State) -> State:
+        """Returns an earlier run's last state, for this method's further tasks.
 
         `fresh` is a first state of this method, which fills the rows that `state` lacks. The
         `kept_images` are now the first training images, in their order.
@@ -147,7 +158,7 @@ def _laid_over(old: Any, fresh: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class ViTMethod(Method):
+class ViTMethod(Method[State]):
     """A method that keeps a ViT frozen, and trains what it passes into it.
 
     Its state has the ViT's variables as `backbone`.
@@ -160,12 +171,13 @@ class ViTMethod(Method):
 
     def check(self) -> None:
         if not isinstance(self.backbone, ViT) or self.backbone.depth < self.least_depth:
-            depth = f" of {self.least_depth} blocks or more" * (self.least_depth > 1)
+            depth = f" of {self.least_depth} blocks or more" if self.least_depth > 1 else ""
             raise ExperimentError(
                 f"This --method needs a ViT{depth}. Choose a --backbone such as "
                 "google/vit-base-patch16-224, or vit-micro for a quick trial."
             )
 
-    def untouched(self, state: Any, batch: Batch, once: Once = afresh) -> jax.Array:
-        """The ViT's features with nothing passed into it."""
-        return once(UNTOUCHED, lambda: features_of(self.backbone, state.backbone, batch.images))
+    def untouched(self, state: Any, batch: Batch) -> jax.Array:
+        """Returns the ViT's features with nothing passed into it."""
+        features = functools.partial(features_of, self.backbone, state.backbone, batch.images)
+        return self.once(UNTOUCHED, features)

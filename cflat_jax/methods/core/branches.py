@@ -66,8 +66,9 @@ _infer_part = jax.jit(Part.infer, static_argnames=("backbone", "part"))
 def branch_features(
     backbone: Backbone, network: Network, images: jax.Array, once: Once = afresh
 ) -> list[Any]:
-    """Part by part, so that a further branch needs no further program."""
-    shared, part = images, network.trunk and "branch"
+    """Goes part by part, so that a further branch needs no further program."""
+    shared = images
+    part = network.trunk and "branch"
     if network.trunk:
         shared = once("trunk", lambda: _infer_part(network.trunk, backbone, images, "trunk"))
     return [
@@ -106,7 +107,7 @@ class BranchObjective:
     def features(
         self, params: Trained, stats: Any, prepared: Any, batch: Batch, key: jax.Array
     ) -> tuple[list[Any], Any]:
-        """Of every branch, and the new statistics."""
+        """Returns every branch's features, and the new statistics."""
         run = functools.partial(
             train_features, self.backbone, valid=batch.valid, key=key, train=self.train
         )
@@ -156,7 +157,9 @@ class Branching(WithMemory):
 
         `auxiliary` has the rows of that head, and how many are in use.
         """
-        task, size, (trunk, branches, head) = trainer.task, self.backbone.feature_size, network
+        task = trainer.task
+        size = self.backbone.feature_size
+        trunk, branches, head = network
         head_key, auxiliary_key, fit_key = jax.random.split(key, 3)
         old_branches = branches if task.number else ()
         head = head.grow(head_key, task.start, task.stop, features=size)
@@ -187,7 +190,7 @@ class Branching(WithMemory):
         )
 
     def ended(self, state: Any, network: Network, trainer: Trainer, aligns: bool) -> Any:
-        """`state` with `network`, and the exemplars that it chooses."""
+        """Returns `state` with `network`, and the exemplars that it chooses."""
         if aligns:
             task = trainer.task
             network = network._replace(head=network.head.aligned(task.start, task.stop))
@@ -202,7 +205,13 @@ class Branching(WithMemory):
     def represent(self, state: Any, batch: Batch) -> jax.Array:
         return self._joined(state.network, batch)
 
-    def predict(self, state: Any, batch: Batch, task: Task, once: Once = afresh) -> Scores:
+    @property
+    def keeps_branches(self) -> bool:
+        """Whether a branch gives the same features after every later task."""
+        return True
+
+    def predict(self, state: Any, batch: Batch, task: Task) -> Scores:
+        once = self.once if self.keeps_branches else afresh
         features = branch_features(self.backbone, state.network, batch.images, once)
         return _scores(features, state.network.head, state.memory)
 

@@ -49,7 +49,7 @@ class Tuning(Method):
     }
 
     def objective(self, kind: Callable[..., T], *more: Any) -> T:
-        """One that takes the backbone, whether that is in training mode, and `more`."""
+        """Makes an objective from the backbone, whether that is in training mode, and `more`."""
         return kind(self.backbone, not self.options.freeze_statistics, *more)
 
 
@@ -74,7 +74,7 @@ class Network(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames="backbone")
 def infer(backbone: Backbone, network: Network, images: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Features and logits in inference mode."""
+    """Returns features and logits in inference mode."""
     variables = {"params": network.params.backbone, "batch_stats": network.stats}
     features: Any = backbone.apply(variables, images)
     return features, network.params.head.logits(features)
@@ -88,10 +88,11 @@ def started(
     options: TuningOptions,
     known: int,
 ) -> Weights:
-    """Its weights, with the classes from `known` on as --head-init has them start."""
+    """Returns its weights, with the classes from `known` on as --head-init has them start."""
     if options.head_init == "random":
         return network.params
-    new, head = indices[trainer.labels[indices] >= known], network.params.head
+    new = indices[trainer.labels[indices] >= known]
+    head = network.params.head
     head = imprinted(head, trainer, lambda b: infer(backbone, network, b.images)[0], new)
     return network.params._replace(head=head)
 
@@ -144,7 +145,8 @@ class ClassifierObjective:
         params = started(
             self.backbone, network.with_head(head), trainer, indices, options, added.start
         )
-        frozen, phase["rate_scales"] = network if frozen is None else frozen, options.rate_scales
+        frozen = network if frozen is None else frozen
+        phase["rate_scales"] = options.rate_scales
         return Network(*trainer.fit(self, params, network.stats, frozen, indices, fit_key, **phase))
 
 

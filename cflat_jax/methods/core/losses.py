@@ -28,7 +28,7 @@ def cross_entropy(logits: jax.Array, batch: Batch, start: ArrayLike, stop: Array
 
 
 def distillation(logits: jax.Array, teacher: jax.Array, batch: Batch, stop: ArrayLike) -> jax.Array:
-    """Cross-entropy to the teacher on the first `stop` classes, at temperature 2.
+    """Returns cross-entropy to the teacher on the first `stop` classes, at temperature 2.
 
     As in PILOT, there is no factor of the temperature squared. With no classes it is 0.
     """

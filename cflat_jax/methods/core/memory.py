@@ -34,7 +34,8 @@ def _normalise(features: np.ndarray) -> np.ndarray:
 def herd(features: np.ndarray, count: int) -> np.ndarray:
     """Picks rows one by one, so that each prefix's mean is as near as it can be to the class's."""
     vectors = _normalise(features.astype(np.float64))
-    target, total = vectors.mean(0), np.zeros(vectors.shape[1])
+    target = vectors.mean(0)
+    total = np.zeros(vectors.shape[1])
     squared_norms = np.square(vectors).sum(1)
     picked: list[int] = []
     for size in range(1, min(count, len(vectors)) + 1):
@@ -63,11 +64,14 @@ class Memory(NamedTuple):
         self, trainer: Trainer, options: MemoryOptions, features_of: Callable[[Batch], jax.Array]
     ) -> Self:
         """Herds the classes with new images, trims the others, and measures all means anew."""
-        task, quota = trainer.task, options.quota(trainer.task.stop)
+        task = trainer.task
+        quota = options.quota(trainer.task.stop)
         indices = self.with_new_images(trainer)
-        features, labels = trainer.map(features_of, indices), trainer.labels[indices]
+        features = trainer.map(features_of, indices)
+        labels = trainer.labels[indices]
         means = np.zeros((len(self.class_means), features.shape[1]), np.float32)
-        kept, brought = [], set(trainer.labels[trainer.new_indices])
+        kept = []
+        brought = set(trainer.labels[trainer.new_indices])
         for label in range(task.stop):
             rows = np.flatnonzero(labels == label)
             rows = rows[herd(features[rows], quota)] if label in brought else rows[:quota]

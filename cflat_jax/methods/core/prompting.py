@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import optax
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.core.base import Once, Scores, ViTMethod, afresh
+from cflat_jax.methods.core.base import Scores, ViTMethod, afresh
 from cflat_jax.methods.core.losses import batch_mean, cross_entropy
 from cflat_jax.methods.core.prototypes import HeadOptions, imprinted
 from cflat_jax.models.backbones import Variables
@@ -60,19 +60,20 @@ class State(NamedTuple):
 
 
 def choose(similarity: jax.Array, count: int, voters: jax.Array | None) -> jax.Array:
-    """(B, count) indices: each image's best keys, or the most voted for by the valid `voters`.
+    """Returns (B, count) indices: each image's best keys, or the most voted for by the valid
+    `voters`.
 
     Ties go to the lower index.
     """
-    own = jax.lax.top_k(similarity, count)[1]
+    best = jax.lax.top_k(similarity, count)[1]
     if voters is None:
-        return own
-    votes = jnp.sum(jax.nn.one_hot(own, similarity.shape[1]), (0, 1), where=voters[:, None, None])
-    return jnp.broadcast_to(jax.lax.top_k(votes, count)[1], own.shape)
+        return best
+    votes = jnp.sum(jax.nn.one_hot(best, similarity.shape[1]), (0, 1), where=voters[:, None, None])
+    return jnp.broadcast_to(jax.lax.top_k(votes, count)[1], best.shape)
 
 
 def queried(vit: ViT, variables: Variables, images: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The images' tokens, and their queries: the features without any prompt."""
+    """Returns the images' tokens, and their queries: the features without any prompt."""
     tokens: Any = vit.apply(variables, images, method="embed")
     encoded: Any = vit.apply(variables, tokens, keep=1, method="encode")
     return tokens, encoded[:, 0]
@@ -83,12 +84,13 @@ def uniform(key: jax.Array, *shape: int) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Prompting(ViTMethod):
+class Prompting(ViTMethod[State]):
     """It is its own objective."""
 
     needs_rivals = True
     learns_later = "new classes"
     fixed_options = ("prompt_length",)
+    unbatched_options: ClassVar = {"prompt_choice": "image"}
     gentle_recipe: ClassVar = {"head_init": "means", "prompt_scale": 0.1}
 
     def room_for(self, tasks: int, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -100,17 +102,17 @@ class Prompting(ViTMethod):
 
     @abc.abstractmethod
     def draw_prompts(self, key: jax.Array) -> Any:
-        """The first values of `Weights.prompts`."""
+        """Returns the first values of `Weights.prompts`."""
 
     @abc.abstractmethod
     def pick(self, similarity: jax.Array, voters: jax.Array | None, task: Task | None) -> jax.Array:
-        """(B, n) indices into the pool. `task` is None at test time."""
+        """Returns (B, n) indices into the pool. `task` is None at test time."""
 
     @abc.abstractmethod
     def features(
         self, variables: Variables, tokens: jax.Array, prompts: Any, picked: jax.Array
     ) -> Any:
-        """The ViT's features with the picked prompts."""
+        """Returns the ViT's features with the picked prompts."""
 
     def init(self, variables: Variables, key: jax.Array) -> State:
         prompt_key, keys_key, head_key = jax.random.split(key, 3)
@@ -125,54 +127,47 @@ class Prompting(ViTMethod):
     def prepare(self, frozen: Variables, batch: Batch, task: Task) -> Any:
         return frozen, *queried(self.backbone, frozen, batch.images)
 
-    def _forward(
-        self, weights: Weights, prepared: Any, voters: jax.Array | None, task: Task | None
-    ) -> tuple[jax.Array, jax.Array]:
-        """Features, and each image's summed similarity to the picked keys."""
-        variables, tokens, query = prepared
-        similarity = cosines(query, weights.keys)
-        picked = self.pick(similarity, voters, task)
-        features = self.features(variables, tokens, weights.prompts, picked)
-        return features, jnp.take_along_axis(similarity, picked, 1).sum(1)
-
     def loss(
         self, params: Weights, stats: None, prepared: Any, batch: Batch, task: Task, key: jax.Array
     ) -> tuple[jax.Array, None]:
-        features, match = self._forward(params, prepared, batch.valid, task)
+        variables, tokens, query = prepared
+        similarity = cosines(query, params.keys)
+        picked = self.pick(similarity, batch.valid, task)
+        features = self.features(variables, tokens, params.prompts, picked)
+        match = jnp.take_along_axis(similarity, picked, 1).sum(1)
         logits = params.head.logits(features)
         pull = self.options.key_weight * batch_mean(match, batch)
         return cross_entropy(logits, batch, task.start, task.stop) - pull, None
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
-        objective = dataclasses.replace(self, tasks=())  # Any split shares its compiled step.
-        weights, indices = state.weights, trainer.new_indices
+        weights = state.weights
+        indices = trainer.new_indices
         if self.options.head_init == "means":
             features = functools.partial(self.represent, state)
             weights = weights._replace(head=imprinted(weights.head, trainer, features, indices))
         scales = Weights._make((self.options.prompt_scale, 1.0, 1.0))
         weights, _ = trainer.fit(
-            objective, weights, None, state.backbone, indices, key, rate_scales=scales
+            self._static, weights, None, state.backbone, indices, key, rate_scales=scales
         )
         return state._replace(weights=weights)
 
-    def predict(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> Scores:
-        return Scores(state.weights.head.logits(self.represent(state, batch, once)))
+    def predict(self, state: State, batch: Batch, task: Task) -> Scores:
+        features, choices = self._static._prompted(state, batch, self.untouched(state, batch))
+        return Scores(state.weights.head.logits(features), choices=choices)
 
-    def represent(self, state: State, batch: Batch, once: Once = afresh) -> jax.Array:
-        query = self.untouched(state, batch, once)
-        return dataclasses.replace(self, tasks=())._prompted(state, batch, query)
+    def represent(self, state: State, batch: Batch) -> jax.Array:
+        return self._static._prompted(state, batch, self.untouched(state, batch))[0]
 
-    def choices(self, state: State, batch: Batch, task: Task, once: Once = afresh) -> jax.Array:
-        """(B, pool): whether each test image uses each prompt."""
-        similarity = cosines(self.untouched(state, batch, once), state.weights.keys)
-        picked = self.pick(similarity, self._voters(batch), None)
-        return (picked[..., None] == jnp.arange(self.options.pool_size)).any(1)
-
-    def _voters(self, batch: Batch) -> jax.Array | None:
-        return batch.valid if self.options.prompt_choice == "batch" else None
+    @property
+    def _static(self) -> Self:
+        """This method as a static argument, which any split into tasks compiles alike."""
+        return dataclasses.replace(self, tasks=(), once=afresh)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def _prompted(self, state: State, batch: Batch, query: jax.Array) -> jax.Array:
-        voters = self._voters(batch)
-        tokens = self.backbone.apply(state.backbone, batch.images, method="embed")
-        return self._forward(state.weights, (state.backbone, tokens, query), voters, None)[0]
+    def _prompted(self, state: State, batch: Batch, query: jax.Array) -> tuple[Any, jax.Array]:
+        """Returns test images' features, and whether each uses each prompt."""
+        voters = batch.valid if self.options.prompt_choice == "batch" else None
+        picked = self.pick(cosines(query, state.weights.keys), voters, None)
+        tokens: Any = self.backbone.apply(state.backbone, batch.images, method="embed")
+        features = self.features(state.backbone, tokens, state.weights.prompts, picked)
+        return features, (picked[..., None] == jnp.arange(self.options.pool_size)).any(1)

@@ -23,7 +23,8 @@ class HeadOptions(Options):
 def class_means(
     trainer: Trainer, features_of: Callable[[Batch], Any], indices: np.ndarray | None = None
 ) -> np.ndarray:
-    """The mean raw feature of each class among `indices`, by default the task's, over test views.
+    """Returns the mean raw feature of each class among `indices`, by default the task's, over test
+    views.
 
     Features (B, F) give (classes, F), by label. A list of them gives a leading axis.
     """
@@ -31,8 +32,8 @@ def class_means(
     classes, counts = np.unique(trainer.labels[indices], return_counts=True)
     sums = np.zeros(())
     # Batch by batch, since a domain can have over a hundred thousand images.
-    for own, features in trainer.each(features_of, indices):
-        sums = sums + (classes[:, None] == trainer.labels[own]) @ np.asarray(features, np.float64)
+    for rows, features in trainer.each(features_of, indices):
+        sums = sums + (classes[:, None] == trainer.labels[rows]) @ np.asarray(features, np.float64)
     return (sums / counts[:, None]).astype(np.float32)
 
 
@@ -42,7 +43,8 @@ def imprinted(
     """The classes among `indices` start as SimpleCIL's do: ranked by cosine to their means."""
     if not len(indices):
         return head
-    means, rows = class_means(trainer, features_of, indices), np.unique(trainer.labels[indices])
+    means = class_means(trainer, features_of, indices)
+    rows = np.unique(trainer.labels[indices])
     scale = _LOGIT_PER_COSINE / max(np.linalg.norm(means, axis=1).mean(), 1e-12)
     weight = head.weight.at[rows].set(scale * normalise(jnp.asarray(means)))
     return LinearHead(weight, head.bias.at[rows].set(0))

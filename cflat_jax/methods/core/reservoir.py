@@ -33,7 +33,8 @@ class Reservoir(NamedTuple):
 
         None of this depends on the network, so all of it is settled before the first step.
         """
-        filled, offers = min(len(self.images), slots), int(self.offers)
+        filled = min(len(self.images), slots)
+        offers = int(self.offers)
         images = np.zeros(slots, np.int64)
         images[:filled] = self.images[:filled]
         drawn, read = np.full((2, 2, *batches.shape), -1, np.int32)
@@ -50,6 +51,7 @@ class Reservoir(NamedTuple):
             for slot, row in dict(zip(wanted, rows, strict=True)).items():
                 if slot < slots:
                     images[slot], written[step, row] = batch[row], slot
-            filled, offers = min(filled + len(rows), slots), offers + len(rows)
+            filled = min(filled + len(rows), slots)
+            offers = offers + len(rows)
         end = type(self)(images[:filled], np.array(offers, np.int64))
         return end, Extras(tuple(drawn), Slots(written, read[0]))

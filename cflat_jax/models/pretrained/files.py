@@ -28,18 +28,20 @@ def names_checkpoint(name: str) -> bool:
 
 
 def locate(name: str) -> Files:
-    """A file, a folder, or a repository with an optional @revision."""
+    """Finds a file, a folder, or a repository with an optional @revision."""
     path = user_path(name)
     if path.suffix in _PICKLE_SUFFIXES:
         raise ExperimentError(f"{name} is a pickle, which can run code. Convert it to safetensors.")
     if path.exists():
-        find = _on_disk(folder := path if path.is_dir() else path.parent)
+        folder = path if path.is_dir() else path.parent
+        find = _on_disk(folder)
         only = [path] if path.is_file() and path.name != _INDEX else []
         shards = only or _shards(find) or [*folder.glob("*.safetensors")]
         if len(shards) > 1 and not find(_INDEX):
             raise ExperimentError(f"{path} has no {_WEIGHTS}. Give --backbone the file itself.")
     elif (match := _HUB_NAME.fullmatch(name)) and path.suffix != ".safetensors":
-        shards = _shards(find := _on_hub(*match.groups()))
+        find = _on_hub(*match.groups())
+        shards = _shards(find)
     else:
         raise ExperimentError(f"--backbone {name} does not exist. Check the path.")
     if not shards:
@@ -52,10 +54,12 @@ def locate(name: str) -> Files:
 def _shards(find: Find) -> list[Path]:
     if whole := find(_WEIGHTS):
         return [whole]
-    places = _read_json(index := find(_INDEX)).get("weight_map", {})
+    index = find(_INDEX)
+    places = _read_json(index).get("weight_map", {})
     shards = []
     for name in sorted(set(map(str, places.values() if isinstance(places, dict) else [places]))):
-        if not (shard := Path(name).name == name and find(name)):
+        shard = Path(name).name == name and find(name)
+        if not shard:
             raise ExperimentError(f"{index} names {name}, which is not beside it. Download it.")
         shards.append(shard)
     return shards

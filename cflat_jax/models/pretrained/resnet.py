@@ -24,7 +24,7 @@ class Naming(NamedTuple):
         return self.stage.format(stage + self.counts_from)
 
     def name_of(self, path: tuple[str, ...]) -> str:
-        """The checkpoint's name for our layer at `path`, such as ("block1_0", "norm2")."""
+        """Returns the checkpoint's name for our layer at `path`, such as ("block1_0", "norm2")."""
         is_norm = "norm" in path[-1]
         if len(path) == 1:
             return self.stem[is_norm]

@@ -102,8 +102,10 @@ def _architecture(checkpoint: WeightsFile, names: Naming) -> ViT:
 
 
 def load_vit(checkpoint: WeightsFile, names: Naming) -> tuple[ViT, dict[str, Any]]:
-    vit, take = _architecture(checkpoint, names), checkpoint.take
-    width, side = vit.width, vit.patch_size
+    vit = _architecture(checkpoint, names)
+    take = checkpoint.take
+    width = vit.width
+    side = vit.patch_size
 
     def dense(keys: list[str], inputs: int, outputs: int) -> dict[str, np.ndarray]:
         rows = outputs // len(keys)
@@ -148,8 +150,12 @@ def resize_positions(positions: np.ndarray, grid: int) -> np.ndarray:
 
 
 def _bicubic_weights(old: int, new: int) -> np.ndarray:
-    """(new, old). PyTorch's kernel has a = −0.75, where JAX's and Pillow's have −0.5."""
-    a, weights = -0.75, np.zeros((new, old))
+    """Returns the weights as (new, old).
+
+    PyTorch's kernel has a = −0.75, where JAX's and Pillow's have −0.5.
+    """
+    a = -0.75
+    weights = np.zeros((new, old))
     for row, centre in enumerate((np.arange(new) + 0.5) * old / new - 0.5):
         for tap in range(math.floor(centre) - 1, math.floor(centre) + 3):
             t = abs(tap - centre)

@@ -37,10 +37,12 @@ class WeightsFile:
     @classmethod
     def open(cls, name: str) -> Self:
         shards, config, preprocessing = locate(name)
-        tensors, digests = dict[str, np.ndarray](), []
+        tensors: dict[str, np.ndarray] = {}
+        digests = []
         for shard in shards:
             for key, tensor in _read(shard).items():
-                if tensors.setdefault(short := _PREFIXES.sub("", key), tensor) is not tensor:
+                short = _PREFIXES.sub("", key)
+                if tensors.setdefault(short, tensor) is not tensor:
                     raise ExperimentError(f"--backbone {name} has two tensors {short}. Keep one.")
             with shard.open("rb") as stream:
                 digests.append(hashlib.file_digest(stream, "sha256").digest())
@@ -57,7 +59,8 @@ class WeightsFile:
             return kind.model_validate(stated)
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
-            name, remedy = problem["loc"][0], problem["msg"].replace("Input should", "it has to")
+            name = problem["loc"][0]
+            remedy = problem["msg"].replace("Input should", "it has to")
             raise self.error(f"its config has {name} = {stated[str(name)]}, but {remedy}") from None
         except ValueError as error:
             raise self.error(str(error)) from None
@@ -65,7 +68,8 @@ class WeightsFile:
     def refuse_other(self, settings: pydantic.BaseModel, **found: Any) -> None:
         """`found` is what the tensors show."""
         for name, value in found.items():
-            if (stated := getattr(settings, name)) not in (None, value):
+            stated = getattr(settings, name)
+            if stated not in (None, value):
                 raise self.error(f"its config has {name} = {stated}, but its tensors show {value}")
 
     def error(self, problem: str) -> ExperimentError:
@@ -74,19 +78,22 @@ class WeightsFile:
     def shape(self, key: str, rank: int) -> tuple[int, ...]:
         if key not in self.tensors:
             raise self.error(f"tensor {key} is missing")
-        if len(shape := self.tensors[key].shape) != rank or 0 in shape:
+        shape = self.tensors[key].shape
+        if len(shape) != rank or 0 in shape:
             raise self.error(f"tensor {key} has shape {shape}, but needs {rank} non-empty axes")
         return shape
 
     def count(self, prefix: str) -> int:
-        """How many numbered layers follow `prefix`."""
+        """Returns how many numbered layers follow `prefix`."""
         found = (re.match(re.escape(prefix) + r"(\d+)\.", key) for key in self.tensors)
         return 1 + max((int(match[1]) for match in found if match), default=0)
 
     def take(self, key: str, *shape: int) -> np.ndarray:
-        if (found := self.shape(key, len(shape))) != shape:
+        found = self.shape(key, len(shape))
+        if found != shape:
             raise self.error(f"tensor {key} has shape {found} instead of {shape}")
-        if not jnp.issubdtype(kind := self.tensors[key].dtype, jnp.floating) or kind.itemsize < 2:
+        kind = self.tensors[key].dtype
+        if not jnp.issubdtype(kind, jnp.floating) or kind.itemsize < 2:
             raise self.error(f"tensor {key} is quantised to {kind}")
         tensor = self.tensors.pop(key).astype(np.float32, copy=False)
         if not np.isfinite(tensor).all():
@@ -107,7 +114,7 @@ class WeightsFile:
             raise self.error(f"tensor {surplus[0]}{more} has no place in this architecture")
 
     def normalisation(self) -> tuple[Any, Any]:
-        """The input mean and deviation that the checkpoint states, or None for each."""
+        """Returns the input mean and deviation that the checkpoint states, or None for each."""
         if self.preprocessing.get("do_normalize") is False:
             return (0.0,) * 3, (1.0,) * 3
         timm = self.config.get("pretrained_cfg", {})

@@ -23,9 +23,9 @@ _REMEDY = (
 )
 
 
-def require_untouched(updates: Vector, own: Vector) -> None:
+def require_untouched(updates: Vector, expected: Vector) -> None:
     """Compares `updates` with a gradient that this package took. It needs no computation."""
-    if any(incoming is not leaf for incoming, leaf in zip(updates, own, strict=True)):
+    if any(incoming is not leaf for incoming, leaf in zip(updates, expected, strict=True)):
         raise ValueError(f"A transformation has changed the gradient on its way here. {_REMEDY}")
 
 

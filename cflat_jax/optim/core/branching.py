@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 @jax.custom_batching.custom_vmap
 def _poll(flag: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Whether any member of a `vmap` has the flag set; and, if so, whether this one has.
+    """Says whether any member of a `vmap` has the flag set; and, if so, whether this one has.
 
     Without `vmap` the second answer is a constant, so the compiler drops what selects on it.
     """
@@ -30,7 +30,7 @@ def is_traced(tree: Any) -> bool:
 
 
 def select(flag: Flag, if_true: T, if_false: T) -> T:
-    """`jnp.where` over two trees. A leaf that both share costs nothing."""
+    """Applies `jnp.where` to two trees. A leaf that both share costs nothing."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), if_true, if_false)
 
 
@@ -41,7 +41,7 @@ def when(
     *,
     makes_new_arrays: bool = False,
 ) -> T:
-    """`jax.lax.cond(flag, expensive, cheap)`.
+    """Does what `jax.lax.cond(flag, expensive, cheap)` does.
 
     `vmap` turns a `cond` on a batched flag into running both sides. So this branches on whether
     any member needs the expensive side, and picks each member's result inside that branch.

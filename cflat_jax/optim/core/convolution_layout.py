@@ -67,7 +67,8 @@ def _in_fast_layout(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
     rhs = lax.transpose(rhs, (*rhs_spec[2:], rhs_spec[1], rhs_spec[0]))
     last = lhs.ndim - 1
 
-    if (groups := params["batch_group_count"]) > 1:
+    groups = params["batch_group_count"]
+    if groups > 1:
         # The kernel gradient of a grouped convolution. XLA would expand its batch groups into yet
         # another slow layout, so make them feature groups: (G·N, …, C) → (N, …, G·C).
         lhs = jnp.moveaxis(lhs.reshape(groups, -1, *lhs.shape[1:]), 0, -2)

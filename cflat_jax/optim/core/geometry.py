@@ -15,7 +15,7 @@ Vector: TypeAlias = list[jax.Array]
 
 
 def working_dtype(leaves: Iterable[Any]) -> jnp.dtype:
-    """The type in which to compute with `leaves`: their widest, and at least float32."""
+    """Returns the type in which to compute with `leaves`: their widest, and at least float32."""
     wide = any(jnp.result_type(leaf) == jnp.float64 for leaf in leaves)
     return jnp.dtype(jnp.float64 if wide else jnp.float32)
 
@@ -25,19 +25,19 @@ def _total(terms: Iterable[jax.Array], dtype: jnp.dtype) -> jax.Array:
 
 
 def inner(a: Vector, b: Vector) -> jax.Array:
-    """⟨a, b⟩."""
+    """Returns ⟨a, b⟩."""
     # jnp.vdot flattens its arguments, which explicitly sharded arrays do not allow.
     return _total((jnp.sum(x * y) for x, y in zip(a, b, strict=True)), working_dtype(a))
 
 
 def _divide(a: Vector, divisor: jax.Array) -> Vector:
-    """a / divisor, for a divisor that is zero only when `a` is."""
+    """Returns a / divisor, for a divisor that is zero only when `a` is."""
     divisor = jnp.where(divisor > 0, divisor, 1)
     return [x / divisor.astype(x.dtype) for x in a]
 
 
 def norm(a: Vector) -> jax.Array:
-    """‖a‖, also where the squares of the entries would underflow or overflow."""
+    """Returns ‖a‖, also where the squares of the entries would underflow or overflow."""
     peaks = (jnp.max(jnp.abs(x), initial=0).astype(working_dtype(a)) for x in a)
     peak = jax.lax.stop_gradient(functools.reduce(jnp.maximum, peaks, jnp.zeros((), jnp.float32)))
     scaled = _divide(a, peak)
@@ -45,38 +45,41 @@ def norm(a: Vector) -> jax.Array:
 
 
 def unit(a: Vector, length: jax.Array | None = None) -> Vector:
-    """a / ‖a‖, with unit(0) = 0. Pass `length` when ‖a‖ is already known."""
+    """Returns a / ‖a‖, with unit(0) = 0. Pass `length` when ‖a‖ is already known."""
     return _divide(a, norm(a) if length is None else length)
 
 
 def scale(factor: ArrayLike, a: Vector) -> Vector:
-    """factor·a."""
+    """Returns factor·a."""
     return [jnp.asarray(factor, x.dtype) * x for x in a]
 
 
 def add_scaled(a: Vector, factor: ArrayLike, b: Vector) -> Vector:
-    """a + factor·b."""
+    """Returns a + factor·b."""
     return [x + y for x, y in zip(a, scale(factor, b), strict=True)]
 
 
 def subtract(a: Vector, b: Vector) -> Vector:
-    """a − b."""
+    """Returns a − b."""
     return [x - y for x, y in zip(a, b, strict=True)]
 
 
 def multiply(a: Vector, b: Vector) -> Vector:
-    """Entry by entry."""
+    """Multiplies entry by entry."""
     return [x * y for x, y in zip(a, b, strict=True)]
 
 
 def orthogonal(a: Vector, b: Vector) -> Vector:
-    """a without its part along b."""
+    """Returns a without its part along b."""
     heading = unit(b)
     return add_scaled(a, -inner(a, heading), heading)
 
 
 def all_finite(a: Vector) -> jax.Array:
-    """Whether no entry is infinite or NaN. Any such entry shows in the sum, which is quicker."""
+    """Says whether no entry is infinite or NaN.
+
+    Any such entry shows in the sum, which is quicker.
+    """
     return jnp.isfinite(_total(map(jnp.sum, a), working_dtype(a)))
 
 

@@ -70,7 +70,8 @@ class Rows:
 
     @classmethod
     def of(cls, batch: PyTree, split: Split) -> "Rows":
-        shards, accumulate = int(split.shards), int(split.accumulate)
+        shards = int(split.shards)
+        accumulate = int(split.accumulate)
         sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}
         if len(sizes) != 1 or sizes == {()}:
             raise ValueError(

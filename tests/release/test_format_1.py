@@ -1,8 +1,7 @@
-"""What commit 248cf8f stored still predicts, resumes and reports. record.py made the archive."""
+"""What commit 248cf8f stored still predicts, resumes and reports."""
 
 import json
 import shutil
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -19,19 +18,24 @@ from cflat_jax.experiment import (
     report,
     run,
 )
-from cflat_jax.models.backbones import BUILT_IN
 from cflat_jax.storage.learned import Learned
-from tests.release.record import FINISHED, INTERRUPTED, TINY
 from tests.runs import losses
 
-
-@pytest.fixture(autouse=True)
-def stored(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).with_name("248cf8f.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    for name, backbone in TINY.items():
-        monkeypatch.setitem(BUILT_IN, name, backbone)
+FINISHED = [
+    "finetune",
+    "replay",
+    "icarl",
+    "memo",
+    "simplecil",
+    "l2p",
+    "dualprompt",
+    "ranpac",
+    "ease",
+    "duct",
+]
+STEPS_INTO_SECOND_TASK = {"turbo": 6, "looksam": 12}
+RELEASE = "248cf8f"
+pytestmark = pytest.mark.usefixtures("stored")
 
 
 def assert_holds(new, old):
@@ -55,12 +59,13 @@ def test_finished_run_predicts_and_opens_whole(method):
     assert_holds(results.model_dump(mode="json"), json.loads((out / "results.json").read_text()))
 
 
-@pytest.mark.parametrize("name", INTERRUPTED)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STEPS_INTO_SECOND_TASK)
 def test_interrupted_run_ends_as_it_would_have(name, capsys):
     """Both stopped between two refreshes, so their next step reads the saved caches."""
     out, whole = Path("interrupted", name), Path("uninterrupted", name)
     ours, theirs = run(out=out, resume=True), Results.load(whole)
-    assert f"1 task(s) and {sum(INTERRUPTED[name][1])} step(s)" in capsys.readouterr().err
+    assert f"1 task(s) and {STEPS_INTO_SECOND_TASK[name]} step(s)" in capsys.readouterr().err
     assert (ours.accuracy_matrix, ours.grad_evals) == (theirs.accuracy_matrix, theirs.grad_evals)
     np.testing.assert_allclose(losses(out), losses(whole), rtol=1e-4)
 

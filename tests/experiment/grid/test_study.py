@@ -12,7 +12,7 @@ import pytest
 
 from cflat_jax.cli import main
 from cflat_jax.experiment import Comparison, ExperimentError, compare, report, run
-from cflat_jax.experiment.planning.plan import Planner
+from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.progress import Progress
 from cflat_jax.report import formats
 from cflat_jax.report.cells import Number, Table
@@ -40,6 +40,7 @@ def study(tmp_path_factory):
     return compare(out=out, checkpoints=False, **STUDY), out
 
 
+@pytest.mark.slow
 def test_sweep_selects_on_validation_and_then_tests(study):
     comparison, out = study
     assert Comparison.load(out) == comparison
@@ -60,6 +61,7 @@ def test_validation_images_come_from_the_training_split_alone():
     assert len(split.test) / len(whole.train) == pytest.approx(0.25, abs=0.01)
 
 
+@pytest.mark.slow
 def test_control_gets_as_many_gradients(study):
     (turbo, _), (control, _) = study[0].runs["turbo"], study[0].controls["turbo"]
     assert control.config["optimizer"] == "vanilla" and turbo.grad_evals_per_step > 2
@@ -68,11 +70,13 @@ def test_control_gets_as_many_gradients(study):
     assert [row[0] for row in differences.rows] == ["turbo − vanilla", "turbo − control"]
 
 
+@pytest.mark.slow
 def test_table_of_one_seed_says_so(study):
     reuse = next(t for t in comparison_tables(study[0]) if t.name == "reuse")
     assert reuse.notes == ["Of the first seed."]
 
 
+@pytest.mark.slow
 def test_sweep_resumes_without_training_again(study):
     assert compare(out=study[1], resume=True, **STUDY) == study[0]
 
@@ -104,6 +108,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_report_is_self_contained(study, capsys):
     assert main(["report", str(study[1])]) == 0
     folder, avg = study[1] / "report", np.mean([run.avg for run in study[0].runs["turbo"]])
@@ -129,6 +134,7 @@ def test_users_text_stays_text():
     assert not re.search(r"[^\\]<|cmd\|", formats.markdown(table))
 
 
+@pytest.mark.slow
 def test_diagnostics_change_nothing_and_reach_the_report(tmp_path):
     options = SMALL | {"trigger": None, "beta": 0.8, "lr": 0.02}
     plain = run(out=tmp_path / "plain", **options)
@@ -163,7 +169,7 @@ def test_diagnostics_change_nothing_and_reach_the_report(tmp_path):
 )
 def test_refused_before_training(options, message):
     with (
-        mock.patch("cflat_jax.experiment.grid.driver.execute", side_effect=AssertionError),
+        mock.patch("cflat_jax.experiment.grid.attempt.execute", side_effect=AssertionError),
         pytest.raises(ExperimentError, match=message),
     ):
         compare(**options)

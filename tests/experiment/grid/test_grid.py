@@ -10,8 +10,8 @@ from cflat_jax.cli import main
 from cflat_jax.experiment import Comparison, ExperimentError, Results, compare, report, run
 from cflat_jax.report.comparisons import comparison_tables
 from cflat_jax.report.differences import Estimate
+from tests.experiment.grid.test_study import Small
 from tests.experiment.test_resuming import files
-from tests.experiment.test_study import Small
 from tests.runs import curves
 
 SMALL = {"backbone": Small(), "max_classes": 4, "train_per_class": 20, "test_per_class": 20}

@@ -13,7 +13,7 @@ import pytest
 
 from cflat_jax.experiment import compare
 from cflat_jax.experiment.grid.workers import gpu_environment
-from tests.experiment.test_grid import SMALL
+from tests.experiment.grid.test_grid import SMALL
 from tests.runs import losses
 
 GRID = SMALL | {"method": "replay", "optimizers": "vanilla,sam", "seeds": 2, "checkpoints": True}
@@ -54,6 +54,7 @@ def test_any_executor(alone, tmp_path):
     assert_same(found, tmp_path, alone)
 
 
+@pytest.mark.slow
 def test_killed_process_takes_only_its_own_run(alone, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     out = tmp_path / "out"
@@ -63,6 +64,7 @@ def test_killed_process_takes_only_its_own_run(alone, tmp_path, monkeypatch):
     assert_same(compare(out=out, resume=True, **GRID), out, alone)
 
 
+@pytest.mark.slow
 def test_dask_cluster_loses_a_worker(alone, tmp_path):
     address = f"tcp://127.0.0.1:{(port := portpicker.pick_unused_port())}"
     local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]

@@ -9,9 +9,9 @@ import jax
 import pytest
 
 from cflat_jax.experiment import run
-from cflat_jax.experiment.scoring import Evaluator
-from cflat_jax.methods.core import base, branches
+from cflat_jax.experiment.scoring import Scorer
 from cflat_jax.methods import ease, ranpac, simplecil
+from cflat_jax.methods.core import base, branches
 from tests.images import write_folder
 
 OPTIONS = {"backbone": "vit2", "image_size": 8, "optimizer": "vanilla", "epochs": 1}
@@ -33,9 +33,10 @@ def train(tmp_path_factory):
     return functools.partial(run, data=data, **OPTIONS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", FROZEN)
 def test_frozen_network_sees_each_test_image_once(method, train, monkeypatch):
-    (module, name, networks), evaluate, passes = FROZEN[method], Evaluator.__call__, []
+    (module, name, networks), evaluate, passes = FROZEN[method], Scorer.__call__, []
 
     def counted(*arguments):
         with mock.patch.object(module, name, wraps=getattr(module, name)) as network:
@@ -43,7 +44,7 @@ def test_frozen_network_sees_each_test_image_once(method, train, monkeypatch):
         passes.append(network.call_count)
         return stages
 
-    monkeypatch.setattr(Evaluator, "__call__", counted)
+    monkeypatch.setattr(Scorer, "__call__", counted)
     kept = train(method=method)
     assert sum(passes) == networks * 40 / 8
 
@@ -56,6 +57,7 @@ def test_frozen_network_sees_each_test_image_once(method, train, monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["icarl", "l2p"])
 def test_evaluations_batch_size_changes_no_result(method, train):
     few, many = (train(method=method, eval_batch_size=size) for size in (8, 13))

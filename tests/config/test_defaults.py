@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 
 from cflat_jax.cli import main
-from cflat_jax.data.dataset import Dataset, Split
-from cflat_jax.experiment import load, run
-from cflat_jax.config.schema import check_options
-from cflat_jax.config.defaults import first_stream, resolve
+from cflat_jax.config.checking import check_options
+from cflat_jax.config.defaults import resolve, task_defaults
 from cflat_jax.config.presets import built_in_presets
-from cflat_jax.options import flag
+from cflat_jax.data.dataset import Dataset, Split
+from cflat_jax.data.stream import StreamOptions, build_stream
+from cflat_jax.experiment import load, run
+from cflat_jax.options import flag, pick
 from tests.models.checkpoints import save, timm_vit
 
 CIFAR, PHOTOGRAPHS = (100, 500, 32), (200, 30, 375)
@@ -19,7 +20,9 @@ def settled(shape, **options):
     split = Split.of(np.broadcast_to(np.uint8(0), (len(labels), size, size, 3)), labels)
     dataset = Dataset(tuple(map(str, range(classes))), split, split)
     values = check_options({"data": "folder"} | options)
-    return resolve(values, dataset, first_stream(values, dataset))[0].flat()
+    values = task_defaults(values, dataset) | values
+    stream = build_stream(dataset, pick(StreamOptions, values))
+    return resolve(values, dataset, stream)[0].flat()
 
 
 @pytest.mark.parametrize(
@@ -91,6 +94,7 @@ def test_presets_keep_the_published_values():
     assert {preset.options["defaults"] for preset in built_in_presets()} == {"published"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["icarl", "duct"])
 def test_gentle_start_is_the_class_means_and_a_worse_end_is_said(method, tmp_path, capsys):
     options = {"backbone": save(tmp_path, timm_vit()), "image_size": 8, "max_classes": 4}

@@ -3,7 +3,7 @@
 import chex
 import numpy as np
 
-from cflat_jax.storage.migrations import unpacked_caches
+from cflat_jax.storage.old_formats.arrays import unpacked_caches
 
 
 def test_packed_cache_with_large_and_half_precision_leaves():

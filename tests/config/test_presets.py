@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from cflat_jax.cli import main
+from cflat_jax.config.presets import PaperData, Preset, built_in_presets, load_preset, override
 from cflat_jax.data.dataset import Dataset, Split
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment import Results, run
-from cflat_jax.experiment.planning.plan import Planner
-from cflat_jax.config.presets import PaperData, Preset, built_in_presets, load_preset, override
+from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.methods import METHODS
 from cflat_jax.progress import Progress
 from tests.images import write_folder
@@ -55,8 +55,10 @@ def test_papers_beta_holds_where_it_means_the_same(name, optimizer, expected, do
 ONE_FOR_EACH_METHOD = {preset.options["method"]: preset for preset in built_in_presets()[::-1]}
 
 
-@pytest.mark.parametrize("method", ONE_FOR_EACH_METHOD)
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["memo", "l2p", "derpp"])
 def test_preset_takes_a_turbo_step_at_toy_size(method, domains):
+    """These have the three kinds of objective: with branches, with prompts and with extras."""
     preset = ONE_FOR_EACH_METHOD[method]
     options = toy(preset, domains) | {"plain_first_task": False}
     results = run(preset=preset.name, progress=False, **options)
@@ -105,7 +107,7 @@ def test_summary_prints_the_papers_figure(domains, tmp_path, monkeypatch, capsys
     options = {"method": "simplecil", "backbone": "vit-micro", "image_size": 8}
     data = PaperData(2, [len([*domains.glob(f"*/{s}/*/*")]) for s in ("train", "test")])
     preset = Preset("toy", options, data=data, figures={"turbo": [12.34, np.nan]})
-    monkeypatch.setattr("cflat_jax.experiment.planning.plan.load_preset", lambda _: preset)
+    monkeypatch.setattr("cflat_jax.experiment.planning.planner.load_preset", lambda _: preset)
     assert main(["run", "--preset", "toy", "--data", str(domains), "--out", str(tmp_path)]) == 0
     assert "Published figures for turbo: Avg 12.34, Last not given" in capsys.readouterr().out
     assert np.isnan(Results.load(tmp_path).paper.last)

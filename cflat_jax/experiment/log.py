@@ -1,0 +1,61 @@
+"""Keeps a run's history as it goes, and hands on each row of its curves."""
+
+import copy
+import time
+
+from cflat_jax.backends import Backend
+from cflat_jax.errors import ExperimentError
+from cflat_jax.storage.checkpoints import History
+from cflat_jax.storage.curves import Callback
+from cflat_jax.storage.results import Stage
+from cflat_jax.training.phases import Cost, Row
+
+
+def checked_callback(callback: Callback | None) -> Callback | None:
+    if callback is not None and not callable(callback):
+        raise ExperimentError(f"callback must be a function of one row, not {callback!r:.80}.")
+    return callback
+
+
+class Log:
+    def __init__(
+        self, history: History, listeners: list[Callback], backend: Backend, began: float
+    ) -> None:
+        """`began` is when this process took up the run, by `time.monotonic`."""
+        self._history = history.model_copy(update={"phases": ()})
+        self._rows = list(history.curves)
+        self._listeners = listeners
+        self._backend = backend
+        self._began = began - history.wall_seconds
+
+    def history(self) -> History:
+        """Returns the history up to now, without the phases of the task under way."""
+        peaks = filter(None, (self._history.peak_device_bytes, self._backend.peak_bytes()))
+        return self._history.model_copy(
+            update={
+                "curves": tuple(self._rows),
+                "wall_seconds": time.monotonic() - self._began,
+                "peak_device_bytes": max(peaks, default=None),
+            }
+        )
+
+    def add_row(self, cost: Cost, row: Row) -> None:
+        """`cost` is that of the task under way."""
+        total = self._history.cost + cost
+        task = len(self._history.stages)
+        row = {"task": task, "steps": total.steps, "grad_evals": total.grad_evals} | row
+        self._rows.append(row)
+        for listener in self._listeners:
+            listener(copy.deepcopy(row))
+
+    def end_task(self, cost: Cost, stage: Stage, nearest_mean: Stage | None) -> None:
+        nearest_accuracy = nearest_mean.pooled if nearest_mean else None
+        self.add_row(cost, {"accuracy": stage.pooled, "nearest_mean_accuracy": nearest_accuracy})
+        before = self._history
+        nearest = (nearest_mean,) if nearest_mean else ()
+        self._history = History(
+            stages=(*before.stages, stage),
+            nearest_mean_stages=before.nearest_mean_stages + nearest,
+            cost=before.cost + cost,
+            peak_device_bytes=before.peak_device_bytes,
+        )

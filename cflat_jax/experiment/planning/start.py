@@ -1,0 +1,57 @@
+"""Where a run takes up its tasks: at the beginning, at a checkpoint, or after an earlier run."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from cflat_jax.experiment.trained.saved_run import SavedRun
+from cflat_jax.methods import Method
+from cflat_jax.progress import Progress
+from cflat_jax.storage.checkpoints import History
+from cflat_jax.storage.run_folder import RunFolder
+from cflat_jax.training.phases import SavedPhase
+
+
+class Position(NamedTuple):
+    state: Any
+    """The method's, after the tasks that the history has."""
+    history: History
+    phases: Sequence[SavedPhase] = ()
+    """What has been done of the next task."""
+    checkpoint_number: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class New:
+    def position(self, method: Method, first_state: Any, progress: Progress) -> Position:
+        return Position(first_state, History())
+
+
+@dataclasses.dataclass(frozen=True)
+class Resumed:
+    folder: RunFolder
+
+    def position(self, method: Method, first_state: Any, progress: Progress) -> Position:
+        checkpoint = self.folder.newest_checkpoint(progress)
+        history = checkpoint.history
+        tasks_done = len(history.stages)
+        state = checkpoint.state(method.layout(first_state, tasks_done))
+        steps = sum(phase.cost.steps for phase in history.phases)
+        progress.note(f"  resuming after {tasks_done} task(s) and {steps} step(s)")
+        return Position(state, history, checkpoint.phases(), int(checkpoint.path.name))
+
+
+@dataclasses.dataclass(frozen=True)
+class Later:
+    run: SavedRun
+
+    def position(self, method: Method, first_state: Any, progress: Progress) -> Position:
+        """Accuracies carry over, but costs and curves begin anew."""
+        fresh = method.layout(first_state, len(self.run.seen))
+        earlier = self.run.history
+        history = History(stages=earlier.stages, nearest_mean_stages=earlier.nearest_mean_stages)
+        return Position(method.grown(self.run.state, fresh), history)
+
+
+Start: TypeAlias = New | Resumed | Later
+"""Its `position` reads the arrays, so a comparison can hold the plans of all its runs."""

@@ -1,0 +1,92 @@
+"""Brings the content of older JSON files into today's form."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeAlias
+
+Content: TypeAlias = dict[str, Any]
+
+_IMPLIED_IN_FORMAT_1 = {
+    "layout": "classes",
+    "defaults": "published",
+    "class_order": None,
+    "first_lr": None,
+    "untouched_subspace": 0,
+    "accumulate": 1,
+    "shards": 1,
+    "adaptive": False,
+    "milestone_factor": 0.1,
+    "test_crop_share": 224 / 256,
+}
+"""Options that came later, with the values that give the behaviour from before them."""
+_RULE_AS_OPTION = ("pixel_range", "format-1")
+"""How format 2 said that work which began in format 1 scales each image by itself."""
+
+
+def upgraded(file_name: str, content: Content, folder: Path) -> Content:
+    """`content` is that of a file in `folder`, whose format is older than today's."""
+    if file_name == "run.json":
+        return _run(content)
+    if file_name == "compare.json":
+        return _request(content, folder)
+    if file_name == "comparison.json":
+        return _comparison(content)
+    return content
+
+
+def _run(content: Content) -> Content:
+    config = dict(content["config"])
+    added: Content = {}
+    if config.get("optimizer") not in ("vanilla", "msam"):
+        config.setdefault("share", 1.0)
+    if content["format_version"] == 1:
+        implied = {"eval_batch_size": config["batch_size"], "compensate": False}
+        config = _IMPLIED_IN_FORMAT_1 | implied | config
+        # An empty place is the one that the config names.
+        added = {"scales_by_image": True, "has_learned_file": False, "places": [{}]}
+    elif _RULE_AS_OPTION in config.items():
+        added = {"scales_by_image": True}
+    options = _without_pixel_rule(content["options"])
+    return content | added | {"config": _without_pixel_rule(config), "options": options}
+
+
+def _without_pixel_rule(options: Content) -> Content:
+    return {name: value for name, value in options.items() if (name, value) != _RULE_AS_OPTION}
+
+
+def _request(content: Content, folder: Path) -> Content:
+    runs = _runs_in(folder)
+    settled = _without_pixel_rule(content.get("settled", {}))
+    if content["format_version"] == 1:
+        settled = dict(_IMPLIED_IN_FORMAT_1)
+        if runs:
+            settled |= _changed_defaults(folder / runs[0])
+    return content | {"runs": runs, "settled": settled}
+
+
+def _runs_in(folder: Path) -> list[str]:
+    """Before format 3, a comparison's runs were known only by the shape of their paths."""
+    runs = []
+    for arm in ("*", "*/*", "trials/*/*", "controls/*/*"):
+        for repeat in ("seed-*", "order-*-seed-*"):
+            files = sorted(folder.glob(f"{arm}/{repeat}/run.json"))
+            runs += [file.parent.relative_to(folder).as_posix() for file in files]
+    return runs
+
+
+def _changed_defaults(run: Path) -> Content:
+    """Returns a run's values of the options whose defaults have changed since format 1."""
+    config = json.loads((run / "run.json").read_bytes())["config"]
+    names = ["increment", "setting"]
+    if config.get("method") == "finetune":
+        names.append("batch_size")
+    return {name: config[name] for name in names if name in config}
+
+
+def _comparison(content: Content) -> Content:
+    """Format 1 had only optimizers and seeds, and did not list its arms."""
+    arms = {}
+    for optimizer, runs in content["runs"].items():
+        folders = [f"{optimizer}/seed-{run['config']['seed']}" for run in runs]
+        arms[optimizer] = {"method": "", "optimizer": optimizer, "folders": folders}
+    return content | {"arms": arms}

@@ -1,0 +1,20 @@
+"""The folders import each other in one direction, as docs/contributing.md says."""
+
+import re
+from pathlib import Path
+
+import cflat_jax
+
+ROWS = "optim diagnostics backends models data training methods "
+ROWS += "config storage report experiment cli"
+
+
+def test_each_folder_imports_only_from_those_before_it():
+    folders, upward = ROWS.split(), []
+    for number, folder in enumerate(folders):
+        files = list(Path(cflat_jax.__file__).with_name(folder).rglob("*.py"))
+        assert files
+        for file in files:
+            imported = re.findall(r"(?:from|import) cflat_jax\.(\w+)", file.read_text("utf-8"))
+            upward += [(file.name, name) for name in imported if name in folders[number + 1 :]]
+    assert upward == []
