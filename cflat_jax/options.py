@@ -73,14 +73,14 @@ def _path_as_text(value: Any) -> Any:
     return value
 
 
-def describe(value: Any) -> Any:
+def describe(value: object) -> Any:
     """Returns what a saved configuration says in place of a user's own Python object."""
     if value is None or isinstance(value, str):
         return value
     return OWN_PREFIX + getattr(value, "__name__", type(value).__name__)
 
 
-def or_object(accepts: Callable[[Any], bool]) -> pydantic.GetPydanticSchema:
+def or_object(accepts: Callable[[object], bool]) -> pydantic.GetPydanticSchema:
     """Lets an option that names something take that thing itself, from Python."""
     return pydantic.GetPydanticSchema(
         lambda source, handler: core_schema.no_info_wrap_validator_function(

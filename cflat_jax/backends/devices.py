@@ -2,7 +2,7 @@
 
 import dataclasses
 import ipaddress
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from cflat_jax.errors import ExperimentError
 from cflat_jax.options import Count, Index, Options
+
+Tree = TypeVar("Tree")
+"""Any tree of arrays."""
 
 
 class ClusterOptions(Options):
@@ -110,7 +113,7 @@ class Devices:
             return rows
         return np.split(rows, jax.process_count())[jax.process_index()]
 
-    def replicate(self, tree: Any) -> Any:
+    def replicate(self, tree: Tree) -> Tree:
         if self.mesh is None:
             return jax.device_put(tree)
         everywhere = NamedSharding(self.mesh, PartitionSpec())
@@ -125,21 +128,21 @@ class Devices:
 
         return jax.tree.map(place, tree)
 
-    def shard(self, tree: Any) -> Any:
+    def shard(self, tree: Tree) -> Tree:
         """Returns whole arrays (steps, B, …), given this host's rows of each batch."""
         if self.mesh is None:
             return jax.device_put(tree)
         sharding = NamedSharding(self.mesh, PartitionSpec(None, "batch"))
         return jax.make_array_from_process_local_data(sharding, tree)
 
-    def constrain(self, tree: Any, *axes: str | None) -> Any:
+    def constrain(self, tree: Tree, *axes: str | None) -> Tree:
         """Splits the axis called "batch" among the devices, and no other. It works under `jit`."""
         if self.mesh is None:
             return tree
         sharding = NamedSharding(self.mesh, PartitionSpec(*axes))
         return jax.lax.with_sharding_constraint(tree, sharding)
 
-    def gather(self, tree: Any) -> Any:
+    def gather(self, tree: Tree) -> Tree:
         """Returns whole NumPy arrays, on every host."""
         if self.mesh is not None and jax.process_count() > 1:
             tree = self.replicate(tree)

@@ -11,13 +11,7 @@ from cflat_jax.config.schema import FIELDS, TAKE_OBJECTS, MethodChoice, SavingOp
 from cflat_jax.errors import ExperimentError, did_you_mean
 from cflat_jax.methods import METHODS, is_method
 from cflat_jax.options import OWN_PREFIX, Group, describe, flag
-from cflat_jax.training.optimizers import (
-    OPTIMIZERS,
-    OptimizerOptions,
-    is_own_optimizer,
-    optimizer_defaults,
-    own_fields,
-)
+from cflat_jax.training.optimizers import OptimizerOptions, optimizer_fields
 
 _OF_METHODS = {name for method in METHODS.values() for name in method.options_type.model_fields}
 _OF_OPTIMIZERS = OptimizerOptions.model_fields.keys() - {"optimizer"}
@@ -56,15 +50,12 @@ def fields_for(options: Values) -> dict[str, FieldInfo]:
     method = options.get("method", MethodChoice().method)
     optimizer = options.get("optimizer")
     fields = dict(FIELDS)
-    of_optimizer: Iterable[str] = ()
-    if is_own_optimizer(optimizer):
-        of_optimizer = brought = own_fields(optimizer)
+    of_optimizer = optimizer_fields(optimizer)
+    if not isinstance(optimizer, str):
         built_in = METHODS.get(str(method))
         of_method = built_in.options_type.model_fields if built_in else {}
-        refuse_collisions(optimizer, brought, {*_GENERAL, *of_method})
-        fields |= brought
-    elif optimizer in tuple(OPTIMIZERS):
-        of_optimizer = optimizer_defaults(optimizer)
+        refuse_collisions(optimizer, of_optimizer, {*_GENERAL, *of_method})
+        fields |= of_optimizer
     if is_method(method):
         brought = method.options_type.model_fields
         refuse_collisions(method, brought, {*_GENERAL, *of_optimizer})

@@ -74,7 +74,7 @@ def resolve(
     values: Values,
     dataset: Dataset,
     stream: TaskStream,
-    opener: Callable[[Any], BackboneSource] = open_backbone,
+    opener: Callable[[object], BackboneSource] = open_backbone,
 ) -> tuple[Config, BackboneSource]:
     """Completes checked options, and opens the backbone that they name."""
     source = pick(SourceOptions, values)

@@ -5,17 +5,18 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from cflat_jax.data.images.pipeline import DRAWS
 
 
 class Batch(NamedTuple):
-    images: Any
+    images: jax.Array
     """float32 (B, H, W, 3), normalised."""
-    labels: Any
+    labels: jax.Array
     """int32 (B,), numbered in the order of learning."""
-    valid: Any
+    valid: jax.Array
     """bool (B,). False for padding, which repeats the batch's examples."""
     others: tuple["Batch", ...] = ()
     """Further batches of the same size, if the phase has `Extras`."""

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Generator, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -147,7 +147,7 @@ class DeviceFeed(Feed):
 
         for index, image in enumerate(each_image(read, len(stored))):
             stored[index, : image.shape[0], : image.shape[1]] = image
-        return self.devices.replicate(stored)
+        return cast(jax.Array, self.devices.replicate(stored))
 
     def _load(self, batches: Sequence[Picks]) -> _Rows:
         indices, valid, draws = _stacked(batches)

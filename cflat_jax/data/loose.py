@@ -9,7 +9,7 @@ from PIL import Image
 
 from cflat_jax.data.images.files import decode, values_of
 from cflat_jax.data.images.pipeline import Pipeline
-from cflat_jax.data.images.pixels import Extent, Scale, settle
+from cflat_jax.data.images.pixels import Extent, Range, Scale, settle
 from cflat_jax.data.images.views import centre_on_host
 from cflat_jax.data.reading import each_image
 from cflat_jax.data.sources.arrays import image_array
@@ -32,7 +32,11 @@ def _values(image: Any, name: str) -> np.ndarray:
 
 
 def test_views(
-    images: Sequence[Any], pipeline: Pipeline, scale: Scale, stated: Any, on_error: OnError | None
+    images: Sequence[Any],
+    pipeline: Pipeline,
+    scale: Scale,
+    stated: Range | None,
+    on_error: OnError | None,
 ) -> Iterator[np.ndarray | None]:
     """`scale` is that of training, and `stated` a --pixel-range. None stands for a failure."""
     settled = Scale() if stated else scale

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from cflat_jax.optim.turbo import TurboState
 
@@ -14,7 +15,7 @@ _TERMS = ("sharpness", "flatness")
 _LEAST_COMPARISONS = 5
 
 
-def step_record(optimizer_state: Any) -> dict[str, jax.Array]:
+def step_record(optimizer_state: optax.OptState) -> dict[str, jax.Array]:
     """Scalars about the last step of the `cflat_turbo` in `optimizer_state`. It works under `jit`.
 
     For each of sharpness and flatness: `_fired` and `_refreshed`; then, meaningful at a refresh,

@@ -91,7 +91,7 @@ def learn(
     continues = folder.saved.continues if folder.saved else None
     if folder.begun and not continues:
         raise ExperimentError(f"{out} holds a run that continues no other. Choose another --out.")
-    if continues and old_data is None and not folder.results:
+    if continues and old_data is None:
         old_data = continues.old_data
     asked = asked_of_run(folder, given.pop("preset", None), given)
     return _carry_out(asked, folder, _earlier(run, old_data, asked, display), display, callback)

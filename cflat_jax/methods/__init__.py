@@ -1,7 +1,7 @@
 """Continual-learning methods, one to a file, and the parts they share."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from cflat_jax.methods.coda_prompt import CodaPrompt
 from cflat_jax.methods.core.base import Method
@@ -47,7 +47,7 @@ METHODS: dict[str, type[Method]] = {
 }
 
 
-def is_method(value: Any) -> bool:
+def is_method(value: object) -> TypeGuard[type[Method]]:
     return isinstance(value, type) and issubclass(value, Method)
 
 

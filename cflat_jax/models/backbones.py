@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Annotated, Any, Self, TypeAlias
 
 import jax
@@ -41,8 +42,8 @@ class BackboneOptions(Options):
 class Pretrained:
     variables: Variables
     sha256: str
-    mean: Any = None
-    std: Any = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
     """The input normalisation that the checkpoint states, if it does."""
     doubt: str | None = None
     """A warning, if it does not state its architecture."""
@@ -81,7 +82,7 @@ class BackboneSource:
         return jax.device_put(variables)
 
 
-def open_backbone(name: Any) -> BackboneSource:
+def open_backbone(name: object) -> BackboneSource:
     if not isinstance(name, str):
         return BackboneSource(OwnBackbone.of(name))
     if name in BUILT_IN:
@@ -124,7 +125,7 @@ def describe_backbone(module: Backbone) -> dict[str, Any] | None:
 
 
 def rebuild_backbone(
-    description: dict[str, Any] | None, own: Any, image_size: int, backend: Backend
+    description: dict[str, Any] | None, own: object, image_size: int, backend: Backend
 ) -> Backbone:
     if description is None:
         return OwnBackbone.of(own).sized(image_size)
@@ -144,9 +145,10 @@ def initial_variables(backbone: Backbone, key: jax.Array, image_size: int) -> Va
 
 
 @functools.partial(jax.jit, static_argnames="backbone")
-def features_of(backbone: Backbone, variables: Variables, images: jax.Array) -> Any:
+def features_of(backbone: Backbone, variables: Variables, images: jax.Array) -> jax.Array:
     """Returns features in inference mode."""
-    return backbone.apply(variables, images)
+    features: Any = backbone.apply(variables, images)
+    return features
 
 
 def train_features(
@@ -159,7 +161,7 @@ def train_features(
     *,
     train: bool = True,
     **options: Any,
-) -> tuple[Any, Any]:
+) -> tuple[jax.Array, Any]:
     """Returns features in training mode, and the new BatchNorm statistics. `key` is for dropout."""
     variables = {"params": params, "batch_stats": stats}
     features, updated = backbone.apply(

@@ -14,7 +14,7 @@ from cflat_jax.errors import ExperimentError
 _COLLECTIONS = ("params", "batch_stats")
 
 
-def is_own(value: Any) -> bool:
+def is_own(value: object) -> bool:
     """Accepts a module, or a Linen module with its variables."""
     is_pair = isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], nn.Module)
     return is_pair or isinstance(value, nn.Module | nnx.Module)

@@ -4,7 +4,7 @@ import base64
 import html
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 from cflat_jax.errors import ExperimentError, some_of, trusting
 from cflat_jax.paths import user_path
@@ -17,6 +17,10 @@ from cflat_jax.report.training_plots import training_figures
 from cflat_jax.storage import curves, products
 from cflat_jax.storage.results import Comparison, Results, checked_by
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Part: TypeAlias = "Table | Figure"
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem;
        color: #1c1c1c; background: #fff }
@@ -49,7 +53,7 @@ def report(
         parts = _parts(roots, checked_by(by))
         tables = [part for part in parts if isinstance(part, Table) and part.name]
         files = {
-            "index.html": _page(parts),
+            "index.html": _page(tables[0].title, parts),
             "tables.md": "\n".join(map(formats.markdown, tables)),
             "tables.tex": "\n".join(map(formats.latex, tables)),
         } | {f"{table.name}.csv": formats.comma_separated(table) for table in tables}
@@ -59,7 +63,7 @@ def report(
     return target / "index.html"
 
 
-def _parts(roots: list[Path], by: str) -> list[Any]:
+def _parts(roots: list[Path], by: str) -> list[Part]:
     """Returns the report's tables and figures. A table without a name is only for the page."""
     root = roots[0] if len(roots) == 1 else None
     if root and (root / Results.file_name).exists():
@@ -71,7 +75,7 @@ def _parts(roots: list[Path], by: str) -> list[Any]:
     else:
         comparisons, notes = merge(roots)
         root = Path()
-    parts = []
+    parts: list[Part] = []
     for number, comparison in enumerate((_scored(each, by) for each in comparisons), 1):
         tables = comparison_tables(comparison, by, in_full=True)
         tables[0] = tables[0]._replace(notes=[*notes, *tables[0].notes])
@@ -106,7 +110,7 @@ def _scored(comparison: Comparison, by: str) -> Comparison:
     return comparison.model_copy(update={"runs": runs, "controls": controls, "trials": []})
 
 
-def _illustrations(comparison: Comparison, root: Path, by: str) -> list[Any]:
+def _illustrations(comparison: Comparison, root: Path, by: str) -> list[Part]:
     figures = [plots.comparison_figure(comparison, by), plots.matrix_figure(comparison, by)]
     figures += [plots.sweep_figure(comparison)] if comparison.trials else []
     firsts = {n: comparison.arms[n].folders[0] for n, runs in comparison.runs.items() if runs}
@@ -128,18 +132,18 @@ def _settings(comparison: Comparison) -> Table:
     )
 
 
-def _image(figure: Any) -> str:
+def _image(figure: "Figure") -> str:
     data = base64.b64encode(plots.png(figure)).decode()
     title = html.escape(figure.get_suptitle())
     width = round(90 * figure.get_figwidth())
     return f'<img alt="{title}" width="{width}" src="data:image/png;base64,{data}">'
 
 
-def _page(parts: list[Any]) -> str:
+def _page(title: str, parts: list[Part]) -> str:
     body = (formats.hypertext(part) if isinstance(part, Table) else _image(part) for part in parts)
     return (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>{html.escape(parts[0].title)}</title>\n<style>{_STYLE}</style>\n"
+        f"<title>{html.escape(title)}</title>\n<style>{_STYLE}</style>\n"
         "<h1>cflat report</h1>\n" + "\n".join(body) + "\n</html>\n"
     )

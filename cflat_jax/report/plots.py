@@ -1,7 +1,7 @@
 """Plots of accuracy and cost."""
 
 import io
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,8 +9,13 @@ from cflat_jax.report.comparisons import title_of
 from cflat_jax.report.tables import evaluation_table
 from cflat_jax.storage.results import Comparison, Evaluation, Results
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-def new_figure(title: str, columns: int, rows: int = 1, **sharing: Any) -> tuple[Any, list[Any]]:
+
+def new_figure(
+    title: str, columns: int, rows: int = 1, **sharing: Any
+) -> tuple["Figure", list[Any]]:
     # Slow to import. A bare Figure needs no display and leaves pyplot's state alone.
     from matplotlib.figure import Figure
 
@@ -26,7 +31,7 @@ def whole_ticks(axis: Any) -> None:
     axis.get_major_locator().set_params(integer=True)
 
 
-def png(figure: Any) -> bytes:
+def png(figure: "Figure") -> bytes:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=130)
     return image.getvalue()
@@ -41,7 +46,7 @@ def _by(by: str) -> str:
     return f"by the {by.replace('-', ' ')}"
 
 
-def comparison_figure(comparison: Comparison, by: str = "classifier") -> Any:
+def comparison_figure(comparison: Comparison, by: str = "classifier") -> "Figure":
     """Plots accuracy through the tasks, and accuracy against cost."""
     arms = _finished(comparison)
     first = max(comparison.runs.values(), key=len)
@@ -77,7 +82,7 @@ def comparison_figure(comparison: Comparison, by: str = "classifier") -> Any:
     return figure
 
 
-def matrix_figure(comparison: Comparison, by: str) -> Any:
+def matrix_figure(comparison: Comparison, by: str) -> "Figure":
     arms = _finished(comparison)
     columns = min(len(arms), 4)
     figure, panels = new_figure(
@@ -103,7 +108,7 @@ def matrix_figure(comparison: Comparison, by: str) -> Any:
     return figure
 
 
-def confusion_figure(evaluation: Evaluation) -> Any:
+def confusion_figure(evaluation: Evaluation) -> "Figure":
     figure, (axes,) = new_figure(evaluation_table(evaluation).title, 1)
     counts = np.array(evaluation.confusion)
     size = len(evaluation.class_names)
@@ -124,7 +129,7 @@ def confusion_figure(evaluation: Evaluation) -> Any:
     return figure
 
 
-def sweep_figure(comparison: Comparison) -> Any:
+def sweep_figure(comparison: Comparison) -> "Figure":
     """Plots the first swept option, with a line for each value of the others (Figures 5 and 6)."""
     figure, panels = new_figure("The sweep, on the validation split", 2)
     lines: dict[str, list[Any]] = {}

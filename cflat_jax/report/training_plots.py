@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import NormalDist
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,11 +10,14 @@ from cflat_jax.diagnostics.terms import RATIO_EDGES
 from cflat_jax.report.plots import new_figure, whole_ticks
 from cflat_jax.training.probes import LANDSCAPE_OFFSETS
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 Rows = Sequence[Mapping[str, Any]]
 _FOLLOWED = ("g", "g_0", "v_s", "v_f")
 
 
-def training_figures(arms: Mapping[str, Rows]) -> Iterator[Any]:
+def training_figures(arms: Mapping[str, Rows]) -> Iterator["Figure"]:
     """Returns all the figures that these rows allow."""
 
     def having(key: str) -> dict[str, Rows]:
@@ -42,7 +45,7 @@ def _mark_tasks(panels: Sequence[Any], rows: Rows) -> None:
             axes.axvline(end, color="grey", linestyle=":", linewidth=1)
 
 
-def _convergence(arms: Mapping[str, Rows]) -> Any:
+def _convergence(arms: Mapping[str, Rows]) -> "Figure":
     figure, panels = new_figure("Training loss by epoch", 2, sharey=True)
     for name, rows in arms.items():
         for axes, unit in zip(panels, ("steps", "grad_evals"), strict=True):
@@ -53,7 +56,7 @@ def _convergence(arms: Mapping[str, Rows]) -> Any:
     return figure
 
 
-def _reuse(name: str, rows: Rows) -> Any:
+def _reuse(name: str, rows: Rows) -> "Figure":
     figure, panels = new_figure(f"{name}: triggers and caches, by epoch", 3)
     for term in ("sharpness", "flatness"):
         ratios = [("fired", "steps"), ("cosine", f"{term}_compared"), ("size", f"{term}_refreshed")]
@@ -80,7 +83,7 @@ def _steps(rows: Rows, counts: Sequence[int]) -> np.ndarray:
     return np.concatenate(list(ranges))
 
 
-def _trace(name: str, rows: Rows) -> Any:
+def _trace(name: str, rows: Rows) -> "Figure":
     figure, panels = new_figure(f"{name}: every step", 1, 2, sharex=True)
     figure.set_size_inches(11, 5)
     steps = _steps(rows, [len(row["trace"]["loss"]) for row in rows])
@@ -103,7 +106,7 @@ def _trace(name: str, rows: Rows) -> Any:
     return figure
 
 
-def _quantiles(name: str, rows: Rows) -> Any:
+def _quantiles(name: str, rows: Rows) -> "Figure":
     """The trigger assumes that squared norms are roughly normal (Figure 4)."""
     figure, panels = new_figure(f"{name}: squared norms against a normal distribution", 2)
     for axes, key, symbol in zip(
@@ -126,7 +129,7 @@ def _quantiles(name: str, rows: Rows) -> Any:
     return figure
 
 
-def _curvature(arms: Mapping[str, Rows]) -> Any:
+def _curvature(arms: Mapping[str, Rows]) -> "Figure":
     figure, panels = new_figure("Curvature after each task, on one training batch", 4)
     for name, rows in arms.items():
         for axes, key in zip(panels, ("sharpness", "flatness", "top_eigenvalue"), strict=False):
@@ -140,7 +143,7 @@ def _curvature(arms: Mapping[str, Rows]) -> Any:
     return figure
 
 
-def _terms(name: str, rows: Rows) -> Any:
+def _terms(name: str, rows: Rows) -> "Figure":
     """Figures 3, 4 and 7, with cosines beside the distances."""
     figure, panels = new_figure(f"{name}: C-Flat's exact terms along the way", 3, 2)
     probed = [step for row in rows for step in row["terms"]]

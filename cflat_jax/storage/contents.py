@@ -90,7 +90,7 @@ class Contents:
         The old description goes last, so that a crash leaves no file of ours unrecognised.
         """
         descriptions = [name for name in _FILES if self._is_ours(name)]
-        if descriptions:
+        if any(self._is_ours(name) for name in _TELLING_FIELDS):
             for product in products.PRODUCTS:
                 products.remove(self.path / product, product)
         for name in (*_FILES[Request.file_name], *_FILES[Manifest.file_name]):

@@ -14,6 +14,7 @@ from cflat_jax.paths import user_path
 from cflat_jax.storage import curves, files
 from cflat_jax.storage.contents import Contents
 from cflat_jax.storage.manifest import Description, Manifest, Request
+from cflat_jax.storage.results import Comparison, Results
 
 Kind = TypeVar("Kind", bound=Description)
 
@@ -72,9 +73,10 @@ class OutFolder(Generic[Kind]):
                 f"{contents.work[0]} already exists. Choose another --out, or pass --resume or "
                 "--overwrite."
             )
-        other, called = (Request, "comparison") if self.kind is Manifest else (Manifest, "run")
-        if contents.has(other):
-            raise ExperimentError(f"{contents.path} holds a {called}. Choose another --out.")
+        if self.kind is Manifest and (contents.has(Request) or contents.has(Comparison)):
+            raise ExperimentError(f"{contents.path} holds a comparison. Choose another --out.")
+        if self.kind is Request and (contents.has(Manifest) or contents.has(Results)):
+            raise ExperimentError(f"{contents.path} holds a single run. Choose another --out.")
 
     @property
     def target(self) -> Path | None:

@@ -122,7 +122,7 @@ class Results(Accuracy, Saved):
     eval_seconds: float | None = None
     """Testing after each task. This and the next five are None in files that predate them."""
     wall_seconds: float | None = None
-    """From building the network to the last test, over all sittings of a resumed run."""
+    """From building the network to the last test, over all parts of a resumed run."""
     peak_device_bytes: int | None = None
     """The most that the process has held on one device, earlier runs in it included."""
     step_bytes: int | None = None

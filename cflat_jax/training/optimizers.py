@@ -175,8 +175,10 @@ def _options_type(optimizer: Any) -> type[OptimizerOptions]:
     return pydantic.create_model("OwnOptions", __base__=OptimizerOptions, **fields)
 
 
-def own_fields(optimizer: Any) -> dict[str, FieldInfo]:
-    """Returns the options that a user's own optimizer brings."""
+def optimizer_fields(optimizer: object) -> dict[str, FieldInfo]:
+    """Returns the options that an optimizer reads, or none if this is no optimizer."""
+    if not (is_own_optimizer(optimizer) or optimizer in tuple(OPTIMIZERS)):
+        return {}
     fields = _options_type(optimizer).model_fields
     return {name: fields[name] for name in optimizer_defaults(optimizer)}
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -23,6 +23,9 @@ from cflat_jax.training.probes import DiagnosticOptions, Diagnostics
 from cflat_jax.training.recipe import Recipe
 from cflat_jax.training.step import Carry, NextStats, Objective, Problem, start
 from cflat_jax.training.timer import CheckpointTimer
+
+Params = TypeVar("Params")
+Stats = TypeVar("Stats")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,9 +114,9 @@ class Trainer:
     def fit(
         self,
         objective: Objective,
-        params: Any,
-        stats: Any,
-        frozen: Any,
+        params: Params,
+        stats: Stats,
+        frozen: object,
         indices: np.ndarray,
         key: jax.Array,
         *,
@@ -123,7 +126,7 @@ class Trainer:
         plain: bool = False,
         extras: Extras | None = None,
         next_stats: NextStats | None = None,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Params, Stats]:
         """Minimises `objective` over the images at `indices`; returns `params` and `stats`.
 
         Each call has a fresh optimizer. `epochs` and `weight_decay` replace the recipe's, and
@@ -157,12 +160,12 @@ class Trainer:
         self,
         function: Callable[[jax.Array], jax.Array],
         objective: Objective,
-        params: Any,
-        stats: Any,
-        frozen: Any,
+        params: Params,
+        stats: object,
+        frozen: object,
         indices: np.ndarray,
         key: jax.Array,
-    ) -> Any:
+    ) -> Params:
         """Returns the mean of `function` of each leaf of the gradients of one training epoch.
 
         Nothing is updated, so the results count no steps and no gradients for it.
@@ -186,7 +189,7 @@ class Trainer:
     def _problem(
         self,
         objective: Objective,
-        frozen: Any,
+        frozen: object,
         key: jax.Array,
         rate_scales: Any = 1.0,
         weight_decay: float | None = None,
@@ -215,7 +218,12 @@ class Trainer:
         return self._devices.replicate(problem)
 
     def _train(
-        self, problem: Problem, params: Any, stats: Any, epochs: Epochs, saved: SavedPhase | None
+        self,
+        problem: Problem,
+        params: object,
+        stats: object,
+        epochs: Epochs,
+        saved: SavedPhase | None,
     ) -> Snapshot:
         setup = self.setup
         rates = setup.recipe.learning_rates(self.task.number, epochs.count)

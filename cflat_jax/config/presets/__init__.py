@@ -64,7 +64,7 @@ class Preset:
     unhonoured: tuple[str, ...] = ()
     """Keys of a PILOT configuration."""
 
-    def options_for(self, optimizer: Any) -> dict[str, Any]:
+    def options_for(self, optimizer: object) -> dict[str, Any]:
         """Leaves out the paper's values for Turbo where they would mean something else."""
         name = optimizer or self.options.get("optimizer")
         unfit = _NOT_TURBOS.get(name, ()) if isinstance(name, str) else ()

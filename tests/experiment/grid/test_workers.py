@@ -4,11 +4,11 @@ import concurrent.futures
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
 
-import portpicker
 import pytest
 
 from cflat_jax.experiment import compare
@@ -66,7 +66,9 @@ def test_killed_process_takes_only_its_own_run(alone, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_dask_cluster_loses_a_worker(alone, tmp_path):
-    address = f"tcp://127.0.0.1:{(port := portpicker.pick_unused_port())}"
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    address = f"tcp://127.0.0.1:{port}"
     local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     worker = ["worker", address, "--nthreads", "1", "--no-nanny", "--local-directory", tmp_path]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
