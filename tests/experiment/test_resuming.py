@@ -127,6 +127,7 @@ def test_step_that_cannot_fit_is_refused_before_it_runs():
         Backend().compile(lowered)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["run", "compare"])
 @pytest.mark.parametrize("moment", ["reading", 1, 2])
 @pytest.mark.parametrize("earlier", [False, True])

@@ -55,6 +55,7 @@ def train_by_hand(follower, steps=20):
     return params
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("follower", FOLLOWERS.values(), ids=FOLLOWERS)
 def test_chain_hands_on_the_corrected_gradient(follower):
     params, _ = train(optax.chain(cflat_jax.cflat_turbo(k=3), follower), value=1.0)
@@ -91,6 +92,7 @@ def test_sam_agrees_with_optax_contrib():
     chex.assert_trees_all_close(train(with_sgd(cflat_jax.sam(0.1)))[0], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factory", "options"),
     [

@@ -121,6 +121,7 @@ def test_compiled_layouts_are_fast_and_values_equal(model):
     chex.assert_trees_all_close(updates, expected, rtol=0, atol=1e-5 * largest)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.integers(0, 2**16))
 def test_any_geometry_gives_equal_values(seed):

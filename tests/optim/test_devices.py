@@ -226,6 +226,7 @@ def test_convolutions_on_sharded_batches(mode):
     chex.assert_trees_all_close(jax.device_get(result), jax.device_get(expected), atol=1e-6)
 
 
+@pytest.mark.slow
 @every_kind
 def test_vmap_equals_separate_runs(make):
     tx, params, data = with_sgd(make()), initial_params(), [batches(20, seed) for seed in range(4)]

@@ -68,6 +68,7 @@ def test_tiny_gradients_are_still_normalised():
     np.testing.assert_allclose(np.float64(tiny) * 2.0**90, ordinary, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Some trained parameters are in half precision")
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("problem", ["linear", "one-dimensional", "spherical"])
@@ -90,6 +91,7 @@ def test_rounding_noise_is_not_reused(problem, dtype):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Some trained parameters are in half precision")
 @turbo_in_all_cases(
     "types",
@@ -213,6 +215,7 @@ def test_apply_if_finite_after_us_skips_the_bad_step():
     )
 
 
+@pytest.mark.slow
 def test_update_can_be_differentiated():
     """Meta-learning differentiates through an optimizer. Here, with respect to rho."""
     params, batch = initial_params(), tuple(part[0] for part in batches(1))

@@ -207,6 +207,7 @@ def test_each_part_has_its_own_key_for_all_its_passes(make_key):
     np.testing.assert_allclose(grads, noise.mean(), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [{}, PARTS[-1]], ids=str)
 def test_equinox_model(parts):
     model, optimizer = eqx.nn.MLP(4, 4, 8, 1, key=jax.random.key(0)), cflat_jax.cflat_turbo()

@@ -60,6 +60,7 @@ def test_dry_run_writes_nothing_and_knows_the_steps(grid, tmp_path):
     assert [each.is_finished for each in more].count(False) == 12 and files(grid[1]) == before
 
 
+@pytest.mark.slow
 def test_one_method_grows_into_a_grid_without_moving(tmp_path):
     first = compare(out=tmp_path, method="replay", optimizers="vanilla", **SMALL).runs["vanilla"]
     compare(out=tmp_path, resume=True, methods="finetune", orders=2, **SMALL)
@@ -74,6 +75,7 @@ def test_one_method_grows_into_a_grid_without_moving(tmp_path):
     assert len([*tmp_path.rglob("results.json")]) == 1
 
 
+@pytest.mark.slow
 def test_failed_run_is_shown_and_tried_again(tmp_path, capsys):
     def breaking(row):
         if row["run"] == "vanilla/seed-0":
@@ -109,6 +111,7 @@ def test_callback_gets_the_rows_of_the_curves(tmp_path):
     assert [{"format_version": 1} | row for row in seen] == curves(tmp_path) and len(seen) == 6
 
 
+@pytest.mark.slow
 def test_report_merges_only_what_is_alike(grid, tmp_path):
     options = SMALL | {"method": "replay", "optimizer": "sam"}
     run(out=tmp_path / "a/same", seed=7, **options)
