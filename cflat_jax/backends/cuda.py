@@ -27,7 +27,22 @@ class FusedAttention(Layers):
 
 
 def _fused(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+    """For gradients cuDNN takes only even numbers of tokens, and a ViT has 197 or 257."""
+    batch, queries = query.shape[:2]
+    keys = key.shape[1]
+    if queries % 2 == 0 and keys % 2 == 0:
+        return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+    mixed = jax.nn.dot_product_attention(
+        *map(_with_even_tokens, (query, key, value)),
+        query_seq_lengths=jnp.full(batch, queries, jnp.int32),
+        key_value_seq_lengths=jnp.full(batch, keys, jnp.int32),
+        implementation="cudnn",
+    )
+    return mixed[:, :queries]
+
+
+def _with_even_tokens(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)))
 
 
 @functools.cache

@@ -125,6 +125,20 @@ def test_kernel_that_passes_its_trial_is_used_for_bfloat16_alone(dtype, monkeypa
     assert np.array_equal(*attend(dtype)) == (dtype == jnp.float32)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(197, 197), (4, 7), (6, 6)])
+def test_kernel_gets_even_numbers_of_tokens_and_ignores_the_padding(queries, keys, monkeypatch):
+    plain = jax.nn.dot_product_attention
+    rng = np.random.default_rng(0)
+    inputs = [rng.normal(size=(2, n, 2, 8)).astype(np.float32) for n in (queries, keys, keys)]
+
+    def kernel(query, key, value, implementation, **lengths):
+        assert implementation == "cudnn" and query.shape[1] % 2 == key.shape[1] % 2 == 0
+        return plain(query, key, value, **lengths)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
+    np.testing.assert_allclose(cuda._fused(*inputs), plain(*inputs), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("kernel", "reason"), [(lambda query, *_: query, "differs"), (lambda *_: 1 / 0, "by zero")]
 )
