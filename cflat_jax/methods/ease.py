@@ -11,6 +11,7 @@ import scipy.special
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
+from cflat_jax.errors import ExperimentError
 from cflat_jax.methods.core.adapter_tuning import AdapterOptions, adapted_features, tune_adapters
 from cflat_jax.methods.core.base import Scores, ViTMethod
 from cflat_jax.methods.core.prototypes import class_means
@@ -57,6 +58,13 @@ class Ease(ViTMethod[State]):
     recipe: ClassVar = {"epochs": 20, "lr": 0.025, "batch_size": 48, "weight_decay": 0.0005}
     learns_later = "new classes"
     fixed_options = ("untouched_subspace",)
+
+    def check(self) -> None:
+        super().check()
+        if not self.options.adapter_size:
+            raise ExperimentError(
+                "ease learns nothing but adapters. Choose --adapter-size 1 or more."
+            )
 
     def init(self, variables: Variables, key: jax.Array) -> State:
         shape = len(self.tasks), self.num_classes, self.backbone.width

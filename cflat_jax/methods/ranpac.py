@@ -1,7 +1,7 @@
 """RanPAC (McDonnell et al., NeurIPS 2023): ridge regression on random projections of features.
 
-Only the first task trains by gradient, so only there does the optimizer matter. The sums are kept
-in float64, where the reference has float32: the Gram matrix is often singular.
+Only a ViT's adapters train by gradient, in the first task, so only there does the optimizer matter.
+The sums are kept in float64, where the reference has float32: the Gram matrix is often singular.
 """
 
 from typing import ClassVar, NamedTuple
@@ -14,10 +14,11 @@ import scipy.linalg
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.core.adapter_tuning import AdapterOptions, adapted_features, tune_adapters
-from cflat_jax.methods.core.base import Scores, ViTMethod
+from cflat_jax.methods.core.base import UNTOUCHED, Method, Scores
 from cflat_jax.models.adapters import Adapters
-from cflat_jax.models.backbones import Variables
+from cflat_jax.models.backbones import Variables, features_of
 from cflat_jax.models.heads import cosines
+from cflat_jax.models.vit import ViT
 from cflat_jax.options import Count
 from cflat_jax.training.trainer import Trainer
 
@@ -73,27 +74,36 @@ def solve_ridge(gram: np.ndarray, class_sums: np.ndarray, ridge: float) -> np.nd
     return scipy.linalg.cho_solve(factor, class_sums)
 
 
-class RanPac(ViTMethod[State]):
+class RanPac(Method[State]):
     options_type = RanPacOptions
+    wants_pretrained = True
     recipe: ClassVar = {"epochs": 20, "lr": 0.01, "batch_size": 48, "weight_decay": 0.0005}
     learns_later = "any classes"
     fixed_options = ("adapter_size", "projection_size")
 
+    @property
+    def _has_adapters(self) -> bool:
+        return isinstance(self.backbone, ViT) and self.options.adapter_size > 0
+
     def init(self, variables: Variables, key: jax.Array) -> State:
         size = self.options.projection_size
         classes = self.num_classes
-        projection = jax.random.normal(key, (self.backbone.width, size), jnp.float32)
+        projection = jax.random.normal(key, (self.backbone.feature_size, size), jnp.float32)
         sums = np.zeros((size, size)), np.zeros((size, classes))
         return State(variables, None, projection, *sums, jnp.zeros((classes, size), jnp.float32))
 
     def layout(self, first_state: State, tasks_done: int) -> State:
-        return first_state._replace(adapters=Adapters.placeholder() if tasks_done else None)
+        is_tuned = self._has_adapters and tasks_done > 0
+        return first_state._replace(adapters=Adapters.placeholder() if is_tuned else None)
 
     def _hidden(self, state: State, batch: Batch) -> jax.Array:
-        features = self.once("adapted", lambda: self.represent(state, batch))
+        network = "adapted" if self._has_adapters else UNTOUCHED
+        features = self.once(network, lambda: self.represent(state, batch))
         return jax.nn.relu(features @ state.projection)
 
     def represent(self, state: State, batch: Batch) -> jax.Array:
+        if state.adapters is None:
+            return features_of(self.backbone, state.backbone, batch.images)
         return adapted_features(self.backbone, state.backbone, state.adapters, batch.images)
 
     def for_prediction(self, state: State) -> State:
@@ -101,7 +111,8 @@ class RanPac(ViTMethod[State]):
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
         tuning_key, order_key = jax.random.split(key)
-        if state.adapters is None:
+        if self._has_adapters and state.adapters is None:
+            assert isinstance(self.backbone, ViT)
             size = self.options.adapter_size
             classes = self.num_classes
             adapters = tune_adapters(
@@ -121,7 +132,7 @@ class RanPac(ViTMethod[State]):
         )
 
     def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
-        return [] if task.number else super().phases(task, counts)
+        return super().phases(task, counts) if self._has_adapters and task.number == 0 else []
 
     def predict(self, state: State, batch: Batch, task: Task) -> Scores:
         hidden = self._hidden(state, batch)

@@ -13,13 +13,14 @@ from cflat_jax.models.adapters import Adapters
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import CosineHead
 from cflat_jax.models.vit import ViT
-from cflat_jax.options import Count, Options
+from cflat_jax.options import Index, Options
 from cflat_jax.training.trainer import Trainer
 
 
 class AdapterOptions(Options):
-    adapter_size: Count = 64
-    """Width of the adapters' bottleneck."""
+    adapter_size: Index = 64
+    """Width of the adapters' bottleneck. With 0, or on a backbone that is no ViT, ranpac has no
+    adapters and trains nothing."""
 
 
 @dataclasses.dataclass(frozen=True)
