@@ -32,9 +32,9 @@ def compared(method: str, data: str) -> tuple[list[str], bool]:
     backbone = "vit-micro" if METHODS[method].wants_pretrained else "resnet8"
     options: Any = OPTIONS | {"data": data, "method": method, "backbone": backbone, "lr": 0.01}
 
-    def drawn_on_the_cpu(module: Any, key: jax.Array, size: int) -> Any:
+    def drawn_on_the_cpu(module: Any, key: jax.Array, shape: Any) -> Any:
         """XLA's generator differs by platform."""
-        return jax.device_put(jax.device_get(draw(module, jax.device_put(key, cpu), size)))
+        return jax.device_put(jax.device_get(draw(module, jax.device_put(key, cpu), shape)))
 
     with mock.patch.object(backbones, "initial_variables", drawn_on_the_cpu):
         ours = run(**options)

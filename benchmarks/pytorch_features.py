@@ -40,7 +40,9 @@ def main() -> None:
         image = np.random.RandomState(0).uniform(-1, 1, (1, size, size, 3)).astype(np.float32)
         theirs = pytorch_features(name, image)
         source = open_backbone(name)
-        ours = features_of(source.module, source.first_variables(jax.random.key(0), size), image)[0]
+        ours = features_of(
+            source.module, source.first_variables(jax.random.key(0), (size, size, 3)), image
+        )[0]
         print(f"{name} at {size} px: largest difference {np.abs(ours - theirs).max():.1e}")
         sample = [round(float(value), 5) for value in theirs[::32]]
         norm = round(float(np.linalg.norm(theirs)), 5)

@@ -24,6 +24,11 @@ def some_of(names: Sequence[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def extra(name: str) -> str:
+    """Returns a clause that says how to get an optional dependency."""
+    return f"install cflat_jax with its {name} extra: pip install '.[{name}]'"
+
+
 def reason_for(error: BaseException) -> str:
     """Returns a library's error as a short clause, to go into one of our messages."""
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__

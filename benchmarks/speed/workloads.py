@@ -12,7 +12,7 @@ import optax
 
 from cflat_jax.backends.base import reserved_bytes
 from cflat_jax.data.batches import Epochs
-from cflat_jax.data.feeds import FEEDS
+from cflat_jax.data.feeds import make_feed
 from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.optim.turbo import PAPER_BETA
 from cflat_jax.progress import Progress
@@ -66,8 +66,10 @@ class Workload:
         self.backend = plan.backend
         self.backbone = method.backbone
         self.batch_size = config.recipe.batch_size
-        variables = plan.backbone.first_variables(key, config.pipeline.image_size)
-        self._feed = FEEDS[plan.feed.name](plan.stream.train, config.pipeline, self.backend.devices)
+        variables = plan.backbone.first_variables(key, config.pipeline.shape)
+        self._feed = make_feed(
+            plan.feed.name, plan.stream.train, config.pipeline, self.backend.devices
+        )
         reader = Reader(self._feed, self.batch_size, _QUIET)
         self._task = plan.stream.tasks[0]
         self._setup = Setup(

@@ -16,10 +16,12 @@ from cflat_jax.config.checking import check_group
 from cflat_jax.config.presets import built_in_presets, load_preset
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment import (
+    Changes,
     Model,
     compare,
     evaluate,
     export,
+    forget,
     learn,
     load,
     report,
@@ -90,7 +92,7 @@ def _train(command: str, options: dict[str, Any], argv: list[str]) -> None:
     description = user_path(out) / (Request if command == "compare" else Manifest).file_name
     before = _written_at(description)
     progress = not options.pop("quiet", False)
-    train: Any = {"run": run, "learn": learn, "compare": compare, "reproduce": reproduce}[command]
+    train: Any = {f.__name__: f for f in (run, learn, forget, compare, reproduce)}[command]
     try:
         connect(check_group(ClusterOptions, options))
         check_group(WorkerOptions, options).prepare(None)
@@ -99,9 +101,16 @@ def _train(command: str, options: dict[str, Any], argv: list[str]) -> None:
         found = train(out=out, progress=progress, **options)
     except KeyboardInterrupt:
         # Until then the folder holds nothing of this experiment, and perhaps another.
-        if _written_at(description) != before:
+        if command != "forget" and _written_at(description) != before:
             argv = [*(word for word in argv if word not in ("--overwrite", "--resume")), "--resume"]
         raise KeyboardInterrupt(f". To go on: cflat {shlex.join(argv)}") from None
+    if isinstance(found, Changes):
+        print(
+            *found.lines(),
+            "Nothing is new." if found.is_empty else "Nothing was written.",
+            sep="\n",
+        )
+        return
     is_grid = isinstance(found, Comparison)
     if is_first_host():
         _show(*(comparison_tables(found) if is_grid else run_tables(found)))

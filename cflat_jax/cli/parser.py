@@ -57,13 +57,17 @@ def _add_option(section: argparse._ActionsContainer, name: str, field: FieldInfo
         )
 
 
+def _add_out(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--out", help="Folder for the results. Default: a new one under runs/.")
+    command.add_argument("--quiet", action="store_true", help="Show no progress.")
+
+
 def _add_common(command: argparse.ArgumentParser, *without: str) -> None:
     if "preset" not in without:
         command.add_argument(
             "--preset", help="Start from a name in `cflat presets`, a TOML file or PILOT's JSON."
         )
-    command.add_argument("--out", help="Folder for the results. Default: a new one under runs/.")
-    command.add_argument("--quiet", action="store_true", help="Show no progress.")
+    _add_out(command)
     for title, groups in SECTIONS.items():
         section = command.add_argument_group(title)
         for name in dict.fromkeys(name for group in groups for name in group.model_fields):
@@ -71,8 +75,8 @@ def _add_common(command: argparse.ArgumentParser, *without: str) -> None:
                 _add_option(section, name, FIELDS[name])
 
 
-def _add_by(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--by", metavar="{classifier,nearest-mean}", help="Default: classifier.")
+def _add_by(command: argparse.ArgumentParser, default: str) -> None:
+    command.add_argument("--by", metavar="{classifier,nearest-mean}", help=f"Default: {default}.")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -118,28 +122,49 @@ def build_parser() -> argparse.ArgumentParser:
         command = add_command(name, summary)
         command.usage = f"%(prog)s RUN {usage}[options]"
         command.add_argument("run", metavar="RUN", help="The --out folder of a run.")
-        if name not in ("learn", "strip"):
-            _add_by(command)
+        if name not in ("learn", "forget", "strip"):
+            _add_by(command, "as the run's --predict-by says")
         if name != "learn":
             for kind in ("method", "backbone"):
                 command.add_argument(flag(kind), metavar="FILE.py:NAME", help="If it was your own.")
         return command
 
     learning = on_a_run(
-        "learn", "Take a finished run through new data, as a new run.", "--data NEW "
+        "learn", "Take a finished run through new or changed data, as a new run.", "--data NEW "
     )
     learning.epilog = "An option that is not given is as in RUN, rather than at its default."
-    learning.add_argument(
-        "--old-data",
-        metavar="DATA",
-        help="RUN's data, if it has moved; or test images of its classes.",
+    learning.add_argument("--dry-run", action="store_true", help="Only show what has changed.")
+    forgetting = on_a_run(
+        "forget", "Remove classes from a run, as a new run.", "CLASS [CLASS ...] "
     )
+    forgetting.add_argument("classes", metavar="CLASS", nargs="+", help="Their names.")
+    for kind in ("optimizer", "base_optimizer"):
+        forgetting.add_argument(flag(kind), metavar="FILE.py:NAME", help="If it was your own.")
+    _add_out(forgetting)
+    _add_option(forgetting, "overwrite", FIELDS["overwrite"])
+    for command in (learning, forgetting):
+        command.add_argument(
+            "--old-data",
+            metavar="DATA",
+            help="RUN's data, if it has moved; or test images of its classes.",
+        )
     _add_common(learning, "preset")
     predicting = on_a_run(
-        "predict", "Print each image's path and, after a tab, its class.", "IMAGE [IMAGE ...] "
+        "predict", "Print each image's path, class and probability.", "IMAGE [IMAGE ...] "
     )
-    predicting.add_argument("images", metavar="IMAGE", nargs="+", help="Files, or folders of them.")
-    predicting.add_argument("--top", metavar="N", help="The N best classes, each with its score.")
+    predicting.add_argument(
+        "images",
+        metavar="IMAGE",
+        nargs="+",
+        help="Files, folders of them, or arrays as .npy or .npz.",
+    )
+    predicting.add_argument("--top", metavar="N", help="The N best classes.")
+    predicting.add_argument(
+        "--reject", action="store_true", help="Print unknown for an image of none of the classes."
+    )
+    predicting.add_argument(
+        "--task", metavar="N", help="After --setting til: the images' task, from 1; or all."
+    )
     forms = predicting.add_mutually_exclusive_group()
     for form in ("json", "csv"):
         forms.add_argument(
@@ -162,7 +187,8 @@ def build_parser() -> argparse.ArgumentParser:
             metavar="LOW,HIGH",
             help="The images' black and white. Default: as in training.",
         )
-    exporting = on_a_run("export", "Write a model as a program that needs only JAX.", "")
+    exporting = on_a_run("export", "Write a model as a program for JAX or ONNX Runtime.", "")
+    exporting.add_argument("--format", metavar="{jax,onnx}", help="Default: jax.")
     exporting.add_argument("--out", help="Folder for the files. Default: RUN/export.")
     stripping = on_a_run(
         "strip", "Copy a run without its images and paths, to pass it on.", "--out DIR "
@@ -174,7 +200,7 @@ def build_parser() -> argparse.ArgumentParser:
         "run", metavar="DIR", nargs="+", help="Folders of finished work, to merge."
     )
     reporting.add_argument("--out", help="Default: DIR/report; for several, ./report.")
-    _add_by(reporting)
+    _add_by(reporting, "classifier")
     listing = add_command("presets", "List the published experiments, or show one's options.")
     listing.usage = "%(prog)s [NAME]"
     listing.add_argument("name", nargs="?", default=None, help="A preset, or a file of one.")

@@ -9,28 +9,33 @@ from typing import Any
 import numpy as np
 
 from cflat_jax.config.checking import convert
+from cflat_jax.data.sources.arrays import unlabelled_rows
 from cflat_jax.data.sources.tree import Tree
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment import Model
+from cflat_jax.experiment import Model, Predictions
 from cflat_jax.options import Count
 from cflat_jax.paths import readable, user_path
 from cflat_jax.progress import Progress
 from cflat_jax.report.formats import inert
 
+_UNKNOWN = "unknown"
+Record = dict[str, Any]
 
-def _files(places: list[str]) -> list[str]:
-    files = []
-    for place in places:
-        if not user_path(place).is_dir():
-            files.append(place)
-            continue
-        tree = Tree.of(user_path(place))
+
+def _examples(place: str, model: Model) -> list[tuple[str, Any]]:
+    """Returns what to call each image or vector there, and its path or array."""
+    path = user_path(place)
+    if path.is_dir():
+        tree = Tree.of(path)
         if not tree.images:
             raise ExperimentError("; ".join([f"{place} has no images", *tree.notes()]) + ".")
         for note in tree.notes():
             Progress().note(f"note: {note}")
-        files += [path for _, path in tree.images]
-    return files
+        return [(file, file) for _, file in tree.images]
+    if path.suffix.lower() in (".npy", ".npz"):
+        rows = model._listed(unlabelled_rows(path))
+        return [(f"{place}:{number}", row) for number, row in enumerate(rows)]
+    return [(place, place)]
 
 
 def print_predictions(
@@ -38,39 +43,73 @@ def print_predictions(
     images: list[str],
     top: str | None = None,
     form: str = "text",
+    reject: bool = False,
     **options: Any,
 ) -> None:
     count = convert("top", top or 1, Count)
-    files = _files(images)
+    model = load()
+    if reject:
+        model._decider.require_threshold(model._decider.way(options.get("by")))
+    found = [example for place in images for example in _examples(place, model)]
+    names = [name for name, _ in found]
     failures: dict[int, str] = {}
 
     def report(index: int, error: ExperimentError) -> None:
-        is_named = files[index] in str(error)
-        failures[index] = readable(str(error) if is_named else f"{files[index]}: {error}")
+        is_named = names[index] in str(error)
+        failures[index] = readable(str(error) if is_named else f"{names[index]}: {error}")
         Progress().warn(failures[index])
 
-    model = load()
-    records: list[dict[str, Any]] = []
-    for index, scores in enumerate(model.scores(files, on_error=report, **options)):
-        best = np.argsort(-scores, kind="stable")[:count]
-        classes = [
-            {"name": model.class_names[c], "score": round(float(scores[c]), 4)} for c in best
-        ]
-        outcome = {"error": failures[index]} if index in failures else {"classes": classes}
-        records.append({"path": readable(files[index])} | outcome)
+    predictions = model.classify([example for _, example in found], on_error=report, **options)
+    records = []
+    for index, name in enumerate(names):
+        record: Record = {"path": readable(name)}
+        if index in failures:
+            record["error"] = failures[index]
+        else:
+            record["classes"] = _best(predictions, index, model.class_names, count)
+            if reject and predictions.is_known is not None:
+                record[_UNKNOWN] = not predictions.is_known[index]
+        records.append(record)
 
     classified = [record for record in records if "classes" in record]
     if form == "json":
         print(json.dumps(records, indent=2))
     elif form == "csv":
-        writer = csv.writer(sys.stdout)
-        writer.writerow(["path", "rank", "class", "score"])
-        for record in classified:
-            for rank, each in enumerate(record["classes"], 1):
-                writer.writerow([inert(record["path"]), rank, inert(each["name"]), each["score"]])
+        _print_csv(classified)
     else:
-        for record in classified:
-            cells = [value for each in record["classes"] for value in each.values()]
-            print(record["path"], *(cells if top else cells[:1]), sep="\t")
+        _print_text(classified, shows_scores=top is not None)
     if failures:
-        raise ExperimentError(f"{len(failures):,} of {len(files):,} images could not be read.")
+        raise ExperimentError(f"{len(failures):,} of {len(names):,} images could not be read.")
+
+
+def _best(predictions: Predictions, row: int, names: list[str], count: int) -> list[Record]:
+    scores = predictions.scores[row]
+    ranked = [column for column in np.argsort(-scores, kind="stable") if scores[column] > -np.inf]
+    classes = []
+    for column in ranked[:count]:
+        each: Record = {"name": names[column], "score": round(float(scores[column]), 4)}
+        if predictions.probabilities is not None:
+            each["probability"] = round(float(predictions.probabilities[row, column]), 4)
+        classes.append(each)
+    return classes
+
+
+def _print_csv(records: list[Record]) -> None:
+    writer = csv.writer(sys.stdout)
+    writer.writerow(["path", "rank", "class", "score", "probability"])
+    for record in records:
+        classes = [{"name": _UNKNOWN}] if record.get(_UNKNOWN) else record["classes"]
+        for rank, each in enumerate(classes, 1):
+            figures = each.get("score"), each.get("probability")
+            writer.writerow([inert(record["path"]), rank, inert(each["name"]), *figures])
+
+
+def _print_text(records: list[Record], shows_scores: bool) -> None:
+    """A score stands in only where there is no probability."""
+    for record in records:
+        cells = []
+        for each in record["classes"]:
+            cells.append(each["name"])
+            if "probability" in each or shows_scores:
+                cells.append(each.get("probability", each["score"]))
+        print(record["path"], *([_UNKNOWN] if record.get(_UNKNOWN) else cells), sep="\t")

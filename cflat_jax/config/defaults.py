@@ -5,19 +5,14 @@ Defaults come in layers. Each layer sees the values above it, and fills in only 
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from cflat_jax.config.checking import check_group, fields_for
 from cflat_jax.config.schema import Config, MethodChoice, Values
 from cflat_jax.data.dataset import Dataset
 from cflat_jax.data.feeds import FeedOptions
-from cflat_jax.data.images.pipeline import (
-    CIFAR_MEAN,
-    CIFAR_STD,
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-    Pipeline,
-)
+from cflat_jax.data.images.pipeline import CIFAR_MEAN, CIFAR_STD, SMALL_IMAGE, Kernel
+from cflat_jax.data.inputs import inputs_of, refuse_other_kind
 from cflat_jax.data.order import SORTED
 from cflat_jax.data.sources import DIGITS, SourceOptions
 from cflat_jax.data.stream import StreamOptions, TaskStream, default_increment
@@ -25,15 +20,14 @@ from cflat_jax.errors import ExperimentError
 from cflat_jax.methods import Method, method_type
 from cflat_jax.methods.core.memory import MemoryOptions
 from cflat_jax.models.backbones import BackboneOptions, BackboneSource, open_backbone
+from cflat_jax.models.pretrained.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from cflat_jax.models.resnet import ResNet
 from cflat_jax.models.vit import ViT
 from cflat_jax.options import pick
-from cflat_jax.training.optimizers import OptimizerOptions, optimizer_options
+from cflat_jax.training.optimizers import optimizer_defaults, optimizer_options
 from cflat_jax.training.probes import DiagnosticOptions
 from cflat_jax.training.recipe import Recipe
 
-# Up to this side, images are treated like CIFAR's; beyond it, like photographs.
-_SMALL_IMAGE = 64
 _EXEMPLARS_PER_CLASS = 20
 _RATES = ("base_optimizer", "lr", "backbone_lr_scale")
 
@@ -45,6 +39,7 @@ class _Facts:
     method: type[Method]
     backbone: BackboneSource
     is_digits: bool
+    is_published: bool
     native_size: int
     """The shorter side of a typical image."""
     num_classes: int
@@ -67,6 +62,7 @@ def task_defaults(values: Values, dataset: Dataset) -> dict[str, Any]:
     return {
         "increment": default_increment(classes, values.get("base_classes", 0)),
         "setting": "dil" if dataset.domains else "cil",
+        "keep_copies": dataset.is_published,
     }
 
 
@@ -82,11 +78,16 @@ def resolve(
     method = method_type(choice)
     is_digits = source.data == DIGITS
     native_size = dataset.typical_size()
+    if dataset.vector_size:
+        values = {"vector_size": dataset.vector_size, "backbone": "identity", **values}
+    if dataset.train:
+        refuse_other_kind(values.get("vector_size"), dataset.vector_size)
     values = {"backbone": _backbone(values, method, is_digits, native_size), **values}
     facts = _Facts(
         method,
         backbone=opener(values["backbone"]),
         is_digits=is_digits,
+        is_published=dataset.is_published,
         native_size=native_size,
         num_classes=stream.tasks[-1].stop,
         first_task_images=len(stream.train.between(0, stream.tasks[0].stop)),
@@ -95,14 +96,15 @@ def resolve(
         values = {**layer(values, facts), **values}
     values = {**values, **_fitted_to_the_rest(values, facts)}
     # Only now is the optimizer known, with whose options those of a user's method may collide.
-    fields_for({"optimizer": OptimizerOptions().optimizer, **values})
+    fields_for(values)
 
     config = Config(
         source=source,
         stream=pick(StreamOptions, values),
-        pipeline=pick(Pipeline, values),
+        pipeline=inputs_of(values),
         feeding=pick(FeedOptions, values),
         method=choice,
+        predict_by=pick(MethodChoice, values).predict_by,
         method_options=check_group(method.options_type, values),
         backbone=pick(BackboneOptions, values),
         recipe=pick(Recipe, values),
@@ -118,7 +120,22 @@ def _backbone(values: Values, method: type[Method], is_digits: bool, native_size
         return "vit-micro" if is_digits else "google/vit-base-patch16-224"
     if is_digits:
         return "resnet8"
-    return "resnet32" if values.get("image_size", native_size) <= _SMALL_IMAGE else "resnet18"
+    return "resnet32" if values.get("image_size", native_size) <= SMALL_IMAGE else "resnet18"
+
+
+def _checkpoints_geometry(values: Values, facts: _Facts) -> Values:
+    """The literature cuts the same square for every checkpoint, so benchmarks keep to that."""
+    pretrained = facts.backbone.pretrained
+    if not pretrained or facts.is_published or values.get("defaults", "gentle") != "gentle":
+        return {}
+    geometry = pretrained.preprocessing.geometry
+    kernel = {**geometry, **values}.get("interpolation", "bicubic")
+    if kernel not in get_args(Kernel):
+        raise ExperimentError(
+            f"{values['backbone']} resizes images by {kernel}, which is not supported. Choose "
+            "--interpolation bicubic or bilinear, whose features differ a little."
+        )
+    return geometry
 
 
 def _image_size(values: Values, facts: _Facts) -> Values:
@@ -127,7 +144,7 @@ def _image_size(values: Values, facts: _Facts) -> Values:
         size = 32
     elif isinstance(module, ViT):
         size = 224 // module.patch_size * module.patch_size
-    elif facts.native_size <= _SMALL_IMAGE and not facts.backbone.pretrained:
+    elif facts.native_size <= SMALL_IMAGE and not facts.backbone.pretrained:
         size = max(4, facts.native_size)
     elif values["backbone"] in ("resnet8", "resnet20", "resnet32"):
         size = 32
@@ -137,7 +154,7 @@ def _image_size(values: Values, facts: _Facts) -> Values:
 
 
 def _is_like_cifar(values: Values, facts: _Facts) -> bool:
-    return values["image_size"] <= _SMALL_IMAGE and not facts.backbone.pretrained
+    return values["image_size"] <= SMALL_IMAGE and not facts.backbone.pretrained
 
 
 def _preprocessing(values: Values, facts: _Facts) -> Values:
@@ -148,8 +165,7 @@ def _preprocessing(values: Values, facts: _Facts) -> Values:
     else:
         defaults = {"augment": "resized-crop", "mean": IMAGENET_MEAN, "std": IMAGENET_STD}
     if pretrained:
-        defaults["mean"] = pretrained.mean or IMAGENET_MEAN
-        defaults["std"] = pretrained.std or IMAGENET_STD
+        defaults |= pretrained.preprocessing.scaling
     if facts.is_digits:
         defaults["augment"] = "shift"  # A mirrored digit is no digit.
     return defaults
@@ -168,6 +184,12 @@ def _implied_schedule(values: Values, facts: _Facts) -> Values:
     elif values.get("schedule") == "step":
         raise ExperimentError("--schedule step needs --milestones, such as 80,120.")
     return defaults
+
+
+def _implied_optimizer(values: Values, facts: _Facts) -> Values:
+    """One of Turbo's options asks for Turbo, unless a user's own method has one of that name."""
+    of_turbo = optimizer_defaults("turbo").keys() - facts.method.options_type.model_fields.keys()
+    return {"optimizer": "turbo" if of_turbo & values.keys() else "vanilla"}
 
 
 def _implied_decay(values: Values, facts: _Facts) -> Values:
@@ -227,16 +249,18 @@ def _rates(values: Values, facts: _Facts) -> Values:
 def _test_batches(values: Values, facts: _Facts) -> Values:
     size = values["batch_size"]
     if not facts.method.depends_on_batch(values):  # Otherwise it is PILOT's, the training size.
-        most = 256 if values["image_size"] <= _SMALL_IMAGE else 64
+        most = 256 if values["image_size"] <= SMALL_IMAGE else 64
         # The padding of a task's last batch is computed too, so small tasks get small batches.
         size = max(size, min(most, facts.first_task_images // 4))
     return {"eval_batch_size": size}
 
 
 _LAYERS: tuple[Callable[[Values, _Facts], Values], ...] = (
+    _checkpoints_geometry,
     _image_size,
     _preprocessing,
     _implied_schedule,
+    _implied_optimizer,
     _implied_decay,
     _gentle_recipe,
     _methods_recipe,
@@ -250,6 +274,10 @@ _LAYERS: tuple[Callable[[Values, _Facts], Values], ...] = (
 def _fitted_to_the_rest(values: Values, facts: _Facts) -> Values:
     """Settles the options for which None asks for a default, and refuses those that do not fit."""
     module = facts.backbone.module
+    if "vector_size" in values and isinstance(module, ResNet | ViT):
+        raise ExperimentError(
+            f"{values['backbone']} takes images, but the data is vectors. Leave out --backbone."
+        )
     if isinstance(module, ViT) and values["image_size"] % module.patch_size:
         raise ExperimentError(
             f"--image-size must be a multiple of {module.patch_size} for this ViT."
@@ -274,6 +302,6 @@ def _memory(values: Values, facts: _Facts) -> Values:
         )
     if total or per_class:
         return {}
-    if facts.native_size <= _SMALL_IMAGE:
+    if facts.native_size <= SMALL_IMAGE:
         return {"memory": _EXEMPLARS_PER_CLASS * facts.num_classes}  # 2,000 on CIFAR-100.
     return {"memory_per_class": _EXEMPLARS_PER_CLASS}

@@ -8,6 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from cflat_jax.data.feeds import FeedOptions
 from cflat_jax.data.images.pipeline import Pipeline
+from cflat_jax.data.inputs import Inputs, Vectors
 from cflat_jax.data.sources import SourceOptions
 from cflat_jax.data.stream import StreamOptions
 from cflat_jax.methods import METHODS, Method, depends_on_batch, is_method
@@ -23,7 +24,13 @@ Values: TypeAlias = Mapping[str, Any]
 
 class MethodChoice(Options):
     method: Annotated[Literal[tuple(METHODS)], or_object(is_method), Trait.OF_THE_MODEL] = "icarl"  # type: ignore[valid-type]
-    """The continual-learning method."""
+    """The continual-learning method. Default: probe for your own data, unless an option asks for
+    training; otherwise icarl."""
+    predict_by: Annotated[Literal["best", "classifier", "nearest-mean"], Trait.OBSERVING] = (
+        "classifier"
+    )
+    """How the saved model predicts; best takes the one that tested better. Default: best if the
+    method is probe or chosen for you, otherwise classifier."""
 
 
 class SavingOptions(Options):
@@ -40,7 +47,7 @@ class SavingOptions(Options):
 
 
 SECTIONS: dict[str, tuple[type[Options], ...]] = {
-    "data": (SourceOptions, StreamOptions, Pipeline, FeedOptions),
+    "data": (SourceOptions, StreamOptions, Pipeline, Vectors, FeedOptions),
     "method": (MethodChoice, *(method.options_type for method in METHODS.values())),
     "backbone": (BackboneOptions,),
     "training": (Recipe, DiagnosticOptions),
@@ -80,9 +87,10 @@ class Config:
 
     source: SourceOptions
     stream: StreamOptions
-    pipeline: Pipeline
+    pipeline: Inputs
     feeding: FeedOptions
     method: str | type[Method]
+    predict_by: str
     method_options: Options
     backbone: BackboneOptions
     recipe: Recipe
@@ -93,7 +101,7 @@ class Config:
 
     def flat(self) -> dict[str, Any]:
         """Returns the options that have an effect, as JSON. Given to `run`, they repeat the run."""
-        values: dict[str, Any] = {"method": describe(self.method)}
+        values: dict[str, Any] = {"method": describe(self.method), "predict_by": self.predict_by}
         for field in dataclasses.fields(self):
             group = getattr(self, field.name)
             if isinstance(group, Options):

@@ -13,7 +13,7 @@ from cflat_jax.data.images.pipeline import DRAWS
 
 class Batch(NamedTuple):
     images: jax.Array
-    """float32 (B, H, W, 3), normalised."""
+    """float32 (B, H, W, 3), normalised; or (B, features), if the data is vectors."""
     labels: jax.Array
     """int32 (B,), numbered in the order of learning."""
     valid: jax.Array

@@ -1,4 +1,4 @@
-"""Labelled images, whatever their source."""
+"""Labelled images, whatever their source. Vectors pass for images of the shape (features,)."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,6 +8,8 @@ import numpy as np
 
 from cflat_jax.data.images.files import ImageFiles
 from cflat_jax.data.images.pixels import Scale
+from cflat_jax.data.names import key, plain
+from cflat_jax.errors import some_of
 
 _READ_FACTS = ("sizes", "fingerprints")
 
@@ -28,7 +30,7 @@ class Split:
     """(N, 2): heights and widths. Reading all images settles them, and the next two."""
     scale: Scale = dataclasses.field(default_factory=Scale)
     fingerprints: np.ndarray | None = None
-    """The CRC-32 of each image's scaled pixels."""
+    """Of each image's scaled pixels."""
 
     @classmethod
     def of(cls, source: ImageSource, labels: np.ndarray) -> Self:
@@ -39,7 +41,7 @@ class Split:
         """Returns a split without images, which counts as read."""
         nothing = cls.of(np.zeros((0, 1, 1, 3), np.uint8), np.zeros(0))
         return dataclasses.replace(
-            nothing, sizes=np.zeros((0, 2), int), fingerprints=np.zeros(0, np.uint32)
+            nothing, sizes=np.zeros((0, 2), int), fingerprints=np.zeros(0, np.int64)
         )
 
     @classmethod
@@ -60,13 +62,22 @@ class Split:
         return self.source[int(self.rows[index])]
 
     def image(self, index: int) -> np.ndarray:
-        """Returns the image as uint8 (H, W, 3)."""
-        return self.scale.rgb(self.values(index))
+        """Returns the image as uint8 (H, W, 3), or the vector as it is."""
+        values = self.values(index)
+        return values if values.ndim == 1 else self.scale.rgb(values)
 
     def subset(self, indices: np.ndarray, labels: np.ndarray) -> Self:
         facts = {} if self.sizes is None else {n: getattr(self, n)[indices] for n in _READ_FACTS}
         labels = np.asarray(labels, np.int32)
         return dataclasses.replace(self, rows=self.rows[indices], labels=labels, **facts)
+
+    def where(self, is_kept: np.ndarray) -> Self:
+        return self.subset(np.flatnonzero(is_kept), self.labels[is_kept])
+
+    def is_among(self, other: "Split") -> np.ndarray:
+        """Says which images `other` has too, under any label. Both have been read."""
+        assert self.fingerprints is not None and other.fingerprints is not None
+        return np.isin(self.fingerprints, other.fingerprints)
 
     def between(self, start: int, stop: int) -> np.ndarray:
         """Returns indices of the examples whose label is in [start, stop)."""
@@ -87,11 +98,12 @@ class _Joined:
 
 
 def hold_out(groups: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the indices kept and held. Each group of two or more has some on either side."""
+    """Returns the indices kept and held. Each group of two or more has some on either side,
+    unless the fraction is 0."""
     # The legacy generator's stream is the one that NumPy promises never to change.
     rng = np.random.RandomState(seed)
     is_held = np.zeros(len(groups), bool)
-    for group in np.unique(groups):
+    for group in np.unique(groups) if fraction else ():
         members = rng.permutation(np.flatnonzero(groups == group))
         is_held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
     return np.flatnonzero(~is_held), np.flatnonzero(is_held)
@@ -123,11 +135,15 @@ class Dataset:
     """Whether we held the test images out ourselves."""
     notes: tuple[str, ...] = ()
     """What the user should know of how it was read."""
+    is_published: bool = False
+    """Whether it is a benchmark, whose protocol and split stay as the literature has them."""
 
     @classmethod
     def of_files(cls, examples: Sequence[Example], notes: Sequence[str] = ()) -> Self:
         """Classes are numbered in the order of their labels, and domains as they first occur."""
-        labels = {key: n for n, key in enumerate(sorted({example.label for example in examples}))}
+        labels = {
+            label: n for n, label in enumerate(sorted({example.label for example in examples}))
+        }
         domains = {name: n for n, name in enumerate(dict.fromkeys(e.domain for e in examples))}
         sides = [[e for e in examples if e.is_test == is_test] for is_test in (False, True)]
         train, test = (
@@ -137,6 +153,40 @@ class Dataset:
         members = (np.array([domains[e.domain] for e in side], int) for side in sides)
         named = Domains(tuple(domains), *members) if any(domains) else None
         return cls(tuple(map(str, labels)), train, test or None, named, notes=tuple(notes))
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls((), Split.empty(), Split.empty())
+
+    @property
+    def vector_size(self) -> int | None:
+        """None for images."""
+        shape = self.train.values(0).shape if self.train else ()
+        return shape[0] if len(shape) == 1 else None
+
+    def with_plain_names(self) -> Self:
+        """Makes one class of all the spellings of a name, and calls it by the most common one."""
+        counts = np.bincount(self.train.labels, minlength=len(self.class_names))
+        alike: dict[str, list[str]] = {}
+        for label in np.argsort(-counts, kind="stable"):
+            alike.setdefault(key(self.class_names[label]), []).append(self.class_names[label])
+        spelled = [plain(alike[key(name)][0]) for name in self.class_names]
+        if tuple(spelled) == self.class_names and len(alike) == len(spelled):
+            return self
+        was_sorted = list(self.class_names) == sorted(self.class_names)
+        names = sorted(set(spelled)) if was_sorted else list(dict.fromkeys(spelled))
+        labels = np.array([names.index(name) for name in spelled], np.int32)
+        train, test = (
+            split and dataclasses.replace(split, labels=labels[split.labels])
+            for split in (self.train, self.test)
+        )
+        assert train is not None
+        merged = [" and ".join(map(repr, group)) for group in alike.values() if len(group) > 1]
+        note = f"one class each, unless you give --exact-names: {some_of(merged)}"
+        notes = (*self.notes, note) if merged else self.notes
+        return dataclasses.replace(
+            self, class_names=tuple(names), train=train, test=test, notes=notes
+        )
 
     def held_out(self, fraction: float, seed: int) -> Self:
         """Adds a test split, taken from each class of each domain."""
@@ -154,6 +204,8 @@ class Dataset:
 
     def typical_size(self) -> int:
         """Returns the median shorter side, over a few training images spread across the classes."""
+        if not self.train or self.vector_size:
+            return 0
         sample = np.unique(np.linspace(0, len(self.train) - 1, 15).astype(int))
         sides = sorted(min(self.train.values(index).shape[:2]) for index in sample)
         return sides[len(sides) // 2]

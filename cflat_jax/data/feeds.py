@@ -20,6 +20,7 @@ from cflat_jax.data.batches import Batch, Epochs, Picks
 from cflat_jax.data.dataset import Split
 from cflat_jax.data.images import views
 from cflat_jax.data.images.pipeline import Jitter, Kernel, Pipeline, Window
+from cflat_jax.data.inputs import Inputs, Vectors
 from cflat_jax.data.reading import ahead, each_image
 from cflat_jax.options import Count, Options, Trait
 
@@ -41,7 +42,7 @@ class _Rows(NamedTuple):
     """What the host sends for a batch."""
 
     source: Any
-    """uint8 squares, or indices of the images on the device."""
+    """uint8 squares, vectors, or indices of the images on the device."""
     window: Window | None
     """None if the images are squares of the right size already."""
     jitter: Jitter
@@ -52,11 +53,12 @@ class _Rows(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Feed(abc.ABC):
     split: Split
-    pipeline: Pipeline
+    pipeline: Inputs
     devices: Devices
 
     def block_length(self, batch_size: int) -> int:
-        batch_bytes = -(-batch_size // self.devices.count) * self.pipeline.image_size**2 * 3
+        view_bytes = math.prod(self.pipeline.shape) * np.dtype(self.pipeline.dtype).itemsize
+        batch_bytes = -(-batch_size // self.devices.count) * view_bytes
         return max(1, min(_BLOCK_STEPS, _BLOCK_BYTES // batch_bytes))
 
     def blocks(self, epochs: Epochs, skip: int = 0) -> Generator[Batch]:
@@ -101,11 +103,26 @@ class Feed(abc.ABC):
         """
 
     def _viewer(self, epochs: Epochs) -> "_Viewer":
+        return _Viewer(self.pipeline.shape, self.pipeline.dtype, self.devices)
+
+
+class VectorFeed(Feed):
+    def _load(self, batches: Sequence[Picks]) -> _Rows:
+        indices, valid, _ = _stacked(batches)
+        vectors = np.array([[self.split.image(index) for index in batch] for batch in indices])
+        return _Rows(vectors, None, Jitter(), self.split.labels[indices], valid)
+
+
+class _ImageFeed(Feed):
+    pipeline: Pipeline
+
+    def _viewer(self, epochs: Epochs) -> "_Viewer":
         kernel = self.pipeline.kernel(training=epochs.seed is not None)
-        return _Viewer(self.pipeline.image_size, self.pipeline.reach, kernel, self.devices)
+        plain = super()._viewer(epochs)
+        return dataclasses.replace(plain, reach=self.pipeline.reach, kernel=kernel)
 
 
-class HostFeed(Feed):
+class HostFeed(_ImageFeed):
     """Decodes and resizes on the host's cores. Each host reads only its own rows."""
 
     def _load(self, batches: Sequence[Picks]) -> _Rows:
@@ -125,7 +142,7 @@ class HostFeed(Feed):
         return _Rows(np.stack(squares), None, jitter, self.split.labels[indices], picks.valid)
 
 
-class DeviceFeed(Feed):
+class DeviceFeed(_ImageFeed):
     """Every device keeps all images as uint8, so the host sends only indices and draws.
 
     Images keep their size, in the corner of a canvas that holds the largest. But where training
@@ -171,7 +188,10 @@ class DeviceFeed(Feed):
         return is_smaller and not self.pipeline.crops_at_random
 
 
-FEEDS: dict[FeedName, type[Feed]] = {"device": DeviceFeed, "host": HostFeed}
+def make_feed(name: FeedName, split: Split, inputs: Inputs, devices: Devices) -> Feed:
+    if isinstance(inputs, Vectors):
+        return VectorFeed(split, inputs, devices)
+    return (DeviceFeed if name == "device" else HostFeed)(split, inputs, devices)
 
 
 def _stacked(trees: Sequence[Any]) -> Any:
@@ -188,18 +208,19 @@ def _filled_up(length: int, array: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class _Viewer:
-    size: int
-    reach: int
-    kernel: Kernel
+    shape: tuple[int, ...]
+    dtype: type
     devices: Devices
+    reach: int = 0
+    kernel: Kernel = "bicubic"
 
     def __call__(self, stored: jax.Array | None, block: _Rows, step: Any) -> jax.Array:
-        """Returns one step's uint8 views."""
+        """Returns one step's views."""
 
         def view(row: _Rows) -> jax.Array:
             image = row.source if stored is None else stored[row.source]
             if row.window is not None:
-                image = views.cut_on_device(image, row.window, self.size, self.kernel)
+                image = views.cut_on_device(image, row.window, self.shape[0], self.kernel)
             return views.jittered(image, row.jitter, self.reach)
 
         rows = jax.tree.map(lambda field: field[step], block)
@@ -209,7 +230,7 @@ class _Viewer:
 @functools.partial(jax.jit, static_argnames="viewer")
 def _block(viewer: _Viewer, stored: jax.Array | None, block: _Rows, count: Any) -> Batch:
     # Step by step, since resizing holds a batch of whole images in float32.
-    images = jnp.zeros((*block.valid.shape, viewer.size, viewer.size, 3), jnp.uint8)
+    images = jnp.zeros((*block.valid.shape, *viewer.shape), viewer.dtype)
     images = jax.lax.fori_loop(
         0, count, lambda step, done: done.at[step].set(viewer(stored, block, step)), images
     )

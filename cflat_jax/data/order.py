@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pydantic
 
-from cflat_jax.errors import ExperimentError, did_you_mean, reason_for, some_of
+from cflat_jax.data.names import Spellings
+from cflat_jax.errors import ExperimentError, reason_for
 from cflat_jax.options import split_commas
 from cflat_jax.paths import readable, user_path
 
@@ -55,10 +56,8 @@ def ordered_labels(names: Sequence[str], wanted: Sequence[str] | None, seed: int
     if wanted == SORTED:
         return np.arange(len(names))
     labels = {name: label for label, name in enumerate(names)}
-    for name in wanted:
-        if name not in labels:
-            hint = did_you_mean(name, labels) or f" Its classes are {some_of(names)}."
-            raise ExperimentError(f"--class-order names {name!r:.80}, which the data lacks.{hint}")
+    spellings = Spellings(names)
+    wanted = [spellings.existing(name, "--class-order", "the data") for name in wanted]
     for name, count in collections.Counter(wanted).items():
         if count > 1:
             raise ExperimentError(f"--class-order names {name!r} more than once.")

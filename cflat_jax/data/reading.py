@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from cflat_jax.data.dataset import Split
+from cflat_jax.data.fingerprints import crc_of, fingerprint
 from cflat_jax.data.images.pixels import Extent, Range, Scale, is_nearly_black, settle
 from cflat_jax.progress import Progress
 
@@ -74,7 +75,7 @@ def read_through(
             scaled = (dataclasses.replace(split, scale=scale) for split in splits)
             return zip(*[_read(split, cache_bytes, advance) for split in scaled], strict=True)
 
-    read, checksums, each = read_all(Scale())
+    read, checksums, each = read_all((trained_scale or Scale()).unsettled())
     extents = [extent for of_split in each for extent in of_split]
     scale = settle(extents, pixel_range, trained_scale)
     if not scale.keeps_values(extents):
@@ -85,10 +86,15 @@ def read_through(
 def _read(
     split: Split, cache_bytes: float, on_image: Callable[[], None]
 ) -> tuple[Split, int, list[Extent]]:
-    def read(index: int) -> tuple[np.ndarray | None, tuple[int, ...], int, Extent]:
+    def read(index: int) -> tuple[np.ndarray | None, tuple[int, ...], int, Extent | None]:
         values = split.values(index)
-        image = split.scale.rgb(values)
-        facts = image.shape[:2], zlib.crc32(image.tobytes()), Extent.of(values)
+        is_vector = values.ndim == 1
+        image = values if is_vector else split.scale.rgb(values)
+        facts = (
+            np.atleast_2d(image).shape[:2],
+            fingerprint(image),
+            None if is_vector else Extent.of(values),
+        )
         return image if image.nbytes <= share else None, *facts
 
     # An image far above its share means that the split will not fit, so it is dropped at once.
@@ -96,15 +102,15 @@ def _read(
     kept: list[Any] = []
     sizes: list[tuple[int, ...]] = []
     extents: list[Extent] = []
-    fingerprints = np.zeros(len(split), np.uint32)
+    fingerprints = np.zeros(len(split), np.int64)
     checksum = zlib.crc32(split.labels.astype("<i4").tobytes())
     total = 0.0
-    for image, size, own_checksum, extent in each_image(read, len(split)):
+    for image, size, mark, extent in each_image(read, len(split)):
         total += math.inf if image is None else image.nbytes
-        checksum = zlib.crc32(own_checksum.to_bytes(4), checksum)
-        fingerprints[len(sizes)] = own_checksum
+        checksum = zlib.crc32(crc_of(mark).to_bytes(4), checksum)
+        fingerprints[len(sizes)] = mark
         sizes.append(size)
-        extents.append(extent)
+        extents += [extent] if extent else []
         if total <= cache_bytes:
             kept.append(image)
         else:

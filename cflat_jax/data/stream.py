@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pydantic
@@ -24,9 +24,12 @@ class StreamOptions(Options):
     bring new domains. Default: dil for data with domains, otherwise cil."""
     domains: Annotated[Names | None, Trait.OF_THE_DATA] = None
     """For dil, the domains to learn, in order. Default: all, by name."""
-    increment: Annotated[Count | tuple[Count, ...], pydantic.BeforeValidator(_sizes)]
+    increment: Annotated[
+        Count | tuple[Count, ...] | Literal["all"], pydantic.BeforeValidator(_sizes)
+    ]
     """Classes in each task; a remainder forms a smaller last task. Or each task's own, as in 3,1,2.
-    Default: a tenth of the classes or a little more, so that no task has a single one."""
+    Or all. Default: all, if the method is chosen for you; otherwise a tenth of the classes or a
+    little more, so that no task has a single one."""
     base_classes: Annotated[Index, Trait.OF_THE_DATA] = 0
     """Classes in the first task; 0 gives it as many as the others."""
     max_classes: Annotated[Count | None, Trait.OF_THE_DATA] = None
@@ -43,6 +46,9 @@ class StreamOptions(Options):
     validation: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0
     """Hold out this share of the training images, and test on it instead of the test split.
     Default: none; 0.1 for the trials of a --sweep."""
+    keep_copies: Annotated[bool, Trait.OF_THE_DATA] = False
+    """Score test images that are copies of training images too. Default: only for a published
+    benchmark."""
 
 
 class Task(NamedTuple):
@@ -51,6 +57,14 @@ class Task(NamedTuple):
     number: int
     start: int
     stop: int
+
+
+class Withdrawn(NamedTuple):
+    """Training images that an earlier run has learned under other labels."""
+
+    indices: np.ndarray = np.zeros(0, int)
+    labels: np.ndarray = np.zeros(0, int)
+    """The former ones."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +78,8 @@ class TaskStream:
     train: Split
     test: Split
     classes: np.ndarray
-    """Each label's index in `class_order`. With domains, a class has one label in each."""
+    """Each label's index in `class_order`. With domains, a class has one label in each.
+    The label of a forgotten class has -1."""
     borrowed: int = 0
     """Test images moved to training, because their domain had no other of their class."""
     domains: tuple[str, ...] = ()
@@ -73,8 +88,25 @@ class TaskStream:
     """Those that an earlier run has learned. Training then begins with its exemplars, unsorted."""
     revisited: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
     """Further training images of earlier classes, which the first later task takes in."""
+    withdrawn: Withdrawn = dataclasses.field(default_factory=Withdrawn)
     earlier_counts: dict[int, int] = dataclasses.field(default_factory=dict)
-    """How many images of each label the earlier run has learned."""
+    """How many images of each label the earlier run has learned, without the withdrawn ones."""
+    copies: int = 0
+    """Test images that were found to be training images too."""
+    is_cross_validated: bool = False
+    """Whether the method measures its accuracy on the training images, rather than on `test`."""
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls((), (), (), Split.empty(), Split.empty(), np.zeros(0, int))
+
+    @property
+    def label_names(self) -> list[str | None]:
+        return [self.class_names[index] if index >= 0 else None for index in self.classes]
+
+    @property
+    def new_tasks(self) -> tuple[Task, ...]:
+        return self.tasks[self.earlier_tasks :]
 
     @property
     def label_domains(self) -> list[str]:
@@ -85,16 +117,38 @@ class TaskStream:
     def untested(self) -> np.ndarray:
         """Earlier labels whose test images were not found. A domain may lack those of a class."""
         labels: list[int] = []
-        for task in self.tasks[: self.earlier_tasks]:
-            lacking = np.setdiff1d(np.arange(task.start, task.stop), self.test.labels).tolist()
-            labels += lacking if not self.domains or len(lacking) == task.stop - task.start else []
+        for task in () if self.is_cross_validated else self.tasks[: self.earlier_tasks]:
+            # A class of a single image never had any.
+            testable = [
+                label for label in self._living(task) if self.earlier_counts.get(label) != 1
+            ]
+            lacking = np.setdiff1d(testable, self.test.labels).tolist()
+            labels += lacking if not self.domains or len(lacking) == len(testable) else []
         return np.array(labels, int)
+
+    @property
+    def lacks_tests(self) -> bool:
+        """Whether the test split would leave a task or an earlier class unmeasured."""
+        tasks = filter(self._living, self.tasks)
+        is_tested = (len(self.test.between(task.start, task.stop)) for task in tasks)
+        return len(self.untested) > 0 or not all(is_tested)
+
+    def _living(self, task: Task) -> list[int]:
+        return [label for label in range(task.start, task.stop) if self.classes[label] >= 0]
+
+    def with_copies_counted(self, keep: bool) -> Self:
+        """Leaves copies of training images out of the test split, unless it is to `keep` them."""
+        is_copy = self.test.is_among(self.train)
+        test = self.test if keep else self.test.where(~is_copy)
+        return dataclasses.replace(self, test=test, copies=int(is_copy.sum()))
 
 
 def split_into_tasks(
-    num_classes: int, base_classes: int, increment: int | tuple[int, ...]
+    num_classes: int, base_classes: int, increment: int | tuple[int, ...] | Literal["all"]
 ) -> tuple[Task, ...]:
     """Puts `base_classes` in the first task, and `increment` in each later one or in turn."""
+    if increment == "all":
+        increment = num_classes
     if isinstance(increment, tuple):
         edges = sorted({0, *itertools.accumulate(increment, initial=base_classes)})
         if edges[-1] != num_classes:
@@ -148,12 +202,10 @@ def _whole_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
     if options.setting == "dil":
         return _domain_stream(dataset, options)
     order = order[: options.max_classes]
-    for name, split in (("training", dataset.train), ("test", dataset.test)):
-        absent = np.setdiff1d(order, split.labels)
-        if len(absent):
-            raise ExperimentError(
-                f"Class {dataset.class_names[absent[0]]!r} has no {name} image. Add one."
-            )
+    absent = np.setdiff1d(order, dataset.train.labels)
+    if len(absent):
+        name = dataset.class_names[absent[0]]
+        raise ExperimentError(f"Class {name!r} has no training image. Add one.")
     return TaskStream(
         class_order=tuple(order.tolist()),
         class_names=tuple(dataset.class_names[label] for label in order),
@@ -198,9 +250,8 @@ def _domain_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
         for label in order:
             kept = np.flatnonzero(in_train & (dataset.train.labels == label))
             held = offset + np.flatnonzero(in_test & (dataset.test.labels == label))
-            if len(held) and not len(
-                kept
-            ):  # As DUCT's authors do for DomainNet's painted t-shirts.
+            # As DUCT's authors do for DomainNet's painted t-shirts.
+            if len(held) and not len(kept):
                 kept = held[:1]
                 held = held[1:]
                 borrowed = borrowed + 1
@@ -208,7 +259,7 @@ def _domain_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
                 train.append(kept)
                 test.append(held)
                 classes.append(label)
-        if not sum(map(len, test[start:])):
+        if dataset.test and not sum(map(len, test[start:])):
             raise ExperimentError(f"Domain {name!r} has no test image. Leave it out of --domains.")
         tasks.append(Task(number, start, len(classes)))
     return TaskStream(

@@ -1,9 +1,11 @@
 """Continual-learning experiments: what the `cflat` command does, from Python."""
 
+from cflat_jax.data.changes import Changes
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.grid.comparison import compare
 from cflat_jax.experiment.grid.reproduction import reproduce
-from cflat_jax.experiment.running import learn, run
+from cflat_jax.experiment.running import forget, learn, run
+from cflat_jax.experiment.trained.decisions import Predictions
 from cflat_jax.experiment.trained.evaluation import evaluate
 from cflat_jax.experiment.trained.exporting import export
 from cflat_jax.experiment.trained.model import Model, load, predict
@@ -13,14 +15,17 @@ from cflat_jax.storage.results import Accuracy, Comparison, Evaluation, Results
 
 __all__ = [
     "Accuracy",
+    "Changes",
     "Comparison",
     "Evaluation",
     "ExperimentError",
     "Model",
+    "Predictions",
     "Results",
     "compare",
     "evaluate",
     "export",
+    "forget",
     "learn",
     "load",
     "predict",

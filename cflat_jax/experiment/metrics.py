@@ -9,27 +9,31 @@ from cflat_jax.data.stream import Task, TaskStream
 from cflat_jax.storage.results import Accuracy, Stage
 
 
-def best_classes(
+def class_scores(
     scores: np.ndarray,
     seen: Sequence[Task],
     classes: np.ndarray,
     true_labels: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Returns up to five classes for each image, with the best first.
+    """Turns scores by label into scores by class, of the classes that have been seen.
 
-    With `true_labels`, they come from each image's own task.
-    `classes` gives each label's class. With domains, a class scores as the best of its labels.
+    `classes` gives each label's class, or -1. With domains, a class scores as its best label.
+    With `true_labels`, the classes outside each image's own task score minus infinity.
     """
-    scores = scores[:, : seen[-1].stop]
+    stop = seen[-1].stop
+    scores = scores[:, :stop]
     if true_labels is not None:
         task_of = np.repeat(np.arange(len(seen)), [task.stop - task.start for task in seen])
         scores = np.where(task_of[true_labels, None] == task_of, scores, -np.inf)
-    ranked = classes[np.argsort(-scores.astype(np.float64), axis=1, kind="stable")]
-    best = []
-    for _ in range(min(5, len(set(classes[: seen[-1].stop])))):
-        best.append(ranked[np.arange(len(ranked)), (ranked >= 0).argmax(1)])
-        ranked = np.where(ranked == best[-1][:, None], -1, ranked)
-    return np.stack(best, 1)
+    by_class = np.full((classes[:stop].max() + 1, len(scores)), -np.inf)
+    living = np.flatnonzero(classes[:stop] >= 0)
+    np.maximum.at(by_class, classes[living], scores.T[living])
+    return by_class.T
+
+
+def best_classes(scores: np.ndarray) -> np.ndarray:
+    """Returns up to five classes for each image, with the best first."""
+    return np.argsort(-scores, axis=1, kind="stable")[:, :5].copy()
 
 
 def score_stage(
@@ -55,7 +59,7 @@ def score_later_stage(
     if not stream.earlier_tasks:
         return stage
     correct = best[:, 0] == stream.classes[labels]
-    is_old = labels < seen[stream.earlier_tasks].start
+    is_old = labels < seen[stream.earlier_tasks - 1].stop
     lacks = [((task.start <= untested) & (untested < task.stop)).any() for task in seen]
     return stage.model_copy(
         update={
@@ -63,7 +67,7 @@ def score_later_stage(
             "old": percent(correct[is_old]),
             "new": percent(correct[~is_old]),
         }
-        | dict.fromkeys(("pooled", "top5") if any(lacks) else (), math.nan)
+        | dict.fromkeys(("pooled", "top5", "old") if any(lacks) else (), math.nan)
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import jax
 import optax
 
 from cflat_jax.backends.devices import host_memory, is_first_host, on_all_hosts
-from cflat_jax.data.feeds import FEEDS
+from cflat_jax.data.feeds import make_feed
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.log import Log
@@ -47,10 +48,11 @@ def execute(
 def _train(plan: Plan, folder: RunFolder, progress: Progress, callback: Callback | None) -> Results:
     began = time.monotonic()
     method = plan.method
-    image_size = plan.config.pipeline.image_size
+    shape = plan.config.pipeline.shape
     backbone_key, method_key, key = jax.random.split(jax.random.key(plan.config.recipe.seed), 3)
-    progress.note(_introduction(plan))
-    variables = plan.backbone.first_variables(backbone_key, image_size)
+    if plan.stream.new_tasks:
+        progress.note(_introduction(plan))
+    variables = plan.backbone.first_variables(backbone_key, shape)
     first_state = method.init(variables, method_key)
 
     position = plan.start.position(method, first_state, progress)
@@ -75,7 +77,7 @@ def _train(plan: Plan, folder: RunFolder, progress: Progress, callback: Callback
         floor = _class_means_last(method, variables, setup, scorer)
         results = results.model_copy(update={"class_means_last": floor})
     learned = plan.learned_before.after(plan.stream, method.kept_images(state))
-    folder.finish(results, learned, image_size)
+    folder.finish(results, learned, shape)
     return results
 
 
@@ -92,7 +94,8 @@ class _Run:
     def learn(self, task: Task, state: Any, saved: Sequence[SavedPhase], key: jax.Array) -> Any:
         """Trains on the task, tests and saves. Returns the method's new state."""
         trainer = self._trainer(task, state, saved)
-        state = self.plan.method.learn(self._placed(state), trainer, key)
+        if task in self.plan.stream.new_tasks:
+            state = self.plan.method.learn(self._placed(state), trainer, key)
         state = jax.block_until_ready(self._placed(state))
 
         began = time.perf_counter()
@@ -111,7 +114,8 @@ class _Run:
         stream = self.plan.stream
         if task.number != stream.earlier_tasks:
             return Trainer(task, self.setup, callbacks, saved)
-        return Trainer(task, self.setup, callbacks, saved, stream.revisited, stream.earlier_counts)
+        from_earlier = stream.revisited, stream.earlier_counts, stream.withdrawn
+        return Trainer(task, self.setup, callbacks, saved, *from_earlier)
 
     def _placed(self, state: Any) -> Any:
         """Puts the state on all devices. NumPy arrays stay on the host."""
@@ -120,10 +124,11 @@ class _Run:
 
     def _outcome(self, task: Task, stage: Stage) -> str:
         stream = self.plan.stream
-        if stream.earlier_tasks:
+        if stream.earlier_tasks and not math.isnan(stage.new):
             found = f"new {Number(stage.new, suffix='%')}, old {Number(stage.old, suffix='%')}"
         else:
-            found = f"{stage.pooled:.2f}% on {len(set(stream.classes[: task.stop]))} classes"
+            classes = {*stream.label_names[: task.stop]} - {None}
+            found = f"{Number(stage.pooled, suffix='%')} on {len(classes)} classes"
         return f"  task {task.number + 1}/{len(stream.tasks)}: {found}"
 
 
@@ -131,9 +136,10 @@ def _introduction(plan: Plan) -> str:
     config = plan.manifest.config
     count = plan.backend.devices.count
     devices = f", {count} devices" if count > 1 else ""
+    training = f" with {config['optimizer']}, seed {config['seed']}" if plan.steps else ""
     return (
-        f"{config['method']} on {config['backbone']} with {config['optimizer']}, seed "
-        f"{config['seed']}: {len(plan.stream.train):,} training images, {plan.feed.name} "
+        f"{config['method']} on {config['backbone']}{training}: "
+        f"{len(plan.stream.train):,} training images, {plan.feed.name} "
         f"feed{devices}"
     )
 
@@ -151,12 +157,15 @@ def _place_images(plan: Plan, progress: Progress) -> tuple[Setup, Scorer]:
     config = plan.config
     stream = plan.stream
     # A batch larger than the data would be all padding beyond it.
-    most = max(len(stream.train), len(stream.test))
+    most = max(len(stream.train), len(stream.test), 1)
     recipe = config.recipe.model_copy(update={"batch_size": min(config.recipe.batch_size, most)})
     read_size = min(config.feeding.eval_batch_size, most)
-    feed_type = FEEDS[plan.feed.name]
     train, test = (
-        Reader(feed_type(split, config.pipeline, plan.backend.devices), read_size, progress)
+        Reader(
+            make_feed(plan.feed.name, split, config.pipeline, plan.backend.devices),
+            read_size,
+            progress,
+        )
         for split in (stream.train, stream.test)
     )
     with progress.bar("  placing images", None):
@@ -188,7 +197,7 @@ def _is_cheap_to_compare(plan: Plan, results: Results) -> bool:
     """A pass without gradients costs a third of one with, so this is a ninth of the training."""
     has_first_weights = bool(plan.backbone.pretrained) and not plan.stream.earlier_tasks
     images = len(plan.stream.train) + len(plan.stream.test)
-    return has_first_weights and 3 * images <= results.images
+    return has_first_weights and bool(plan.stream.test) and 3 * images <= results.images
 
 
 def _class_means_last(method: Method, variables: Variables, setup: Setup, scorer: Scorer) -> float:

@@ -1,15 +1,18 @@
 """One run, from its options: on its own, or after a run that is finished."""
 
 import os
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Literal, overload
 
 from cflat_jax.backends.devices import is_first_host
-from cflat_jax.config.schema import SavingOptions
+from cflat_jax.config.schema import TAKE_OBJECTS, SavingOptions
+from cflat_jax.data.changes import Changes
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.log import checked_callback
 from cflat_jax.experiment.planning.asking import Asked, asked_of_run
 from cflat_jax.experiment.planning.earlier import Earlier
 from cflat_jax.experiment.planning.notes import announce
+from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.experiment.runner import execute
 from cflat_jax.experiment.trained.saved_run import SavedRun
@@ -32,6 +35,8 @@ def run(
     **options: Any,
 ) -> Results:
     """Trains and evaluates one method with one optimizer, task by task.
+
+    For your own images, `data` is all that it needs: it chooses the backbone and the method.
 
     Args:
         preset: The name of one of the paper's experiments, a TOML file, or a JSON file of PILOT's.
@@ -58,24 +63,33 @@ def run(
         return folder.results
     asked = asked_of_run(folder, preset, given)
     earlier = _earlier(continues.run, continues.old_data, asked, display) if continues else None
-    return _carry_out(asked, folder, earlier, display, callback)
+    return _carry_out(_planned(asked, folder, earlier, display), folder, display, callback)
 
 
+@overload
+def learn(run: str | os.PathLike[str], *, dry_run: Literal[True], **options: Any) -> Changes: ...
+@overload
+def learn(run: str | os.PathLike[str], **options: Any) -> Results: ...
 def learn(
     run: str | os.PathLike[str],
     *,
     out: str | os.PathLike[str] | None = None,
     old_data: Any = None,
+    dry_run: bool = False,
     progress: bool = True,
     callback: Callback | None = None,
     **options: Any,
-) -> Results:
-    """Takes a finished run through the classes or domains of new data, as a new run.
+) -> Results | Changes:
+    """Takes a finished run through new or changed data, as a new run.
+
+    It knows the run's images by their content, and so finds renamed classes and relabelled images.
+    Those that the data lacks stay learned.
 
     Args:
         run: The finished run's folder, which is only read.
         out: The new run's folder. Once finished, it needs neither `run` nor any image.
         old_data: The earlier data, if it has moved; or any test images of the known classes.
+        dry_run: Only return what has changed, and write nothing.
         progress: Whether to show progress on standard error.
         callback: Gets each row of the curves as a dictionary, after an epoch or a task.
         **options: `data`, and any other options of `run`, which replace the finished run's. A
@@ -85,16 +99,63 @@ def learn(
     callback = checked_callback(callback)
     saving = within(options, SavingOptions)
     given = without(options, SavingOptions)
-    if out is not None:
-        _refuse_overlap(run, out, saving)
-    folder = RunFolder(out, saving)
+    folder = RunFolder() if dry_run else _later_folder(run, out, saving)
     continues = folder.saved.continues if folder.saved else None
     if folder.begun and not continues:
         raise ExperimentError(f"{out} holds a run that continues no other. Choose another --out.")
     if continues and old_data is None:
         old_data = continues.old_data
     asked = asked_of_run(folder, given.pop("preset", None), given)
-    return _carry_out(asked, folder, _earlier(run, old_data, asked, display), display, callback)
+    plan = _planned(asked, folder, _earlier(run, old_data, asked, display), display)
+    assert plan.revision
+    if dry_run:
+        return plan.revision.changes
+    if plan.revision.changes.is_empty and not plan.stream.new_tasks:
+        raise ExperimentError("The run has met every training image of --data. Give new ones.")
+    return _carry_out(plan, folder, display, callback)
+
+
+def forget(
+    run: str | os.PathLike[str],
+    classes: str | Iterable[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    old_data: Any = None,
+    progress: bool = True,
+    **options: Any,
+) -> Results:
+    """Makes a new run that never predicts these classes, and has none of their images.
+
+    The results' `changes.still_in_weights` names those on which the weights were trained. For the
+    others, the new run is as if it had never learned them.
+
+    Args:
+        run: The finished run's folder, which is only read, and so still holds the classes.
+        classes: Their names.
+        out: The new run's folder.
+        old_data: As for `learn`, to test what is left.
+        progress: Whether to show progress on standard error.
+        **options: `overwrite`, and any method, backbone or optimizer of your own.
+    """
+    display = Progress(progress and is_first_host())
+    names = [classes] if isinstance(classes, str) else [str(name) for name in classes]
+    if not names:
+        raise ExperimentError("Name a class to forget.")
+    for name in options:
+        if name == "data" or name not in (*TAKE_OBJECTS, "overwrite"):
+            raise ExperimentError(f"forget has no option {name!r}.")
+    folder = _later_folder(run, out, within(options, SavingOptions))
+    asked = Asked(None, without(options, SavingOptions), {})
+    earlier = Earlier(_saved(run, asked, display), old_data, display, names)
+    return _carry_out(_planned(asked, folder, earlier, display), folder, display, None)
+
+
+def _later_folder(
+    run: str | os.PathLike[str], out: str | os.PathLike[str] | None, saving: dict[str, Any]
+) -> RunFolder:
+    if out is not None:
+        _refuse_overlap(run, out, saving)
+    return RunFolder(out, saving)
 
 
 def _refuse_overlap(
@@ -122,23 +183,26 @@ def _earlier(
         raise ExperimentError("Later tasks take their run's options, and flags; not a --preset.")
     if "data" not in asked.options:
         raise ExperimentError("Give the new images as --data.")
+    return Earlier(_saved(run, asked, progress), old_data, progress)
+
+
+def _saved(run: str | os.PathLike[str], asked: Asked, progress: Progress) -> SavedRun:
     method = asked.options.get("method")
     backbone = asked.options.get("backbone")
     own_method = method if is_method(method) else None
     own_backbone = backbone if is_own(backbone) else None
-    return Earlier(SavedRun.open(run, own_method, own_backbone, progress), old_data, progress)
+    return SavedRun.open(run, own_method, own_backbone, progress)
+
+
+def _planned(asked: Asked, folder: RunFolder, earlier: Earlier | None, progress: Progress) -> Plan:
+    begun = [folder.begun] if folder.begun else []
+    planner = Planner(asked.preset, progress, asked.settled, begun)
+    return planner.plan(asked.options, folder=folder, earlier=earlier, may_choose=True)
 
 
 def _carry_out(
-    asked: Asked,
-    folder: RunFolder,
-    earlier: Earlier | None,
-    progress: Progress,
-    callback: Callback | None,
+    plan: Plan, folder: RunFolder, progress: Progress, callback: Callback | None
 ) -> Results:
-    begun = [folder.begun] if folder.begun else []
-    planner = Planner(asked.preset, progress, asked.settled, begun)
-    plan = planner.plan(asked.options, folder=folder, earlier=earlier)
     with folder.claimed():
         announce([plan], progress)
         return execute(plan, folder, progress, callback)

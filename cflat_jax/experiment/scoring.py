@@ -4,27 +4,34 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task, TaskStream
-from cflat_jax.experiment.metrics import best_classes, percent, score_later_stage
+from cflat_jax.experiment.calibration import calibrated
+from cflat_jax.experiment.metrics import best_classes, class_scores, percent, score_later_stage
 from cflat_jax.methods.core.base import Method, Scores
 from cflat_jax.storage.results import Stage
 from cflat_jax.training.inference import Reader
 
+_CALIBRATING_IMAGES = 5000
+"""All scores of all images would not fit in memory for a large benchmark."""
+Scored: TypeAlias = Iterable[tuple[np.ndarray, Scores]]
+"""Batches of labels, each with its images' scores."""
 
-class _Predictions(NamedTuple):
-    """Each field has a row for each image."""
 
-    classifier: np.ndarray
-    """The best classes, in order."""
-    nearest_mean: np.ndarray | None = None
-    choices: np.ndarray | None = None
+class _Verdicts(NamedTuple):
+    """What one way of predicting makes of some images."""
+
+    labels: np.ndarray
+    best: np.ndarray
+    """Each image's best classes, in order."""
+    sampled_labels: np.ndarray
+    sampled_scores: np.ndarray
 
 
 @dataclasses.dataclass
@@ -41,21 +48,25 @@ class Scorer:
         """Returns the classifier's accuracy, and the nearest mean's."""
         stream = self.stream
         seen = stream.tasks[: task.number + 1]
-        labels = stream.test.labels[stream.test.between(0, task.stop)]
-        found = self._of_seen_classes(state, seen, len(labels))
-        ways = [best for best in (found.classifier, found.nearest_mean) if best is not None]
-        stages = [score_later_stage(best, labels, seen, stream) for best in ways]
+        if stream.is_cross_validated:
+            count = len(stream.train) + sum(stream.earlier_counts.values())
+            scored = self.method.cross_validated(state)
+        else:
+            count = len(stream.test.between(0, task.stop))
+            scored = self._tested(state, task, count)
+        ways, choices = self._verdicts(scored, seen, count)
+        stages = [self._stage(verdicts, seen) for verdicts in ways]
 
-        if task == stream.tasks[-1] and found.choices is not None:
-            use = [percent(column) for column in found.choices.T]
+        if task == stream.tasks[-1] and choices:
+            use = [percent(column) for column in np.concatenate(choices).T]
             stages[0] = stages[0].model_copy(update={"prompt_use": use})
         # New classes, unlike new domains, have no outputs before they are learned.
         if task != stream.tasks[-1] and stream.domains:
             stages = self._with_next_domain(stages, state, seen)
         return stages[0], stages[1] if len(stages) > 1 else None
 
-    def _of_seen_classes(self, state: Any, seen: Sequence[Task], count: int) -> _Predictions:
-        """Predicts the first `count` test images, since the split is sorted by label."""
+    def _tested(self, state: Any, task: Task, count: int) -> Iterator[tuple[np.ndarray, Scores]]:
+        """Scores the first `count` test images, since the split is sorted by label."""
         size = self.reader.batch_size
         starts = itertools.count(0, size)
 
@@ -63,13 +74,47 @@ class Scorer:
             start = next(starts)
             is_seen = np.arange(len(batch.valid)) < count - start
             method = dataclasses.replace(self.method, once=functools.partial(self._once, start))
-            return method.predict(state, batch._replace(valid=batch.valid & is_seen), seen[-1])
+            return method.predict(state, batch._replace(valid=batch.valid & is_seen), task)
 
         # With images of later tasks as the last batch's padding, each batch holds the same images
         # at every stage.
         padded = min(math.ceil(count / size) * size, len(self.stream.test))
-        found = self._predictions(score, np.arange(padded), seen)
-        return jax.tree.map(lambda rows: rows[:count], found)
+        for indices, scores in self.reader.each(score, np.arange(padded)):
+            real = np.flatnonzero(indices < count)
+            of_real = jax.tree.map(functools.partial(np.take, indices=real, axis=0), scores)
+            yield self.stream.test.labels[indices[real]], of_real
+
+    def _verdicts(
+        self, scored: Scored, seen: Sequence[Task], count: int
+    ) -> tuple[list[_Verdicts], list[Any]]:
+        """Returns the classifier's, then any nearest mean's; and each batch's `Scores.choices`."""
+        stride = 1 + count // _CALIBRATING_IMAGES
+        batches = []
+        choices = []
+        for labels, scores in scored:
+            ways = (way for way in (scores.classifier, scores.nearest_mean) if way is not None)
+            batches.append([self._of_batch(labels, way, seen, stride) for way in ways])
+            choices += [] if scores.choices is None else [scores.choices]
+        if not batches:
+            nothing = np.zeros((0, seen[-1].stop))
+            return [self._of_batch(np.zeros(0, int), nothing, seen, stride)], []
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *batches), choices
+
+    def _of_batch(
+        self, labels: np.ndarray, scores: Any, seen: Sequence[Task], stride: int
+    ) -> _Verdicts:
+        known = labels if self.task_is_known else None
+        by_class = class_scores(scores, seen, self.stream.classes, known)
+        sample = np.arange(0, len(labels), stride)
+        return _Verdicts(labels, best_classes(by_class), labels[sample], by_class[sample])
+
+    def _stage(self, verdicts: _Verdicts, seen: Sequence[Task]) -> Stage:
+        stream = self.stream
+        stage = score_later_stage(verdicts.best, verdicts.labels, seen, stream)
+        if len(stream.untested):  # It would fit only the classes that have test images.
+            return stage
+        calibration = calibrated(verdicts.sampled_scores, stream.classes[verdicts.sampled_labels])
+        return stage.model_copy(update={"calibration": calibration})
 
     def _with_next_domain(
         self, stages: list[Stage], state: Any, seen: Sequence[Task]
@@ -77,36 +122,15 @@ class Scorer:
         test = self.stream.test
         upcoming = self.stream.tasks[len(seen)]
         images = test.between(upcoming.start, upcoming.stop)
-        truth = self.stream.classes[test.labels[images]]
-        found = self._predictions(lambda b: self.method.predict(state, b, seen[-1]), images, seen)
+        if not len(images):
+            return stages
+        batches = self.reader.each(lambda b: self.method.predict(state, b, seen[-1]), images)
+        scored = ((test.labels[indices], scores) for indices, scores in batches)
         measured = []
-        for stage, best in zip(stages, found, strict=False):
-            accuracy = math.nan if best is None else percent(best[:, 0] == truth)
+        for stage, way in zip(stages, self._verdicts(scored, seen, len(images))[0], strict=False):
+            accuracy = percent(way.best[:, 0] == self.stream.classes[way.labels])
             measured.append(stage.model_copy(update={"next_task": accuracy}))
         return measured
-
-    def _predictions(
-        self, score: Callable[[Batch], Scores], images: np.ndarray, seen: Sequence[Task]
-    ) -> _Predictions:
-        batches = [
-            _Predictions(
-                self._best(scores.classifier, indices, seen),
-                self._best(scores.nearest_mean, indices, seen),
-                scores.choices,
-            )
-            for indices, scores in self.reader.each(score, images)
-        ]
-        if not batches:
-            return _Predictions(np.zeros((0, 1), int))
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
-
-    def _best(self, scores: np.ndarray | None, indices: np.ndarray, seen: Sequence[Task]) -> Any:
-        if scores is None:
-            return None
-        known = None
-        if self.task_is_known:  # Padding from later tasks is cut off afterwards.
-            known = np.minimum(self.stream.test.labels[indices], seen[-1].stop - 1)
-        return best_classes(scores, seen, self.stream.classes, known)
 
     def _once(self, start: int, name: Hashable, compute: Callable[[], Any]) -> Any:
         if (start, name) in self._kept:

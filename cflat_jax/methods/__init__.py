@@ -18,6 +18,7 @@ from cflat_jax.methods.joint import Joint
 from cflat_jax.methods.l2p import L2P
 from cflat_jax.methods.lwf import LwF
 from cflat_jax.methods.memo import Memo
+from cflat_jax.methods.probe import Probe
 from cflat_jax.methods.ranpac import RanPac
 from cflat_jax.methods.replay import Replay
 from cflat_jax.methods.simplecil import SimpleCIL
@@ -37,6 +38,7 @@ METHODS: dict[str, type[Method]] = {
     "foster": Foster,
     "memo": Memo,
     "simplecil": SimpleCIL,
+    "probe": Probe,
     "l2p": L2P,
     "dualprompt": DualPrompt,
     "coda-prompt": CodaPrompt,

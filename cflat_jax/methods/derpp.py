@@ -124,6 +124,12 @@ class DerPP(OneNetwork):
     def kept_images(self, state: State) -> np.ndarray:
         return state.reservoir.images
 
+    def without_images(self, state: State, is_dropped: np.ndarray) -> State:
+        kept = np.flatnonzero(~is_dropped)
+        logits = jnp.zeros_like(state.logits).at[: len(kept)].set(state.logits[kept])
+        reservoir = state.reservoir._replace(images=state.reservoir.images[kept])
+        return state._replace(reservoir=reservoir, logits=logits)
+
     def grown(self, state: State, fresh: State) -> State:
         places = np.arange(len(state.reservoir.images))
         return (

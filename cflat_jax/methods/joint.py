@@ -54,5 +54,8 @@ class Joint(OneNetwork):
     def kept_images(self, state: State) -> np.ndarray:
         return state.images
 
+    def without_images(self, state: State, is_dropped: np.ndarray) -> State:
+        return state._replace(images=state.images[~is_dropped])
+
     def grown(self, state: State, fresh: State) -> State:
         return super().grown(state, fresh)._replace(images=np.arange(len(state.images)))

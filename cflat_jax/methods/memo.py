@@ -10,7 +10,7 @@ from cflat_jax.errors import ExperimentError
 from cflat_jax.methods.core.branches import Branching, BranchObjective, Part, State
 from cflat_jax.methods.core.memory import MemoryOptions
 from cflat_jax.models.backbones import Variables
-from cflat_jax.models.own import OwnBackbone
+from cflat_jax.models.resnet import ResNet
 from cflat_jax.models.vit import ViT
 from cflat_jax.training.trainer import Trainer
 
@@ -42,13 +42,13 @@ class Memo(Branching):
     options_type = MemoOptions
 
     def check(self) -> None:
-        if isinstance(self.backbone, OwnBackbone):
+        if not isinstance(self.backbone, ResNet | ViT):
             raise ExperimentError("memo has to cut its backbone in two. Choose a ResNet or a ViT.")
 
     def init(self, variables: Variables, key: jax.Array) -> State:
         backbone = self.backbone
         state = super().init(variables, key)
-        assert not isinstance(backbone, OwnBackbone)
+        assert isinstance(backbone, ResNet | ViT)
 
         def part(is_branch: bool) -> Part:
             trees = Part.of(variables)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
 from typing import Annotated, Any, Self, TypeAlias
 
 import jax
@@ -10,26 +10,30 @@ import jax.numpy as jnp
 
 from cflat_jax.backends.base import Backend, Precision
 from cflat_jax.errors import ExperimentError, did_you_mean, trusting
+from cflat_jax.models.identity import Identity
 from cflat_jax.models.own import OwnBackbone, is_own
 from cflat_jax.models.pretrained import resnet as resnet_checkpoints
 from cflat_jax.models.pretrained import vit as vit_checkpoints
 from cflat_jax.models.pretrained.files import names_checkpoint
+from cflat_jax.models.pretrained.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from cflat_jax.models.pretrained.weights_file import WeightsFile
 from cflat_jax.models.resnet import RESNETS, ResNet, Stem
 from cflat_jax.models.vit import VITS, ViT
 from cflat_jax.options import Options, PathOrName, Trait, or_object
 
-Backbone: TypeAlias = ResNet | ViT | OwnBackbone
+Backbone: TypeAlias = ResNet | ViT | Identity | OwnBackbone
 Variables: TypeAlias = dict[str, Any]
-BUILT_IN: dict[str, ResNet | ViT] = RESNETS | VITS
-_KINDS = {"resnet": ResNet, "vit": ViT}
+Shape: TypeAlias = tuple[int, ...]
+"""Of one input: (side, side, 3), or (features,)."""
+BUILT_IN: dict[str, ResNet | ViT | Identity] = {**RESNETS, **VITS, "identity": Identity()}
+_KINDS = {"resnet": ResNet, "vit": ViT, "identity": Identity}
 
 
 class BackboneOptions(Options):
     backbone: Annotated[PathOrName, or_object(is_own), Trait.OF_THE_MODEL]
     """With random weights: resnet8, resnet20, resnet32, resnet18, resnet34, vit-micro, vit-tiny,
     vit-small, vit-base or vit-large. Pretrained: a Hugging Face NAME or NAME@REVISION, or a
-    safetensors file or its folder. Default: by method and data."""
+    safetensors file or its folder. For vectors: identity. Default: by method and data."""
     stem: Annotated[Stem | None, Trait.OF_THE_MODEL] = None
     """A built-in ResNet's first layers: cifar keeps the resolution, imagenet divides it by 4.
     Default: imagenet for an image size above 64."""
@@ -42,9 +46,7 @@ class BackboneOptions(Options):
 class Pretrained:
     variables: Variables
     sha256: str
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
-    """The input normalisation that the checkpoint states, if it does."""
+    preprocessing: Preprocessing = Preprocessing({}, {})  # noqa: RUF009  It is never changed.
     doubt: str | None = None
     """A warning, if it does not state its architecture."""
 
@@ -56,12 +58,14 @@ class BackboneSource:
 
     @property
     def is_random(self) -> bool:
-        return self.pretrained is None and not isinstance(self.module, OwnBackbone)
+        return self.pretrained is None and isinstance(self.module, ResNet | ViT)
 
-    def sized(self, options: BackboneOptions, image_size: int, backend: Backend) -> Self:
+    def sized(self, options: BackboneOptions, shape: Shape, backend: Backend) -> Self:
         """Applies the options that could only be settled after opening the backbone."""
         module = self.module
         is_half = options.precision == "bfloat16"
+        if isinstance(module, Identity):
+            return dataclasses.replace(self, module=Identity(math.prod(shape)))
         if not isinstance(module, OwnBackbone):
             stem: dict[str, Any] = {"stem": options.stem} if options.stem else {}
             dtype = "bfloat16" if is_half else "float32"
@@ -69,15 +73,15 @@ class BackboneSource:
             return dataclasses.replace(self, module=module)
         if is_half:
             raise ExperimentError("bfloat16 is for built-in backbones. Set your module's dtype.")
-        return dataclasses.replace(self, module=module.sized(image_size))
+        return dataclasses.replace(self, module=module.sized(shape))
 
-    def first_variables(self, key: jax.Array, image_size: int) -> Variables:
+    def first_variables(self, key: jax.Array, shape: Shape) -> Variables:
         if self.pretrained is None:
-            return initial_variables(self.module, key, image_size)
+            return initial_variables(self.module, key, shape)
         variables = jax.tree.map(lambda leaf: leaf, self.pretrained.variables)  # New dictionaries.
         if isinstance(self.module, ViT):
             embedding = variables["params"]["embedding"]
-            grid = image_size // self.module.patch_size
+            grid = shape[0] // self.module.patch_size
             embedding["positions"] = vit_checkpoints.resize_positions(embedding["positions"], grid)
         return jax.device_put(variables)
 
@@ -94,13 +98,12 @@ def open_backbone(name: object) -> BackboneSource:
         )
     checkpoint = WeightsFile.open(name)
     module: ResNet | ViT
-    mean, std = checkpoint.normalisation()
+    usual = IMAGENET_MEAN, IMAGENET_STD
     if vit_names := vit_checkpoints.naming_of(checkpoint):
         module, variables = vit_checkpoints.load_vit(checkpoint, vit_names)
         form = f"ViT with {module.depth} blocks and {module.heads} heads"
         if not module.layer_scale:  # Google's ViTs take [-1, 1]; DINOv2 takes ImageNet's scaling.
-            mean = mean or (0.5,) * 3
-            std = std or (0.5,) * 3
+            usual = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
     elif resnet_names := resnet_checkpoints.naming_of(checkpoint):
         module, variables = resnet_checkpoints.load_resnet(checkpoint, resnet_names)
         form = f"ResNet with stages of {module.depths} blocks"
@@ -112,7 +115,8 @@ def open_backbone(name: object) -> BackboneSource:
         f"{form}; a variant with the same tensors would give other features."
     )
     doubted = None if checkpoint.names_its_architecture else doubt
-    return BackboneSource(module, Pretrained(variables, checkpoint.sha256, mean, std, doubted))
+    preprocessing = checkpoint.preprocessing(*usual)
+    return BackboneSource(module, Pretrained(variables, checkpoint.sha256, preprocessing, doubted))
 
 
 def describe_backbone(module: Backbone) -> dict[str, Any] | None:
@@ -125,23 +129,23 @@ def describe_backbone(module: Backbone) -> dict[str, Any] | None:
 
 
 def rebuild_backbone(
-    description: dict[str, Any] | None, own: object, image_size: int, backend: Backend
+    description: dict[str, Any] | None, own: object, shape: Shape, backend: Backend
 ) -> Backbone:
     if description is None:
-        return OwnBackbone.of(own).sized(image_size)
+        return OwnBackbone.of(own).sized(shape)
     fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in description.items()}
     with trusting("the architecture in run.json"):
         module = _KINDS[fields.pop("kind")](**fields, layers=backend.layers)
-        initial_variables.eval_shape(module, jax.random.key(0), image_size)
+        initial_variables.eval_shape(module, jax.random.key(0), shape)
     return module
 
 
-@functools.partial(jax.jit, static_argnames=("backbone", "image_size"))
-def initial_variables(backbone: Backbone, key: jax.Array, image_size: int) -> Variables:
+@functools.partial(jax.jit, static_argnames=("backbone", "shape"))
+def initial_variables(backbone: Backbone, key: jax.Array, shape: Shape) -> Variables:
     # The default generator takes seconds to compile for this many shapes; XLA's own does not.
     key = jax.random.wrap_key_data(jax.random.bits(key, (4,), jnp.uint32), impl="rbg")
-    variables = backbone.init(key, jnp.zeros((1, image_size, image_size, 3), jnp.float32))
-    return dict(variables)
+    variables = backbone.init(key, jnp.zeros((1, *shape), jnp.float32))
+    return {"params": {}} | dict(variables)
 
 
 @functools.partial(jax.jit, static_argnames="backbone")

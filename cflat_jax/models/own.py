@@ -39,8 +39,8 @@ class OwnBackbone:
     def of(cls, value: Any) -> "OwnBackbone":
         return cls(*value) if isinstance(value, tuple) else cls(value)
 
-    def sized(self, image_size: int) -> "OwnBackbone":
-        images = jax.ShapeDtypeStruct((2, image_size, image_size, 3), jnp.float32)
+    def sized(self, shape: tuple[int, ...]) -> "OwnBackbone":
+        images = jax.ShapeDtypeStruct((2, *shape), jnp.float32)
         variables = jax.eval_shape(self.init, jax.random.key(0), images)
         if others := variables.keys() - _COLLECTIONS:
             raise ExperimentError(

@@ -13,6 +13,8 @@ from cflat_jax.report.tables import (
     MORE_METRICS,
     describe,
     diagnostic_tables,
+    figure_of,
+    has_collapsed,
     remarks,
     speed,
 )
@@ -37,7 +39,7 @@ def comparison_tables(
         scored += [_differences(comparison), _trials(comparison)]
         others = diagnostic_tables(comparison.runs)
     tables = [*(table._replace(by=by) for table in scored), *others, _failures(comparison)]
-    return [table for table in tables if table.rows]
+    return [table.without_empty_columns() for table in tables if table.rows]
 
 
 def title_of(comparison: Comparison) -> str:
@@ -46,9 +48,9 @@ def title_of(comparison: Comparison) -> str:
 
 
 def _mean(runs: Sequence[Results], metric: str, deviation: bool = True) -> Number:
-    values = np.array([getattr(run, metric) for run in runs], float)
+    values = np.array([figure_of(run, run, metric) for run in runs], float)
     spread = float(values.std(ddof=1)) if deviation and len(values) > 1 else None
-    return Number(float(values.mean()), margin=spread, absent="") if runs else _FAILED
+    return Number(float(values.mean()), deviation=spread, absent="") if runs else _FAILED
 
 
 def _repeats(comparison: Comparison) -> tuple[str, str]:
@@ -81,6 +83,8 @@ def _accuracy(comparison: Comparison) -> Table:
     has_methods = any(comparison.arms[name].method for name in arms)
     for name, runs in arms.items():
         notes += [f"{name}: {remark}" for run in runs[:1] for remark in remarks(run)]
+        if len(runs) > 1 and (count := sum(map(has_collapsed, runs))):
+            notes.append(f"{name}: Training collapsed in {count} of {len(runs)} runs.")
     head = ["Method/optimizer" if has_methods else "Optimizer"]
     if is_uneven:
         head.append("Runs")
@@ -90,7 +94,7 @@ def _accuracy(comparison: Comparison) -> Table:
 
 def _transfer(comparison: Comparison) -> Table:
     rows = [[n, *(_mean(runs, m) for m in MORE_METRICS)] for n, runs in comparison.runs.items()]
-    notes = ["Mean ± standard deviation. Forward transfer is defined only for domains."]
+    notes = ["Mean ± standard deviation."]
     return Table("transfer", "Further metrics, %", ["", *MORE_METRICS.values()], rows, notes)
 
 
@@ -103,7 +107,7 @@ def _grid(comparison: Comparison, metric: str) -> Table:
         cells.setdefault(arm.method, {})[arm.optimizer] = cell
     columns = list(dict.fromkeys(optimizer for row in cells.values() for optimizer in row))
     rows = [[method, *(row.get(c, "") for c in columns)] for method, row in cells.items() if method]
-    notes = [f"Mean ± 95% interval over {_repeats(comparison)[1]}."]
+    notes = [f"Mean and 95% interval over {_repeats(comparison)[1]}."]
     if comparison.failures:
         notes.append("Failed runs are left out, which may flatter the rest of their cell.")
     return Table(metric, f"{METRICS[metric]} %", ["Method", *columns], rows, notes)
@@ -127,14 +131,21 @@ def _differences(comparison: Comparison) -> Table:
                     sum(run.grad_evals for run in side) for side in zip(*paired, strict=True)
                 )
                 ratio = Number(ours / theirs if theirs else None, absent="", suffix="×")
-                rows.append([f"{name} − {label}", ratio, avg.cell(), last.cell(), avg.verdict])
+                verdicts = ["collapsed"] * 2 if _collapses(paired) else [avg.verdict, last.verdict]
+                rows.append([f"{name} − {label}", ratio, avg.cell(), last.cell(), *verdicts])
     note = f"Over {_repeats(comparison)[1]}. " + (
         "A control is vanilla with more epochs."
         if comparison.controls
         else "--control adds vanilla at the same number of gradients."
     )
-    head = ["", "Gradients", "Avg", "Last", "Avg is"]
+    head = ["", "Gradients", "Avg", "Last", "Avg is", "Last is"]
     return Table("differences", "Paired differences, with 95% intervals", head, rows, [note])
+
+
+def _collapses(paired: Sequence[tuple[Results, Results]]) -> bool:
+    """Collapsed runs scatter so widely that an interval would take them for noise."""
+    own = [has_collapsed(run) and not has_collapsed(baseline) for run, baseline in paired]
+    return 2 * sum(own) > len(own)
 
 
 def _trials(comparison: Comparison) -> Table:

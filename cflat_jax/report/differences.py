@@ -62,4 +62,6 @@ class Estimate(NamedTuple):
         return "better" if self.mean > 0 else "worse"
 
     def cell(self, style: str = "+.2f") -> Number:
-        return Number(self.mean, style, self.margin)
+        if self.margin is None:
+            return Number(self.mean, style)
+        return Number(self.mean, style, interval=(self.mean - self.margin, self.mean + self.margin))

@@ -55,12 +55,15 @@ def inert(text: str) -> str:
 
 
 def comma_separated(table: Table) -> str:
-    """A number is bare, or empty if there is none. Its margin gets a column of its own."""
+    """A number is bare, or empty if there is none. Its deviation or interval has own columns."""
     columns = []
     for header, *cells in zip(table.head, *table.rows, strict=True):
         values = [cell.digits if isinstance(cell, Number) else inert(cell) for cell in cells]
-        margins = [cell.margin if isinstance(cell, Number) else "" for cell in cells]
-        columns += [[inert(header), *values]] + [[inert(f"{header} ±"), *margins]] * any(margins)
+        columns.append([inert(header), *values])
+        companions = [cell.companions if isinstance(cell, Number) else {} for cell in cells]
+        for name in dict.fromkeys(name for of_cell in companions for name in of_cell):
+            digits = [of_cell.get(name, "") for of_cell in companions]
+            columns.append([inert(f"{header} {name}"), *digits])
     columns += [["By", *[table.by] * len(table.rows)]] if table.by else []
     text = io.StringIO()
     csv.writer(text).writerows(zip(*columns, strict=True))

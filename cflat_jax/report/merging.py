@@ -16,7 +16,7 @@ from cflat_jax.training.optimizers import OptimizerOptions
 _REPEATS = {"seed", "order_seed", "class_order"}
 _TOLD_BY_TASK_SIZES = {"increment", "base_classes", "max_classes"}
 _PROTOCOL = {*StreamOptions.model_fields, "test_fraction", "split_seed"} - _REPEATS
-_TOLD_BY_OTHERS = {"layout", "defaults"}
+_TOLD_BY_OTHERS = {"layout", "defaults", "exact_names"}
 """Their effect shows in the data's checksum, or in the options that they fill in."""
 
 
@@ -80,6 +80,7 @@ def merge(roots: Sequence[Path]) -> Merged:
 
 def _protocol(run: Results) -> dict[str, Any]:
     facts = {name: run.config.get(name) for name in sorted(_PROTOCOL - _TOLD_BY_TASK_SIZES)}
+    facts["keep_copies"] = run.config.get("keep_copies", True)  # As results from before it did.
     return facts | {"task_sizes": run.task_sizes, "earlier_tasks": run.earlier_tasks}
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cflat_jax.report.comparisons import title_of
+from cflat_jax.report.labels import axis_labels
 from cflat_jax.report.tables import evaluation_table
 from cflat_jax.storage.results import Comparison, Evaluation, Results
 
@@ -116,8 +117,8 @@ def confusion_figure(evaluation: Evaluation) -> "Figure":
     shares = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1)
     image = axes.imshow(shares, vmin=0, vmax=100, cmap="Blues")
     if size <= 100:
-        names = [name if len(name) < 25 else f"{name[:23]}…" for name in evaluation.class_names]
-        look = {"parse_math": False, "fontsize": 9 if size <= 30 else 7}
+        names, family = axis_labels(evaluation.class_names)
+        look = {"parse_math": False, "fontsize": 9 if size <= 30 else 7, "fontfamily": family}
         axes.set_xticks(range(size), names, rotation=90, **look)
         axes.set_yticks(range(size), names, **look)
     for row, column in np.argwhere(counts) if size <= 20 else ():

@@ -1,8 +1,10 @@
 """The tables of one run, and of a model's evaluation."""
 
+import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from cflat_jax.data.changes import Changes
 from cflat_jax.errors import some_of
 from cflat_jax.methods import depends_on_batch
 from cflat_jax.report.cells import Number, Table
@@ -16,6 +18,9 @@ MORE_METRICS = {
     "top5": "Top-5",
 }
 _COLLAPSE = 0.9
+_NEAR_CHANCE = 1.2
+_EXPLODED_LOSS = 5
+"""As a multiple of the loss of guessing."""
 _LARGE_CORRECTION = 0.8
 
 
@@ -37,13 +42,38 @@ def describe(results: Results, method: bool = True) -> str:
         text += ", task known at test time"
     if method and depends_on_batch(config):
         text += ", prompts voted on by each test batch"
-    if config.get("validation"):
+    if results.is_cross_validated:
+        text += ", cross-validated"
+    elif config.get("validation"):
         text += ", on a validation split"
     return text
 
 
+def _rivals(run: Results) -> int:
+    """Returns among how many classes a test image is decided in the end."""
+    return max(run.task_sizes) if run.config["setting"] == "til" else len(run.class_names)
+
+
+def figure_of(run: Results, accuracy: Accuracy, metric: str) -> float | None:
+    """Returns None where the figure would say nothing."""
+    return None if metric == "top5" and _rivals(run) <= 5 else getattr(accuracy, metric)
+
+
+def has_collapsed(run: Results) -> bool:
+    """Says whether the loss has exploded, and left the network no better than guessing."""
+    guessing = math.log(max(_rivals(run), 2))
+    has_exploded = max(run.final_loss, default=0) > _EXPLODED_LOSS * guessing
+    is_stuck = bool(run.final_loss) and run.final_loss[-1] >= guessing
+    return (has_exploded or is_stuck) and run.last <= _NEAR_CHANCE * 100 / _rivals(run)
+
+
 def remarks(run: Results) -> list[str]:
     found = []
+    if has_collapsed(run):
+        found.append(
+            f"Training collapsed: it ends at chance, with a loss of {run.final_loss[-1]:.3g}. "
+            "Try a lower --lr, or a smaller --rho."
+        )
     if run.paper:
         found.append(published(run.config["optimizer"], run.paper.avg, run.paper.last))
     if run.reuse and (warning := run.reuse.warning(run.config["beta"])):
@@ -53,6 +83,10 @@ def remarks(run: Results) -> list[str]:
             f"At --rho {run.config['rho']:g}, the correction is {run.correction:.1f} times as long "
             "as the gradient. If accuracy is poor, try a smaller radius."
         )
+    if run.changes and run.changes.forgotten:
+        found.append(_forgetting(run.changes))
+    if run.nearest_mean and run.config.get("predict_by") == "best":
+        found.append(f"The saved model predicts by the {run.predicts_by.replace('-', ' ')}.")
     if run.untested_classes:
         found.append(f"No test images were found for {some_of(run.untested_classes)}.")
     if run.class_means_last is not None and run.last < run.class_means_last:
@@ -63,6 +97,16 @@ def remarks(run: Results) -> list[str]:
     if run.prompt_use and len(run.task_sizes) > 1 and (warning := collapse(run.prompt_use)):
         found.append(warning)
     return found
+
+
+def _forgetting(changes: Changes) -> str:
+    text = f"The model never predicts {some_of(changes.forgotten)}, and keeps no image of that."
+    if not changes.still_in_weights:
+        return f"{text} It is as if that had never been learned."
+    return (
+        f"{text} But its weights were trained on {some_of(changes.still_in_weights)}, and may "
+        "still hold traces. To be rid of those, train again without these images."
+    )
 
 
 def collapse(use: Sequence[float]) -> str | None:
@@ -82,6 +126,16 @@ def speed(runs: Sequence[Results]) -> Number:
     return Number(mean, ",.0f" if mean >= 100 else ".1f")
 
 
+def _summarising_metrics(run: Results) -> dict[str, str]:
+    if len(run.task_sizes) == 1:  # All the others would repeat its accuracy.
+        return {"top5": MORE_METRICS["top5"]}
+    metrics = METRICS | MORE_METRICS
+    if 0 < run.earlier_tasks < len(run.task_sizes):
+        metrics["old_accuracy"] = "Old tasks"
+        metrics |= {"new_accuracy": "New tasks"} if any(run.task_sizes[run.earlier_tasks :]) else {}
+    return metrics
+
+
 def run_tables(run: Results, in_full: bool = False) -> list[Table]:
     columns: dict[str, Accuracy] = {"Classifier %": run}
     if run.nearest_mean is not None:
@@ -94,16 +148,15 @@ def run_tables(run: Results, in_full: bool = False) -> list[Table]:
         ]
         for stage in range(len(run.task_sizes))
     ]
-    ages = {"old_accuracy": "Old tasks", "new_accuracy": "New tasks"} if run.earlier_tasks else {}
-    for metric, label in (METRICS | MORE_METRICS | ages).items():
-        cells = [Number(getattr(column, metric)) for column in columns.values()]
+    for metric, label in _summarising_metrics(run).items():
+        cells = [Number(figure_of(run, column, metric)) for column in columns.values()]
         if cells[0].digits or metric not in MORE_METRICS:
             rows.append([label, "", *cells])
     cost = (
         f"{run.grad_evals_per_step:.2f} gradients a step, {speed([run])} images a second, "
         f"{run.compile_seconds:.1f} s of compilation."
     )
-    title = f"{describe(run)}, with {run.config['optimizer']}"
+    title = describe(run) + (f", with {run.config['optimizer']}" if run.steps else "")
     notes = [cost if run.steps else "No gradient steps.", *remarks(run)]
     tables = [Table("accuracy", title, ["After task", "Classes", *columns], rows, notes)]
     tables += diagnostic_tables({run.config["optimizer"]: [run]})
@@ -125,7 +178,21 @@ def evaluation_table(evaluation: Evaluation) -> Table:
         rows.append([names[at], str(sum(counts)), Number(evaluation.class_accuracy[at]), mistaken])
     title = f"{evaluation.accuracy:.2f}% of {sum(map(sum, evaluation.confusion)):,} images"
     head = ["Class", "Images", "Accuracy %", "Most mistaken for"]
-    return Table("classes", title, head, rows, evaluation.notes, evaluation.by)
+    notes = [*_trust(evaluation), *evaluation.notes]
+    return Table("classes", title, head, rows, notes, evaluation.by).without_empty_columns()
+
+
+def _trust(evaluation: Evaluation) -> Iterator[str]:
+    if evaluation.confidence is not None:
+        yield (
+            f"The predicted class has a mean probability of {evaluation.confidence:.2f}%. The "
+            f"calibration error is {evaluation.calibration_error:.2f} points."
+        )
+    if evaluation.known_rejected is not None:
+        others = evaluation.unknown_rejected
+        of_others = "" if others is None else f", and {others:.2f}% of those of other classes"
+        known = f"{evaluation.known_rejected:.2f}% of these images"
+        yield f"--reject takes {known} for unknown{of_others}."
 
 
 def diagnostic_tables(arms: Mapping[str, Sequence[Results]]) -> list[Table]:
@@ -173,4 +240,4 @@ def diagnostic_tables(arms: Mapping[str, Sequence[Results]]) -> list[Table]:
             notes,
         ),
     ]
-    return [table for table in tables if table.rows]
+    return [table.without_empty_columns() for table in tables if table.rows]

@@ -23,9 +23,9 @@ from cflat_jax.errors import ExperimentError, OutOfMemory, reading_file
 from cflat_jax.progress import Progress
 from cflat_jax.storage import arrays as stored
 from cflat_jax.storage import files
-from cflat_jax.storage.old_formats.arrays import upgraded
+from cflat_jax.storage.old_formats.arrays import added_later, upgraded
 from cflat_jax.storage.records import NewerFormat, Record, Saved
-from cflat_jax.storage.results import Stage
+from cflat_jax.storage.results import By, Stage
 from cflat_jax.training.phases import Cost, Phase, Row, SavedPhase, Snapshot
 
 Tree = TypeVar("Tree")
@@ -49,6 +49,13 @@ class History(Record):
     wall_seconds: float = 0.0
     peak_device_bytes: int | None = None
     curves: tuple[Row, ...] = ()
+
+    def way(self, predict_by: str) -> By:
+        """Returns how the model predicts, given that option."""
+        if not self.nearest_mean_stages or predict_by == "classifier":
+            return "classifier"
+        is_better = self.nearest_mean_stages[-1].pooled > self.stages[-1].pooled
+        return "nearest-mean" if is_better or predict_by == "nearest-mean" else "classifier"
 
 
 class _Entry(Record):
@@ -215,7 +222,8 @@ class Checkpoint:
 
     def _restore(self, prefix: str, like: Tree) -> Tree:
         names = leaf_names(like, prefix)
-        saved = {name for name in self._arrays if name.startswith(f"{prefix}/")}
+        added = added_later(names, self._arrays.keys())
+        saved = {name for name in (*self._arrays, *added) if name.startswith(f"{prefix}/")}
         odd = sorted(saved ^ set(names))
         if odd:
             problem = "has a surplus" if odd[0] in saved else "lacks the"
@@ -224,7 +232,11 @@ class Checkpoint:
                 "base optimizer that made it."
             )
         leaves, structure = jax.tree.flatten(like)
-        return jax.tree.unflatten(structure, map(self._leaf, names, leaves))
+        pairs = zip(names, leaves, strict=True)
+        restored = [
+            added[name] if name in added else self._leaf(name, leaf) for name, leaf in pairs
+        ]
+        return jax.tree.unflatten(structure, restored)
 
     def _leaf(self, name: str, like: Any) -> Any:
         array = self._arrays[name]

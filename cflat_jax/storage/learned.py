@@ -25,21 +25,35 @@ _KEPT_SIDES = 2
 
 class _Index(Saved):
     file_name = "index.json"
+    format_version: int = 2
 
     exemplars: list[int]
-    """The label of each picture, 0.png and on."""
+    """The label of each picture, 0.png and on; or of each vector, 0.npy and on."""
+    are_vectors: bool = False
     trained: list[list[int]]
-    """For each label, the CRC-32 of each training image's pixels."""
+    """For each label, the fingerprint of each training image. Format 1 has only its CRC-32."""
     tested: list[list[int]]
 
 
-class _Pictures:
-    def __init__(self, file: Path, archive: zipfile.ZipFile) -> None:
-        self.file = file
-        self.archive = archive
+def as_kept(example: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns an exemplar as a run stores it, if its network takes inputs of that shape."""
+    factor = _KEPT_SIDES * shape[0] / min(example.shape[:2])
+    if example.ndim == 1 or factor >= 1:
+        return example
+    height, width = (round(factor * side) for side in example.shape[:2])
+    return np.asarray(Image.fromarray(example).resize((width, height), Image.Resampling.LANCZOS))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Exemplars:
+    file: Path
+    archive: zipfile.ZipFile
+    are_vectors: bool
 
     def __getitem__(self, index: int) -> np.ndarray:
         with reading_file(self.file, _REMEDY):
+            if self.are_vectors:
+                return np.load(io.BytesIO(self.archive.read(f"{index}.npy")), allow_pickle=False)
             content = self.archive.read(f"{index}.png")
         return decode(io.BytesIO(content), f"picture {index} of {self.file}")
 
@@ -83,26 +97,32 @@ class Learned:
             archive = zipfile.ZipFile(file)
             content = archive.read(_Index.file_name)
         index = _Index.parse(content, file)
-        exemplars = Split.of(_Pictures(file, archive), np.array(index.exemplars))
+        exemplars = Split.of(
+            _Exemplars(file, archive, index.are_vectors), np.array(index.exemplars)
+        )
         return cls(exemplars, index.trained, index.tested)
 
-    def save(self, out: Path, image_size: int) -> None:
-        def png(index: int) -> bytes:
-            image = Image.fromarray(self.exemplars.image(index))
-            factor = _KEPT_SIDES * image_size / min(image.size)
-            if factor < 1:
-                width, height = (round(factor * side) for side in image.size)
-                image = image.resize((width, height), Image.Resampling.LANCZOS)
-            encoded = io.BytesIO()
-            image.save(encoded, "PNG", compress_level=3)
-            return encoded.getvalue()
+    def save(self, out: Path, shape: tuple[int, ...]) -> None:
+        """`shape` is that of the network's inputs."""
+        are_vectors = len(shape) == 1
+
+        def encoded(index: int) -> bytes:
+            exemplar = as_kept(self.exemplars.image(index), shape)
+            content = io.BytesIO()
+            if are_vectors:
+                np.save(content, exemplar)
+            else:
+                Image.fromarray(exemplar).save(content, "PNG", compress_level=3)
+            return content.getvalue()
 
         labels = self.exemplars.labels.tolist()
-        index = _Index(exemplars=labels, trained=self.trained, tested=self.tested)
+        index = _Index(
+            exemplars=labels, are_vectors=are_vectors, trained=self.trained, tested=self.tested
+        )
         with (
             files.replacing(out / FILE_NAME) as file,
             zipfile.ZipFile(file, "w") as zipped,
         ):
             zipped.writestr(_Index.file_name, index.model_dump_json(), zipfile.ZIP_DEFLATED)
-            for number, picture in enumerate(each_image(png, len(labels))):
-                zipped.writestr(f"{number}.png", picture)
+            for number, content in enumerate(each_image(encoded, len(labels))):
+                zipped.writestr(f"{number}.{'npy' if are_vectors else 'png'}", content)

@@ -9,8 +9,8 @@ import pydantic
 
 from cflat_jax.config.schema import Values, free_options
 from cflat_jax.data.feeds import FeedName
-from cflat_jax.data.images.pipeline import Pipeline
 from cflat_jax.data.images.pixels import BY_IMAGE, Depth, Range, Scale
+from cflat_jax.data.inputs import Inputs, inputs_of
 from cflat_jax.errors import ExperimentError, some_of, trusting
 from cflat_jax.options import flag
 from cflat_jax.storage.records import Record, Saved
@@ -36,7 +36,7 @@ class Continuation(Record):
 
 
 class Description(Saved):
-    format_version: int = 3
+    format_version: int = 4
 
     preset: str | None
     options: dict[str, Any]
@@ -57,12 +57,15 @@ class Manifest(Description):
     """The values of black and white, for each depth of image that the data had."""
     scales_by_image: bool = False
     """Whether each image was scaled by itself instead."""
+    always_on_white: bool = False
+    """Whether even white shapes on a transparent ground went on a white one."""
     weights_sha256: str | None
     architecture: dict[str, Any] | None
     """None for a user's own backbone."""
     tasks: list[tuple[int, int, int]]
     """Each one's number, and its labels from and before."""
-    label_names: list[str]
+    label_names: list[str | None]
+    """None for a class that has been forgotten."""
     feed: FeedName = "host"
     """The one that `--feed` came to."""
     domains: list[str] = pydantic.Field(default_factory=list)
@@ -75,7 +78,7 @@ class Manifest(Description):
 
     @pydantic.model_validator(mode="after")
     def _complete(self) -> Self:
-        for name in ("method", "backbone", "precision", "batch_size"):
+        for name in ("method", "backbone", "precision", "batch_size", "predict_by"):
             if name not in self.config:
                 raise ValueError(f"its config has no {name}")
         edges = [0, *(stop for _, _, stop in self.tasks)]
@@ -85,15 +88,16 @@ class Manifest(Description):
         return self
 
     @property
-    def pipeline(self) -> Pipeline:
+    def pipeline(self) -> Inputs:
         with trusting("the config in run.json"):
-            return Pipeline(**{n: self.config[n] for n in Pipeline.model_fields})
+            return inputs_of(self.config)
 
     @property
     def scale(self) -> Scale:
         if self.scales_by_image:
             return BY_IMAGE
-        return Scale(self.pixel_ranges, is_stated=self.config.get("pixel_range") is not None)
+        is_stated = self.config.get("pixel_range") is not None
+        return Scale(self.pixel_ranges, is_stated, is_always_on_white=self.always_on_white)
 
     @property
     def chosen(self) -> list[str]:
@@ -121,8 +125,8 @@ class Manifest(Description):
             raise changed(out, f"on other data: {self._change_in_data(new)}")
 
     def _change_in_data(self, new: "Manifest") -> str:
-        added = sorted({*new.label_names} - {*self.label_names})
-        gone = sorted({*self.label_names} - {*new.label_names})
+        added = sorted(filter(None, {*new.label_names} - {*self.label_names}))
+        gone = sorted(filter(None, {*self.label_names} - {*new.label_names}))
         if added:
             return f"it lacked the class(es) {some_of(added)}"
         if gone:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
+from cflat_jax.data.changes import Changes
 from cflat_jax.diagnostics.reuse import ReuseSummary
 from cflat_jax.errors import ExperimentError
 from cflat_jax.storage.records import Record, Saved
@@ -23,6 +24,16 @@ def checked_by(by: str) -> str:
     return by
 
 
+class Calibration(Record):
+    """What a model's scores mean, as held-out images have shown."""
+
+    temperature: float
+    """Scores divided by it are the logits of the probabilities."""
+    threshold: float | None
+    """The best score of 19 in 20 known images reaches it. None if there were too few to tell."""
+    images: int
+
+
 class Stage(Record):
     """Accuracy after one task, on the test images of all seen classes."""
 
@@ -36,6 +47,7 @@ class Stage(Record):
     old: Percent = math.nan
     """On what there is of an earlier run's classes."""
     new: Percent = math.nan
+    calibration: Calibration | None = None
 
 
 class Accuracy(Record):
@@ -96,6 +108,10 @@ class Results(Accuracy, Saved):
 
     nearest_mean: Accuracy | None
     """By the nearest mean of the exemplars' features, for methods that keep exemplars."""
+    predicts_by: By = "classifier"
+    """Which of the two the saved model uses, unless it is told otherwise."""
+    is_cross_validated: bool = False
+    """Whether the accuracies come from the training images, each scored by a model without it."""
     class_order: list[int]
     """The data set's labels, in the order of learning."""
     class_names: list[str]
@@ -103,6 +119,8 @@ class Results(Accuracy, Saved):
     task_sizes: list[int]
     earlier_tasks: int = 0
     """Those of the run that `learn` continued. Costs and losses are of the later ones alone."""
+    changes: Changes | None = None
+    """What `learn` found in its data, or what `forget` removed."""
     untested_classes: list[str] = []
     """Earlier ones whose test images were not found."""
     class_means_last: float | None = None
@@ -163,6 +181,14 @@ class Evaluation(Saved):
     class_accuracy: list[Percent]
     confusion: list[list[int]]
     """[i][j]: the images of class i that were taken for class j."""
+    confidence: float | None = None
+    """The mean probability of the predicted class. This and the rest need a calibrated model."""
+    calibration_error: float | None = None
+    """The mean gap between that probability and the accuracy, in ten bins."""
+    known_rejected: float | None = None
+    """The images of the model's classes that it takes for unknown."""
+    unknown_rejected: float | None = None
+    """And those of other classes, if the data has any."""
     notes: list[str]
 
 

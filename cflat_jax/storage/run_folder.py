@@ -89,13 +89,13 @@ class RunFolder(OutFolder[Manifest]):
         self._remove_damaged()
         checkpoints.save(self.path, history, state, phases, before_commit=self.take_over)
 
-    def finish(self, results: Results, learned: Learned, image_size: int) -> None:
+    def finish(self, results: Results, learned: Learned, shape: tuple[int, ...]) -> None:
         """Saves the results last, since they say that the run is finished."""
         if self.target is None:
             return
         self.take_over()
         if self._keeps_model:
-            learned.save(self.target, image_size)
+            learned.save(self.target, shape)
         files.save(self.target, results)
         self._remove_damaged()
         for spare in checkpoints.listed(self.target)[1:]:

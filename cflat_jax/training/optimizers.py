@@ -59,9 +59,10 @@ def _usual(name: str) -> Any:
 class OptimizerOptions(Options):
     """The arguments of the optimizers' own functions, whose signatures give the defaults."""
 
-    optimizer: Annotated[Literal[tuple(OPTIMIZERS)], or_object(is_own_optimizer)] = "turbo"  # type: ignore[valid-type]
+    optimizer: Annotated[Literal[tuple(OPTIMIZERS)], or_object(is_own_optimizer)] = "vanilla"  # type: ignore[valid-type]
     """What corrects the gradient before the base optimizer gets it; vanilla does not. steady is
-    turbo with --beta auto --trigger none --k 9 --k-growth 0 --compensate."""
+    turbo with --beta auto --trigger none --k 9 --k-growth 0 --compensate. Default: vanilla; or
+    turbo, if one of its options is given."""
     rho: NonNegative = _usual("rho")
     """Radius of the perturbations."""
     share: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0

@@ -12,7 +12,7 @@ import optax
 
 from cflat_jax.backends.base import Backend, reserved_bytes
 from cflat_jax.data.batches import Batch, Epochs, Extras
-from cflat_jax.data.stream import Task
+from cflat_jax.data.stream import Task, Withdrawn
 from cflat_jax.progress import Progress
 from cflat_jax.training.chunk import add_gradients
 from cflat_jax.training.inference import Reader
@@ -72,7 +72,9 @@ class Trainer:
     revisited: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
     """New images of classes that an earlier run has learned."""
     earlier_counts: Mapping[int, int] = dataclasses.field(default_factory=dict)
-    """How many images of each label that run has learned."""
+    """How many images of each label that run has learned, without the withdrawn ones."""
+    withdrawn: Withdrawn = dataclasses.field(default_factory=Withdrawn)
+    """Those of the new images that it has learned under other labels."""
 
     def __post_init__(self) -> None:
         self.finished: list[Snapshot] = []
@@ -88,6 +90,12 @@ class Trainer:
     def labels(self) -> np.ndarray:
         """The label of every training image, by index."""
         return self._feed.split.labels
+
+    @property
+    def fingerprints(self) -> np.ndarray:
+        """A number for every training image, which follows from its content."""
+        assert self._feed.split.fingerprints is not None
+        return self._feed.split.fingerprints
 
     @property
     def new_indices(self) -> np.ndarray:

@@ -41,10 +41,12 @@ def test_features_match_pytorch(reference, monkeypatch):
     source = opened(reference["name"])
     size = reference["size"]
     image = np.random.RandomState(0).uniform(-1, 1, (1, size, size, 3)).astype("f")
-    features = features_of(source.module, source.first_variables(None, size), image)[0]
+    features = features_of(source.module, source.first_variables(None, (size, size, 3)), image)[0]
     np.testing.assert_allclose(features[::32], reference["every_32nd"], rtol=0, atol=1e-3)
     np.testing.assert_allclose(np.linalg.norm(features), reference["norm"], rtol=0, atol=1e-3)
-    assert source.pretrained.mean[0] == (0.5 if "vit" in reference["name"] else 0.485)
+    assert source.pretrained.preprocessing.scaling["mean"][0] == (
+        0.5 if "vit" in reference["name"] else 0.485
+    )
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert open_backbone(reference["name"]).pretrained.sha256 == source.pretrained.sha256

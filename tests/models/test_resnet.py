@@ -34,7 +34,7 @@ def test_published_parameter_counts(name, stem, parameters, features):
 
 @pytest.fixture(scope="module")
 def variables():
-    return initial_variables(RESNETS["resnet8"], jax.random.key(0), 8)
+    return initial_variables(RESNETS["resnet8"], jax.random.key(0), (8, 8, 3))
 
 
 def test_kernels_start_from_an_untruncated_normal_by_fan_out(variables):

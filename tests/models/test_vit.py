@@ -19,7 +19,7 @@ IMAGES = np.random.default_rng(1).normal(size=(2, 8, 8, 3)).astype("f")
 
 def load(name):
     source = open_backbone(name)
-    return source.module, source.first_variables(None, 8)
+    return source.module, source.first_variables(None, (8, 8, 3))
 
 
 def noise(*shape):
@@ -62,7 +62,7 @@ def test_settings_follow_the_checkpoint(tmp_path):
     exact = {name: np.float64(tensor) for name, tensor in weights.items()}
     expected = [numpy_vit(exact, image, epsilon=0.3, tanh=True)[0] for image in IMAGES]
     np.testing.assert_allclose(features_of(*load(name), IMAGES), expected, atol=2e-6)
-    assert open_backbone(name).pretrained.std == [1, 2, 3]
+    assert open_backbone(name).pretrained.preprocessing.scaling["std"] == (1, 2, 3)
 
 
 def test_prompts_prefixes_adapters_and_cuts(tmp_path):

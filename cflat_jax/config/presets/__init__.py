@@ -96,6 +96,14 @@ def _offered() -> dict[str, Any]:
     return entries("paper.toml") | entries("baselines.toml")
 
 
+def recognised(dataset: Dataset) -> Dataset:
+    """Marks a data set of the paper as published, in whatever form it has come."""
+    parts = entries("parts.toml").values()
+    if any(PaperData(**part["data"]).describes(dataset) for part in parts if "data" in part):
+        return dataclasses.replace(dataset, is_published=True)
+    return dataset
+
+
 def built_in_presets() -> list[Preset]:
     return [_built_in(name) for name in _offered()]
 

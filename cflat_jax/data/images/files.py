@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -13,14 +14,15 @@ from PIL import ExifTags, Image, ImageFile
 
 from cflat_jax.data import limits
 from cflat_jax.data.images.pixels import Decoded
-from cflat_jax.errors import reading_file
+from cflat_jax.errors import ExperimentError, extra, reading_file
 
 # Pillow opens many more formats, some through external programs; only these are ever tried.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"),
+    *(".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif", ".heic", ".heif", ".hif"),
 )
+_HEIC_START = re.compile(rb".{4}ftyp(hei[cxms]|hev[cxms]|mif1|msf1)", re.DOTALL)
 # For each EXIF orientation: quarter turns to the left, and whether a mirroring follows.
 _UPRIGHT = {2: (0, 1), 3: (2, 0), 4: (2, 1), 5: (3, 1), 6: (3, 0), 7: (1, 1), 8: (1, 0)}
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
@@ -60,15 +62,36 @@ def decode(file: str | os.PathLike[str] | BinaryIO, name: str = "") -> np.ndarra
             raise ValueError("it is not an image") from None
 
 
+def _is_heic(file: str | os.PathLike[str] | BinaryIO) -> bool:
+    """Goes by content, since phones give such files the ending .jpg too."""
+    if not isinstance(file, str | os.PathLike):
+        return False
+    with Path(file).open("rb") as stream:
+        return bool(_HEIC_START.match(stream.read(12)))
+
+
+def _opened(file: str | os.PathLike[str] | BinaryIO) -> ImageFile.ImageFile:
+    try:
+        return Image.open(file, formats=_FORMATS)
+    except Image.UnidentifiedImageError:
+        if not _is_heic(file):
+            raise
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise ExperimentError(f"{file} is a HEIC image. To read it, {extra('heic')}.") from None
+    return HeifImageFile(file)
+
+
 def _decoded(file: str | os.PathLike[str] | BinaryIO) -> np.ndarray:
-    with Image.open(file, formats=_FORMATS) as image:
+    with _opened(file) as image:
         if image.width * image.height > limits.IMAGE_PIXELS:
             raise Image.DecompressionBombError
         low_bytes = _low_byte_tiles(image)
         values = values_of(image)
     if not low_bytes:
         return values
-    with Image.open(file, formats=_FORMATS) as image:
+    with _opened(file) as image:
         image.tile = low_bytes
         return values.astype(np.uint16) << 8 | values_of(image)
 

@@ -3,17 +3,17 @@
 Both feeds take their draws from here. `views` applies them.
 """
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import pydantic
 
 from cflat_jax.options import CommaSeparated, Options, Positive, Trait
 
+SMALL_IMAGE = 64
+"""Up to this side, images are treated like CIFAR's; beyond it, like photographs."""
 CIFAR_MEAN = (0.5071, 0.4867, 0.4408)
 CIFAR_STD = (0.2675, 0.2565, 0.2761)
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
 _CROP_ATTEMPTS = 10
 _LONGEST_ASPECT = 16
 DRAWS = 2 * _CROP_ATTEMPTS + 3
@@ -55,9 +55,20 @@ class Pipeline(Options):
     min_crop_area: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.05
     """The smallest share of an image that a random crop takes."""
     test_crop_share: Annotated[float, pydantic.Field(ge=0.25, le=1)] = 224 / 256
-    """With random crops in training, the share of its shorter side that a test image keeps."""
+    """With random crops in training, the share of its shorter side that a test image keeps.
+    Default: the checkpoint's, or else 0.875."""
+    stretch: bool = False
+    """Resize a test image to a square, rather than cutting off its longer side. Default: as the
+    checkpoint says, or else off."""
     interpolation: Kernel = "bicubic"
-    """How images are resized, other than in resized-crop's training views."""
+    """How images are resized, other than in resized-crop's training views. Default: as the
+    checkpoint says, or else bicubic."""
+
+    dtype: ClassVar = np.uint8
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.image_size, self.image_size, 3
 
     @property
     def crops_at_random(self) -> bool:
@@ -82,6 +93,9 @@ class Pipeline(Options):
 
     def centre(self, sizes: np.ndarray) -> Window:
         """Returns the test view of images whose heights and widths are `sizes` (…, 2)."""
+        if self.stretch:
+            margin = np.round((self.shorter_side - self.image_size) / 2)
+            return _window(0, sizes, self.shorter_side, margin)
         # Only the middle of a long strip is resized, so that memory follows the square's size.
         shorter = sizes.min(-1, keepdims=True)
         start = np.maximum(sizes - _LONGEST_ASPECT * shorter, 0) // 2

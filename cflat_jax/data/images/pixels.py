@@ -19,6 +19,7 @@ _WHITES = {1: 1 / 32, 255: 8, 65535: 2**14}
 _OVERSHOOT = 0.01
 """Resizing and rounding leave values this far outside a range."""
 _STRAY_SHARE = 0.05
+_NEARLY_WHITE = 230
 
 
 def _parse_range(value: Any, handler: pydantic.ValidatorFunctionWrapHandler) -> Any:
@@ -65,13 +66,19 @@ class Scale:
     """Whether the user gave it, so that values beyond it are meant to be clipped."""
     is_by_image: bool = False
     """Whether this is `BY_IMAGE`."""
+    is_always_on_white: bool = False
+    """Whether even white shapes go on a white ground. Some stored models were trained so."""
+
+    def unsettled(self) -> "Scale":
+        return Scale(is_always_on_white=self.is_always_on_white)
 
     def rgb(self, values: np.ndarray) -> np.ndarray:
         """Turns (H, W, 1, 3 or 4) into uint8 (H, W, 3)."""
         image = np.asarray(self._levels(values))
-        if image.shape[2] == 4:  # Or a black drawing on nothing would turn all black.
-            white = Image.new("RGBA", image.shape[1::-1], "white")
-            return np.asarray(Image.alpha_composite(white, Image.fromarray(image)).convert("RGB"))
+        if image.shape[2] == 4:
+            needs_black = not self.is_always_on_white and _is_white(image)
+            ground = Image.new("RGBA", image.shape[1::-1], "black" if needs_black else "white")
+            return np.asarray(Image.alpha_composite(ground, Image.fromarray(image)).convert("RGB"))
         return image if image.shape[2] == 3 else image.repeat(3, 2)
 
     def keeps_values(self, extents: Iterable[Extent]) -> bool:
@@ -87,8 +94,15 @@ class Scale:
         return _as_bytes(np.round((values.astype(np.float64) - low) * (255 / (high - low))))
 
 
-BY_IMAGE = Scale(dict.fromkeys(get_args(Depth), _BYTE), is_by_image=True)
+BY_IMAGE = Scale(dict.fromkeys(get_args(Depth), _BYTE), is_by_image=True, is_always_on_white=True)
 """Scales each array by itself, and files by Pillow's rules. Some stored models were trained so."""
+
+
+def _is_white(image: np.ndarray) -> bool:
+    """Says whether what is visible of an RGBA image would vanish on a white ground."""
+    alpha = image[..., 3].astype(np.float32)
+    darkest = image[..., :3].min(2)
+    return bool((alpha * darkest).sum() > _NEARLY_WHITE * alpha.sum())
 
 
 def _levels_by_image(values: np.ndarray) -> np.ndarray:
@@ -133,7 +147,8 @@ def settle(
         elif not (earlier.is_stated or _holds(ranges[depth][1], lows, highs).all()):
             black, white = ranges[depth]
             raise _unclear(depth, lows, highs, f"the run took {black:g} to {white:g}")
-    return Scale(ranges, bool(given) or earlier.is_stated)
+    is_stated = bool(given) or earlier.is_stated
+    return dataclasses.replace(earlier.unsettled(), ranges=ranges, is_stated=is_stated)
 
 
 def is_nearly_black(extents: Iterable[Extent], scale: Scale) -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import pydantic
 
 from cflat_jax.data.dataset import Dataset
@@ -33,19 +32,22 @@ def _is_arrays(value: object) -> bool:
 
 class SourceOptions(Options):
     data: Annotated[PathOrName, or_object(_is_arrays), Trait.FREE, Trait.OF_THE_DATA] = DIGITS
-    """A folder of images, domains or idx files; an .npz file; cifar10, cifar100 or their files;
-    tfds:NAME; or digits for the embedded UCI digits."""
+    """A folder of images, domains or idx files; an .npz file of images or vectors; cifar10,
+    cifar100 or their files; tfds:NAME; or digits for the embedded UCI digits."""
     data_dir: Annotated[PathOrName | None, Trait.FREE, Trait.OF_THE_DATA] = None
     """Where cifar10, cifar100 and tfds:NAME are kept. Default: ~/.cache/cflat_jax, or TFDS's own
     folder."""
     layout: Annotated[Layout | None, Trait.OF_THE_DATA] = None
     """For DIR/<a>/<b>/<image>, where the names b recur: whether the names a are classes or
     domains."""
+    exact_names: bool = False
+    """Keep classes apart whose names differ only in letter case, margins or the form of accents."""
     pixel_range: PixelRange | None = None
     """LOW,HIGH: the stored values of black and white, such as 0,4095 for 12 bits. Default: from 0
     to 1, 255 or 65535, where the data leaves no doubt."""
-    test_fraction: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.2
-    """For data without a test split, the share of each class that is held out."""
+    test_fraction: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.2
+    """For data without a test split, the share of each class that is held out. Default:
+    0.2; but 0 in a run of probe, which cross-validates."""
     split_seed: Index = 0
     """Seed of that choice."""
     image_cache: Annotated[NonNegative, Trait.FREE] = 64
@@ -67,50 +69,57 @@ class SourceOptions(Options):
 
 def load_dataset(options: SourceOptions, progress: Progress, by_domain: bool = False) -> Dataset:
     """The result has a test split. `by_domain` says that tasks are to be domains."""
-    dataset = open_dataset(options, progress, by_domain)
+    return with_test_split(open_dataset(options, progress, by_domain), options)
+
+
+def with_test_split(dataset: Dataset, options: SourceOptions) -> Dataset:
     if dataset.test is not None:
         return dataset
-    too_small = np.flatnonzero(np.bincount(dataset.train.labels) < 2)
-    if len(too_small):
-        raise ExperimentError(
-            f"Class {dataset.class_names[too_small[0]]!r} has one image, but needs one to train on "
-            "and one to test. Add some, or remove the class."
+    if options.test_fraction:
+        note = (
+            f"the data has no labelled test split, so {options.test_fraction:.0%} of each class is "
+            f"held out, chosen with --split-seed {options.split_seed}"
         )
-    note = (
-        f"the data has no labelled test split, so {options.test_fraction:.0%} of each class is "
-        f"held out, chosen with --split-seed {options.split_seed}"
-    )
-    dataset = dataclasses.replace(dataset, notes=(*dataset.notes, note))
+        dataset = dataclasses.replace(dataset, notes=(*dataset.notes, note))
     return dataset.held_out(options.test_fraction, options.split_seed)
+
+
+def open_dataset(options: SourceOptions, progress: Progress, by_domain: bool = False) -> Dataset:
+    """Opens the data as it is, with or without a test split."""
+    dataset = _opened(options, progress, by_domain)
+    return dataset if options.exact_names else dataset.with_plain_names()
+
+
+def _published(dataset: Dataset) -> Dataset:
+    return dataclasses.replace(dataset, is_published=True)
 
 
 def _open_folder(root: Path, layout: Layout | None, by_domain: bool) -> Dataset:
     for folder in unwrapped(root):
         for reader in (cifar.find_cifar, load_idx, load_cub, load_domain_lists):
             if dataset := reader(folder):
-                return dataset
+                return _published(dataset)
     return load_layout(Tree.of(root), layout, by_domain)
 
 
-def open_dataset(options: SourceOptions, progress: Progress, by_domain: bool = False) -> Dataset:
-    """Opens the data as it is, with or without a test split."""
+def _opened(options: SourceOptions, progress: Progress, by_domain: bool) -> Dataset:
     data = options.data
     if not isinstance(data, str):
         return load_arrays(data)
     path = user_path(data)
     folder = user_path(options.data_dir) if options.data_dir else None
     if data == DIGITS:
-        return load_digits()
+        return _published(load_digits())
     if data.startswith(_TFDS):
-        return load_tfds(data.removeprefix(_TFDS), folder, progress)
+        return _published(load_tfds(data.removeprefix(_TFDS), folder, progress))
     if data in cifar.RELEASES and (folder or not path.is_dir()):
-        return cifar.fetch_cifar(data, folder or cache_folder(), progress)
+        return _published(cifar.fetch_cifar(data, folder or cache_folder(), progress))
     if data and path.is_dir():
         return _open_folder(path, options.layout, by_domain)
     if path.is_file() and data.lower().endswith(".npz"):
         return load_npz(path)
     if path.is_file() and data.lower().endswith((".tar.gz", ".tgz", ".tar")):
-        return cifar.load_cifar(path)
+        return _published(cifar.load_cifar(path))
     names = (DIGITS, *cifar.RELEASES)
     raise ExperimentError(
         f"--data {data!r} {'is of no kind that we read' if path.is_file() else 'does not exist'}."

@@ -1,7 +1,7 @@
-"""Images that are already arrays: from Python, or from an .npz file."""
+"""Images or vectors that are already arrays: from Python, or from an .npz file."""
 
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,39 @@ _TEST_KEYS = [
 ]
 _UNSPLIT_KEYS = [("images", "labels"), ("x", "y")]
 _KEYS = {key for pair in _TRAIN_KEYS + _TEST_KEYS + _UNSPLIT_KEYS for key in pair} | {"class_names"}
+_REMEDY = "Save arrays of numbers or text with NumPy."
+_OTHER_WORDS = ("embeddings", "features", "vectors")
+"""Each can stand for "images" in a key."""
+
+
+def _usual_key(key: object) -> str:
+    words = str(key).lower().split("_")
+    return "_".join("images" if word in _OTHER_WORDS else word for word in words)
+
+
+def vector_array(vectors: Any, name: str) -> np.ndarray:
+    """Returns the vectors as float32 (N, features)."""
+    rows = _array(vectors, name)
+    if not rows.size:
+        raise ExperimentError(f"{name} has shape {rows.shape}, so it is empty.")
+    try:
+        with np.errstate(over="ignore"):
+            rows = rows.astype(np.float32, copy=False)
+    except (TypeError, ValueError):
+        raise ExperimentError(f"{name} must hold numbers, not {rows.dtype}.") from None
+    if not np.isfinite(rows).all():
+        row, column = np.argwhere(~np.isfinite(rows))[0]
+        raise ExperimentError(
+            f"{name} has {rows[row, column]} in row {row}, column {column}. Fill in missing values."
+        )
+    return rows
+
+
+def _examples(values: Any, name: str) -> np.ndarray:
+    array = _array(values, f"The array of {name} images")
+    if array.ndim == 2:
+        return vector_array(array, f"The array of {name} vectors")
+    return image_array(array, f"The array of {name} images")
 
 
 def image_array(images: Any, name: str) -> np.ndarray:
@@ -32,7 +65,7 @@ def image_array(images: Any, name: str) -> np.ndarray:
     if pixels.ndim != 4 or pixels.shape[3] not in (1, 3, 4) or not pixels.size:
         raise ExperimentError(
             f"{name} has shape {shape}. Give (N, H, W), (N, H, W, C) or (N, C, H, W), with 1, 3 or "
-            "4 channels."
+            "4 channels; or vectors as (N, features)."
         )
     if pixels.dtype.kind not in "biuf":
         raise ExperimentError(f"{name} must hold numbers, not {pixels.dtype}.")
@@ -63,8 +96,11 @@ def from_arrays(
     sources = []
     labels = []
     for name, (images, values) in splits.items():
-        sources.append(image_array(images, f"The array of {name} images"))
+        sources.append(_examples(images, name))
         labels.append(_labels(values, len(sources[-1]), name))
+    shapes = [source.shape[1:] for source in sources]
+    if len(set(shapes)) > 1 and min(map(len, shapes)) == 1:
+        raise ExperimentError(f"Training examples have shape {shapes[0]}, but tests {shapes[1]}.")
     classes, ranks = np.unique(np.concatenate(labels), return_inverse=True)
     if class_names is not None:
         names = _texts(_array(class_names, "class_names"))
@@ -99,13 +135,19 @@ def _is_split(part: Any) -> bool:
     return is_pair and not np.isscalar(part[1]) and hasattr(part[1], "__len__")
 
 
+def _by_usual_keys(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Where there are images and their embeddings too, the images count."""
+    renamed = {_usual_key(key): value for key, value in data.items()}
+    return renamed | {str(key).lower(): value for key, value in data.items()}
+
+
 def load_arrays(data: Mapping[str, Any] | Sequence[Any], name: str = "data") -> Dataset:
     """Takes a mapping with the keys above, `(images, labels)`, or such a pair for each split."""
     if not isinstance(data, Mapping):
         if len(data) == 2:
             return from_arrays(*data) if all(map(_is_split, data)) else from_arrays(data, None)
         raise ExperimentError("data must be (images, labels), or such a pair for each split.")
-    arrays = {str(key).lower(): value for key, value in data.items()}
+    arrays = _by_usual_keys(data)
 
     def pair(candidates: list[tuple[str, str]]) -> list[Any] | None:
         for keys in candidates:
@@ -119,15 +161,32 @@ def load_arrays(data: Mapping[str, Any] | Sequence[Any], name: str = "data") -> 
     train = pair(_TRAIN_KEYS + _UNSPLIT_KEYS)
     if train is None:
         raise ExperimentError(
-            f"{name} needs the arrays x_train, y_train, x_test and y_test, or images and labels."
+            f"{name} needs the arrays x_train, y_train, x_test and y_test; or labels, with images "
+            "or embeddings."
         )
     return from_arrays(train, pair(_TEST_KEYS), arrays.get("class_names"))
 
 
 def load_npz(file: Path) -> Dataset:
-    with reading_file(file, "Save arrays of numbers or text with numpy.savez."):
+    return load_arrays(_read_npz(file, lambda key: _usual_key(key) in _KEYS), str(file))
+
+
+def unlabelled_rows(file: Path) -> np.ndarray:
+    """Reads the vectors or images of an .npy file, or of an .npz file with one such array."""
+    if file.suffix.lower() == ".npy":
+        with reading_file(file, _REMEDY):
+            return np.lib.format.open_memmap(file, "r")
+    arrays = _read_npz(file, lambda key: True)
+    names = [name for name, array in arrays.items() if array.ndim > 1 and array.shape[1:] != (1,)]
+    if len(names) != 1:
+        found = f"the arrays {', '.join(names)}" if names else "no array"
+        raise ExperimentError(f"{file} has {found} of vectors or images. Save a single one.")
+    return arrays[names[0]]
+
+
+def _read_npz(file: Path, is_wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
+    with reading_file(file, _REMEDY):
         with zipfile.ZipFile(file) as archive:
             limits.check_expansion(file, sum(member.file_size for member in archive.infolist()))
         with np.load(file, allow_pickle=False) as content:
-            arrays = {key: content[key] for key in content if key.lower() in _KEYS}
-    return load_arrays(arrays, str(file))
+            return {key: content[key] for key in content if is_wanted(key)}

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from cflat_jax.data.dataset import Dataset, Example
+from cflat_jax.data.names import plain
 from cflat_jax.data.sources.tree import Folder, Tree
 from cflat_jax.errors import ExperimentError, some_of
 
@@ -185,21 +186,23 @@ def _classified(
     }
 
 
+def _folded(name: str) -> str:
+    return plain(name).casefold()
+
+
 def _class_names(places: Mapping[Folder, _Place]) -> dict[Folder, str]:
-    """Cat and cat are one class, spelled as in training, unless they lie side by side."""
+    """Spells a class as in training. Spellings that lie side by side are left apart here."""
     folders = [place.class_folder for place in sorted(set(places.values()))]
-    neighbours = collections.Counter((f[:-1], f[-1].casefold()) for f in set(folders))
+    neighbours = collections.Counter((f[:-1], _folded(f[-1])) for f in set(folders))
     distinct = {name for (_, name), count in neighbours.items() if count > 1}
-    spellings = {folder[-1].casefold(): folder[-1] for folder in reversed(folders)}
-    return {
-        f: f[-1] if f[-1].casefold() in distinct else spellings[f[-1].casefold()] for f in folders
-    }
+    spellings = {_folded(folder[-1]): folder[-1] for folder in reversed(folders)}
+    return {f: f[-1] if _folded(f[-1]) in distinct else spellings[_folded(f[-1])] for f in folders}
 
 
 def _check_classes(
     tree: Tree, places: Mapping[Folder, _Place], names: Mapping[Folder, str]
 ) -> None:
-    """A domain may lack some classes. Otherwise, a missing or empty one is a mistake."""
+    """An empty class is a mistake, and so is one without training images, except in a domain."""
     has_domains = any(place.domain for place in places.values())
     has_tests = any(place.is_test for place in places.values())
     parents = set() if has_domains else {folder[:-1] for folder in names}
@@ -210,15 +213,15 @@ def _check_classes(
             raise ExperimentError(
                 f"{tree.path(folder)} has no images{notes}. Add some, or remove the class."
             )
-    sides = [
-        {names[p.class_folder]: p.class_folder for p in places.values() if p.is_test == is_test}
-        for is_test in (False, True)
-    ]
-    if has_tests and not has_domains and (odd := sorted(sides[0].keys() ^ sides[1].keys())):
-        has, lacks = sides if odd[0] in sides[0] else reversed(sides)
+    train, test = (
+        {_folded(p.class_folder[-1]): p.class_folder for p in places.values() if p.is_test == side}
+        for side in (False, True)
+    )
+    if not has_domains and (odd := sorted(test.keys() - train.keys())):
+        folder = test[odd[0]]
         raise ExperimentError(
-            f"Class {odd[0]!r} is in {tree.path(has[odd[0]][:-1])} but not in "
-            f"{tree.path(min(lacks.values())[:-1])}. Give both splits the same class folders."
+            f"Class {folder[-1]!r} is in {tree.path(folder[:-1])} but not in "
+            f"{tree.path(min(train.values(), default=())[:-1])}. Give it training images too."
         )
 
 

@@ -15,11 +15,10 @@ import numpy as np
 from cflat_jax.data.dataset import Dataset, Domains, Split
 from cflat_jax.data.images.files import decode
 from cflat_jax.data.sources.arrays import image_array
-from cflat_jax.errors import ExperimentError
+from cflat_jax.errors import ExperimentError, extra
 from cflat_jax.progress import Progress
 
 _FORMAT = "array_record"
-_INSTALL = "install cflat_jax with its {0} extra: pip install '.[{0}]'"
 
 
 def import_offline() -> Any:
@@ -28,7 +27,7 @@ def import_offline() -> Any:
     try:
         import tensorflow_datasets
     except ImportError:
-        raise ExperimentError(f"To read tfds: data, {_INSTALL.format('tfds')}.") from None
+        raise ExperimentError(f"To read tfds: data, {extra('tfds')}.") from None
     from tensorflow_datasets.core import visibility
     from tensorflow_datasets.core.utils import gcs_utils
 
@@ -155,7 +154,7 @@ def _prepared_builder(tfds: Any, name: str, data_dir: Path | None) -> Any:
             raise ExperimentError(
                 f"tfds:{name} is not prepared in {builder.data_dir_root}, and preparing needs "
                 "TensorFlow. Point --data-dir to prepared data, or "
-                f"{_INSTALL.format('tfds-prepare')}."
+                f"{extra('tfds-prepare')}."
             )
         with contextlib.redirect_stdout(sys.stderr):
             settings = tfds.download.DownloadConfig(try_download_gcs=False)

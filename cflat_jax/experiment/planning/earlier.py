@@ -8,9 +8,10 @@ from typing import Any
 
 from cflat_jax.config.checking import check_group, fields_for
 from cflat_jax.config.schema import Values, as_json, names_with
+from cflat_jax.data.changes import Known
 from cflat_jax.data.dataset import Split
 from cflat_jax.data.images.pixels import Range
-from cflat_jax.data.later import Known
+from cflat_jax.data.names import Spellings
 from cflat_jax.data.reading import Reading, read_through
 from cflat_jax.data.sources import SourceOptions
 from cflat_jax.errors import ExperimentError
@@ -31,12 +32,18 @@ class Earlier:
     old_data: object
     """Where the user says that its data, or test images of its classes, now are."""
     progress: Progress
+    to_forget: Sequence[str] = ()
+    """Classes, as the user has spelled them."""
 
     def __post_init__(self) -> None:
         self.run.refuse_unfinished()
-        if self.run.method.learns_later is None:
-            name = self.run.manifest.config["method"].removeprefix(OWN_PREFIX)
-            raise ExperimentError(f"{name} cannot learn later, unless it sets `learns_later`.")
+        if len({*self.run.manifest.label_names} - {None, *self.names_to_forget}) < 2:
+            raise ExperimentError("Fewer than two classes would be left. Forget fewer.")
+
+    @property
+    def names_to_forget(self) -> list[str]:
+        spellings = Spellings(self.run.manifest.label_names)
+        return [spellings.existing(name, "forget", str(self.run.folder)) for name in self.to_forget]
 
     def inherited(self, given: Values) -> dict[str, Any]:
         """Returns the run's options, but for those about its data. `given` ones are checked."""
@@ -51,10 +58,13 @@ class Earlier:
         dropped = names_with(Trait.OF_THE_DATA)
         if "memory" not in manifest.chosen:  # A memory that nobody chose grows with the classes.
             dropped.add("memory")
+        if not Spellings(manifest.label_names).has_twins and "exact_names" not in manifest.options:
+            dropped.add("exact_names")
         if "optimizer" in given:  # The earlier one may have had options of its own.
             dropped |= manifest.config.keys() - fields_for(given).keys()
         if within(given, OptimizerOptions):  # Their defaults depend on each other.
-            dropped |= OptimizerOptions.model_fields.keys() - {"optimizer", *manifest.chosen}
+            kept = {"optimizer"} if manifest.config["optimizer"] != "vanilla" else set()
+            dropped |= OptimizerOptions.model_fields.keys() - {*kept, *manifest.chosen}
         return {name: value for name, value in manifest.config.items() if name not in dropped}
 
     def open_backbone(self, choice: object) -> BackboneSource:
@@ -63,7 +73,7 @@ class Earlier:
         module = self.run.method.backbone
         if manifest.weights_sha256 is None:
             return BackboneSource(module)
-        variables = blank_variables(self.run.method, manifest.pipeline.image_size)
+        variables = blank_variables(self.run.method, manifest.pipeline.shape)
         return BackboneSource(module, Pretrained(variables, manifest.weights_sha256))
 
     @property
@@ -128,7 +138,7 @@ class Earlier:
             return recovered(run.folder, run.manifest, kept, self.sources, self.progress)
         if len(learned.exemplars) < len(kept):
             raise ExperimentError(
-                f"{run.folder} was stripped of the images that its method rehearses. Learn from "
+                f"{run.folder} was stripped of the images that its method rehearses. Use "
                 "the run that it was made from."
             )
         cache_bytes = check_group(SourceOptions, run.manifest.config).cache_bytes

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from cflat_jax.backends import Backend
 from cflat_jax.config.schema import Config
 from cflat_jax.data.feeds import DeviceFeed, FeedName
+from cflat_jax.data.inputs import Vectors
 from cflat_jax.data.stream import TaskStream
 from cflat_jax.errors import ExperimentError
 
@@ -26,7 +27,7 @@ def choose_feed(
             "choose another --out."
         )
     wanted = begun or asked
-    if wanted == "host":
+    if wanted == "host" or isinstance(config.pipeline, Vectors):
         return FeedChoice("host")
 
     splits = stream.train, stream.test

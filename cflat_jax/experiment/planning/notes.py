@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from cflat_jax.errors import some_of
 from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.options import describe, flag
@@ -12,7 +14,7 @@ def announce(
     plans: Sequence[Plan], progress: Progress, chosen: Iterable[str] | None = None
 ) -> None:
     """`chosen` names the options that came from the user, if not all that the plans were given."""
-    for line in dict.fromkeys(map(_summary, plans)):
+    for line in dict.fromkeys(line for plan in plans for line in _summary(plan)):
         progress.note(line)
     for note in dict.fromkeys(note for plan in plans for note in _notes(plan)):
         progress.note(f"note: {note}")
@@ -24,17 +26,27 @@ def announce(
         progress.warn(warning)
 
 
-def _summary(plan: Plan) -> str:
+def _summary(plan: Plan) -> Iterator[str]:
     dataset = plan.dataset
-    found = f"{len(dataset.class_names):,} classes ({some_of(dataset.class_names)})"
-    if dataset.domains:
-        found += f" in {len(dataset.domains.names)} domain(s) ({some_of(dataset.domains.names)})"
-    sizes = f"{len(dataset.train):,} training and {len(dataset.test or ()):,} test images"
-    return f"data: {found}; {sizes}; {len(plan.stream.tasks) - plan.stream.earlier_tasks} task(s)"
+    if dataset.train:
+        found = f"{len(dataset.class_names):,} classes ({some_of(dataset.class_names)})"
+        if dataset.domains:
+            domains = dataset.domains.names
+            found += f" in {len(domains)} domain(s) ({some_of(domains)})"
+        kind = f"vectors of {dataset.vector_size:,}" if dataset.vector_size else "images"
+        sides = f" training and {len(dataset.test):,} test" if dataset.test else ""
+        sizes = f"{len(dataset.train):,}{sides} {kind}"
+        yield f"data: {found}; {sizes}; {len(plan.stream.new_tasks)} task(s)"
+    if plan.chosen.keys() & {"method", "backbone"}:
+        flags = " ".join(f"{flag(name)} {value}" for name, value in sorted(plan.chosen.items()))
+        yield f"chosen for this data: {flags}"
+    if plan.revision:
+        yield from plan.revision.changes.lines()
 
 
 def _notes(plan: Plan) -> Iterator[str]:
     yield from plan.dataset.notes
+    yield from _about_tests(plan)
     for depth, (black, white) in plan.reading.scale.ranges.items():
         if (depth, black, white) != ("8-bit", 0, 255):
             yield f"{depth} pixels are black at {black:g} and white at {white:g}"
@@ -46,15 +58,30 @@ def _notes(plan: Plan) -> Iterator[str]:
         )
     if plan.method.wants_pretrained and plan.backbone.is_random:
         yield f"{describe(plan.config.method)} builds on pretrained weights; these are random"
-    if revisited := len(plan.stream.revisited):
-        yield f"{revisited:,} training images join classes that the run knows"
-    if plan.earlier and (untested := len(plan.stream.untested)):
-        yield f"no test images were found for {untested} known class(es); --old-data can give some"
     if plan.stream.borrowed:
         yield (
             f"{plan.stream.borrowed} test image(s) go to training, for classes that have no "
             "training image in their domain"
         )
+
+
+def _about_tests(plan: Plan) -> Iterator[str]:
+    stream = plan.stream
+    if stream.copies:
+        is_kept = plan.config.stream.keep_copies
+        fate = "stay in the score, unless --no-keep-copies" if is_kept else "are not scored"
+        yield f"{stream.copies:,} test images are copies of training images, and {fate}"
+    if untested := len(stream.untested):
+        yield f"no test images were found for {untested} known class(es); --old-data can give some"
+    if stream.domains or not stream.new_tasks:
+        return
+    labels = np.arange(stream.new_tasks[0].start, stream.new_tasks[-1].stop)
+    if stream.is_cross_validated:
+        is_tested = np.bincount(stream.train.labels, minlength=len(stream.classes))[labels] > 1
+    else:
+        is_tested = np.isin(labels, stream.test.labels)
+    if names := [str(stream.label_names[label]) for label in labels[~is_tested]]:
+        yield f"these classes are learned, but have no image to be tested on: {some_of(names)}"
 
 
 def _warnings(plan: Plan) -> Iterator[str]:

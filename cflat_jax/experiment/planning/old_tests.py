@@ -2,22 +2,25 @@
 
 import numpy as np
 
+from cflat_jax.data.changes import Known
 from cflat_jax.data.dataset import Dataset, Split
-from cflat_jax.data.later import Known
+from cflat_jax.data.fingerprints import Register
+from cflat_jax.data.inputs import refuse_other_kind
 from cflat_jax.data.sources import SourceOptions, open_dataset
 from cflat_jax.errors import ExperimentError, OutOfMemory
 from cflat_jax.experiment.planning.earlier import Earlier
 
 
-def old_tests(earlier: Earlier, per_class: int | None) -> list[Split]:
+def old_tests(earlier: Earlier, known: Known, per_class: int | None) -> list[Split]:
     """Looks in --old-data, and in each of the run's data sets that is still there."""
-    by_domain = any(earlier.known.domains)
     found = []
     for source in earlier.sources:
         is_given = source is earlier.given_source
         try:
-            dataset = open_dataset(source, earlier.progress, by_domain)
-            found.append(_tests_in(dataset, source, earlier, per_class))
+            dataset = open_dataset(source, earlier.progress, by_domain=any(known.domains))
+            refuse_other_kind(earlier.run.manifest.config.get("vector_size"), dataset.vector_size)
+            tests = _tests_in(dataset, source, earlier, known)
+            found.append(tests.where(_firsts(tests.labels, per_class)))
         except (ExperimentError, OSError) as error:
             if is_given or isinstance(error, OutOfMemory):
                 raise
@@ -26,30 +29,28 @@ def old_tests(earlier: Earlier, per_class: int | None) -> list[Split]:
     return found
 
 
-def _tests_in(
-    dataset: Dataset, source: SourceOptions, earlier: Earlier, per_class: int | None
-) -> Split:
-    known = earlier.known
-    if dataset.test is not None and not earlier.run.manifest.config.get("validation"):
-        labels = _known_labels(known, dataset, is_test=True)
-        rows = _firsts(labels, labels >= 0, per_class)
-        return earlier.read([dataset.test.subset(rows, labels[rows])], source).splits[0]
-
-    # Without a test split, or where the run kept away from it: what was not trained on.
-    is_given = source is earlier.given_source
-    if not (known.trained or is_given):
+def _tests_in(dataset: Dataset, source: SourceOptions, earlier: Earlier, known: Known) -> Split:
+    """Takes the test split. Without one, or if the run kept away from it: what it was tested on."""
+    in_test_split = bool(dataset.test) and not earlier.run.manifest.config.get("validation")
+    takes_any = in_test_split or source is earlier.given_source
+    if not (takes_any or any(known.tested)):
         return Split.empty()
-    labels = _known_labels(known, dataset, is_test=False)
-    rows = _firsts(labels, labels >= 0, None)
-    (split,) = earlier.read([dataset.train.subset(rows, labels[rows])], source).splits
-    usable = ~known.among(known.trained, split, known.names)
-    if not is_given:
-        usable &= known.among(known.tested, split, known.names)
-    rows = _firsts(split.labels, usable, per_class)
-    return split.subset(rows, split.labels[rows])
+    unread = dataset.test if dataset.test and in_test_split else dataset.train
+    (split,) = earlier.read([unread], source).splits
+    assert split.fingerprints is not None
+    by_name = _labels_by_name(known, dataset, in_test_split)
+    labels = by_name.copy() if takes_any else np.full(len(split), -1)
+    # The content says more than the folder, which may be from before a renaming or relabelling.
+    tested = Register(known.tested)
+    for row, mark in enumerate(split.fingerprints.tolist()):
+        if homes := tested.labels(mark):
+            labels[row] = by_name[row] if by_name[row] in homes else homes[-1]
+    was_trained = Register(earlier.known.trained).holds(split.fingerprints)
+    rows = np.flatnonzero((labels >= 0) & ~was_trained)
+    return split.subset(rows, labels[rows])
 
 
-def _known_labels(known: Known, dataset: Dataset, is_test: bool) -> np.ndarray:
+def _labels_by_name(known: Known, dataset: Dataset, is_test: bool) -> np.ndarray:
     """Returns the run's label for each image of a split, or -1 if it has none."""
     split = dataset.test if is_test else dataset.train
     assert split is not None
@@ -59,10 +60,13 @@ def _known_labels(known: Known, dataset: Dataset, is_test: bool) -> np.ndarray:
     else:
         domain_names = (known.domains[0] if len(set(known.domains)) == 1 else "",)
         domains = np.zeros(len(split), int)
-    table = [[known.label(name, domain) for name in dataset.class_names] for domain in domain_names]
+    names = dataset.class_names
+    table = [known.labels_of(names, [domain] * len(names)) for domain in domain_names]
     return np.array(table)[domains, split.labels]
 
 
-def _firsts(labels: np.ndarray, usable: np.ndarray, per_class: int | None) -> np.ndarray:
-    groups = (np.flatnonzero(usable & (labels == label)) for label in np.unique(labels))
-    return np.concatenate([np.zeros(0, int), *(rows[:per_class] for rows in groups)])
+def _firsts(labels: np.ndarray, per_class: int | None) -> np.ndarray:
+    is_first = np.zeros(len(labels), bool)
+    for label in np.unique(labels):
+        is_first[np.flatnonzero(labels == label)[:per_class]] = True
+    return is_first

@@ -7,13 +7,15 @@ from typing import Any, TypeVar
 from cflat_jax.backends import Backend, choose_backend
 from cflat_jax.backends.devices import Devices
 from cflat_jax.config.checking import check_options
+from cflat_jax.config.choosing import choices
 from cflat_jax.config.defaults import resolve, task_defaults
-from cflat_jax.config.presets import Preset, load_preset, override
+from cflat_jax.config.presets import Preset, load_preset, override, recognised
 from cflat_jax.config.schema import Config, Values, as_json
 from cflat_jax.data.dataset import Dataset
-from cflat_jax.data.images.pixels import BY_IMAGE
+from cflat_jax.data.images.pipeline import Pipeline
+from cflat_jax.data.images.pixels import BY_IMAGE, Scale
 from cflat_jax.data.reading import Reading, read_through
-from cflat_jax.data.sources import SourceOptions, load_dataset
+from cflat_jax.data.sources import SourceOptions, open_dataset, with_test_split
 from cflat_jax.data.stream import StreamOptions, TaskStream, build_stream
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.planning.asking import PresetName
@@ -21,6 +23,7 @@ from cflat_jax.experiment.planning.earlier import Earlier
 from cflat_jax.experiment.planning.feeding import FeedChoice, choose_feed
 from cflat_jax.experiment.planning.later_tasks import Tasks, later_tasks
 from cflat_jax.experiment.planning.plan import Plan
+from cflat_jax.experiment.planning.revision import Revision
 from cflat_jax.experiment.planning.start import Later, New, Resumed, Start
 from cflat_jax.methods import Method, method_type
 from cflat_jax.models.backbones import BackboneSource, open_backbone
@@ -60,15 +63,26 @@ class Planner:
         preset: Preset | None = None,
         folder: RunFolder | None = None,
         earlier: Earlier | None = None,
+        may_choose: bool = False,
     ) -> Plan:
         """Settles the options, and reads the data and weights. Whatever is wrong shows here.
 
         `folder` is where the run is to go, and `earlier` the run whose tasks it continues.
+        `may_choose` is for a run on its own, which need not share a protocol with others.
         """
         preset = preset or self.preset
         folder = folder or RunFolder()
         given, values = self._checked(options, preset, earlier)
-        dataset = self.dataset(pick(SourceOptions, values), values.get("setting") == "dil")
+        by_domain = values.get("setting") == "dil"
+        chosen = {}
+        if earlier and earlier.to_forget:
+            values["data"] = earlier.run.manifest.config["data"]
+            dataset = dataclasses.replace(Dataset.empty(), was_split="test_fraction" in values)
+        else:
+            if may_choose and not preset.name:
+                chosen = choices(values, self._opened(pick(SourceOptions, values), by_domain))
+            values |= chosen
+            dataset = self.dataset(pick(SourceOptions, values), by_domain)
         tasks = later_tasks(earlier, values, given, dataset) if earlier else _tasks(values, dataset)
         opener = earlier.open_backbone if earlier else self._open_backbone
         config, backbone = resolve(tasks.values, tasks.dataset, tasks.stream, opener)
@@ -84,6 +98,9 @@ class Planner:
             _refuse_lone_classes(method, config, tasks.stream)
 
         stream, reading = self._read(tasks, config)
+        stream = stream.with_copies_counted(config.stream.keep_copies)
+        if method.cross_validates and stream.lacks_tests:
+            stream = dataclasses.replace(stream, is_cross_validated=True)
         plan = Plan(
             given=given,
             preset=preset,
@@ -95,17 +112,28 @@ class Planner:
             backend=backend,
             method=method,
             feed=_feed(folder, config, stream, backend),
-            start=_start(folder, earlier),
+            start=_start(folder, earlier, tasks.revision),
             earlier=earlier,
+            revision=tasks.revision,
+            chosen=chosen,
         )
         if folder.begun:
             folder.begun.refuse_changes(plan.manifest, folder.path)
         return plan
 
     def dataset(self, source: SourceOptions, by_domain: bool = False) -> Dataset:
-        key = _identity(source.data), source.model_dump_json(), by_domain
-        # The entry holds on to `source`, so that no other object can come by the same identity.
-        return self._once(key, lambda: (load_dataset(source, self._progress, by_domain), source))[0]
+        opened = self._opened(source, by_domain)
+        return self._once(
+            (id(opened), source.model_dump_json()), lambda: with_test_split(opened, source)
+        )
+
+    def _opened(self, source: SourceOptions, by_domain: bool) -> Dataset:
+        def opened() -> tuple[Dataset, SourceOptions]:
+            # The entry holds on to `source`, so that no other object can come by the same identity.
+            return recognised(open_dataset(source, self._progress, by_domain)), source
+
+        key = _identity(source.data), source.model_dump_json(exclude={"test_fraction"}), by_domain
+        return self._once(key, opened)[0]
 
     def _checked(
         self, options: Values, preset: Preset, earlier: Earlier | None
@@ -116,16 +144,20 @@ class Planner:
             values = override(earlier.inherited(given), given) | self._settled | given
         else:
             stated = override(preset.options_for(given.get("optimizer")), given)
-            values = self._settled | self._optimizer_as_begun(given) | stated
+            values = self._settled | self._as_begun(given) | stated
         return given, check_options(values)
 
-    def _optimizer_as_begun(self, given: Values) -> dict[str, Any]:
-        """An optimizer that has runs keeps their defaults, whatever those have become."""
-        asked = as_json(within(given, OptimizerOptions))
-        for manifest in self._begun:
-            if within(manifest.options, OptimizerOptions) == asked:
-                return within(manifest.config, OptimizerOptions)
-        return {}
+    def _as_begun(self, given: Values) -> dict[str, Any]:
+        """Options that have runs keep their defaults, whatever those have become."""
+        asked = as_json(given)
+        kept: dict[str, Any] = {}
+        for group, deciding in ((OptimizerOptions, ()), (Pipeline, ("method", "backbone"))):
+            names = (*group.model_fields, *deciding)
+            for manifest in self._begun:
+                if all(manifest.options.get(name) == asked.get(name) for name in names):
+                    kept |= within(manifest.config, group)
+                    break
+        return kept
 
     def _open_backbone(self, choice: object) -> BackboneSource:
         return self._once(_identity(choice), lambda: open_backbone(choice))
@@ -133,16 +165,18 @@ class Planner:
     def _sized(self, backbone: BackboneSource, config: Config, backend: Backend) -> BackboneSource:
         """Gives all plans one object, since a user's own backbone compiles by its identity."""
         options = config.backbone
-        size = config.pipeline.image_size
-        key = _identity(options.backbone), options.model_dump_json(), size, backend
-        return self._once(key, lambda: backbone.sized(options, size, backend))
+        shape = config.pipeline.shape
+        key = _identity(options.backbone), options.model_dump_json(), shape, backend
+        return self._once(key, lambda: backbone.sized(options, shape, backend))
 
     def _read(self, tasks: Tasks, config: Config) -> tuple[TaskStream, Reading]:
         """Reads the images last, so that a wrong option is refused without that wait."""
         if tasks.reading:
             return tasks.stream, tasks.reading
         source = config.source
-        scale = BY_IMAGE if any(run.scales_by_image for run in self._begun) else None
+        scale = Scale(is_always_on_white=any(run.always_on_white for run in self._begun))
+        if any(run.scales_by_image for run in self._begun):
+            scale = BY_IMAGE
         splits = tasks.stream.train, tasks.stream.test
         reading = self._once(
             (id(tasks.dataset), config.stream),
@@ -168,10 +202,10 @@ def _tasks(values: Values, dataset: Dataset) -> Tasks:
     return Tasks(values, dataset, build_stream(dataset, pick(StreamOptions, values)))
 
 
-def _start(folder: RunFolder, earlier: Earlier | None) -> Start:
+def _start(folder: RunFolder, earlier: Earlier | None, revision: Revision | None) -> Start:
     if folder.begun:
         return Resumed(folder)
-    return Later(earlier.run) if earlier else New()
+    return Later(earlier.run, revision) if earlier and revision else New()
 
 
 def _feed(folder: RunFolder, config: Config, stream: TaskStream, backend: Backend) -> FeedChoice:
@@ -182,9 +216,9 @@ def _feed(folder: RunFolder, config: Config, stream: TaskStream, backend: Backen
 
 
 def _refuse_lone_classes(method: Method, config: Config, stream: TaskStream) -> None:
-    if not method.needs_rivals or config.stream.setting == "til":
+    new_tasks = stream.new_tasks
+    if not (method.needs_rivals and new_tasks) or config.stream.setting == "til":
         return
-    new_tasks = stream.tasks[stream.earlier_tasks :]
     if new_tasks[-1].stop - new_tasks[0].start == 1:
         remedy = "Add the images of a second new class to --data"
     elif stream.earlier_tasks:

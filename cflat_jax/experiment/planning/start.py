@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from cflat_jax.experiment.planning.revision import Revision
 from cflat_jax.experiment.trained.saved_run import SavedRun
 from cflat_jax.methods import Method
 from cflat_jax.progress import Progress
@@ -44,13 +45,23 @@ class Resumed:
 @dataclasses.dataclass(frozen=True)
 class Later:
     run: SavedRun
+    revision: Revision
 
     def position(self, method: Method, first_state: Any, progress: Progress) -> Position:
         """Accuracies carry over, but costs and curves begin anew."""
-        fresh = method.layout(first_state, len(self.run.seen))
+        state = self.run.state
+        if self.revision.is_dropped.any():
+            state = self.run.method.without_images(state, self.revision.is_dropped)
+        state = method.grown(state, method.layout(first_state, len(self.run.seen)))
+        if self.revision.forgotten_labels:
+            state = method.forget(state, self.revision.forgotten_labels)
+        # Without a new task, the last one is tested again.
+        done = min(len(self.run.seen), len(method.tasks) - 1)
         earlier = self.run.history
-        history = History(stages=earlier.stages, nearest_mean_stages=earlier.nearest_mean_stages)
-        return Position(method.grown(self.run.state, fresh), history)
+        history = History(
+            stages=earlier.stages[:done], nearest_mean_stages=earlier.nearest_mean_stages[:done]
+        )
+        return Position(state, history)
 
 
 Start: TypeAlias = New | Resumed | Later

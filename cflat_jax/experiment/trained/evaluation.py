@@ -6,99 +6,149 @@ from typing import Any
 import numpy as np
 
 from cflat_jax.config.checking import check_group
+from cflat_jax.config.presets import recognised
 from cflat_jax.data.dataset import Dataset, Split
-from cflat_jax.data.images.views import centre_on_host
-from cflat_jax.data.later import Known
+from cflat_jax.data.fingerprints import Register
+from cflat_jax.data.inputs import refuse_other_kind, test_view
+from cflat_jax.data.names import Spellings
 from cflat_jax.data.reading import each_image, read_through
 from cflat_jax.data.sources import SourceOptions, open_dataset
 from cflat_jax.errors import ExperimentError, some_of
+from cflat_jax.experiment.calibration import calibration_error
 from cflat_jax.experiment.metrics import percent
+from cflat_jax.experiment.trained.decisions import Predictions
 from cflat_jax.experiment.trained.model import Model
 from cflat_jax.paths import user_path
 from cflat_jax.report import formats, plots
 from cflat_jax.report.tables import evaluation_table
 from cflat_jax.storage import learned, products
-from cflat_jax.storage.results import By, Evaluation, checked_by
+from cflat_jax.storage.results import By, Evaluation
 
 CONFUSION_NAME = "confusion.png"
+_UNKNOWN = -1
 
 
 def evaluate(
     model: Model,
     data: Any,
     *,
-    by: By = "classifier",
+    by: By | None = None,
     out: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Evaluation:
-    """Measures accuracy on the test split; without one, on the images that were not trained on.
+    """Measures accuracy and calibration on the test split, or without one on all the data.
+
+    Images that the run trained on are left out.
 
     Args:
         model: What `load` returns.
-        data: As for `run`. Classes are matched by name, and those that the model lacks left out.
-        by: The classifier, or the nearest mean of the exemplars.
+        data: As for `run`. Classes are matched by name. Those that the model lacks only show how
+            well it tells unknown images.
+        by: The classifier or the nearest mean. By default, the model's own way.
         out: A folder for `evaluation.json`, `classes.csv` and `confusion.png`.
         **options: `data_dir`, `layout` and `pixel_range`, as for `run`.
     """
     for name in options:
         if name not in ("data_dir", "layout", "pixel_range"):
             raise ExperimentError(f"evaluate has no option {name!r}.")
-    output = checked_by(by)
+    decider = model._decider
+    way = decider.way(by)
     manifest = model._run.manifest
-    source = check_group(SourceOptions, options | {"data": data})
-    dataset = open_dataset(source, model._progress, by_domain=bool(manifest.domains))
-    split, notes = _test_images(model, dataset, source)
+    has_twins = Spellings(model.class_names).has_twins
+    source = check_group(SourceOptions, options | {"data": data, "exact_names": has_twins})
+    dataset = recognised(open_dataset(source, model._progress, by_domain=bool(manifest.domains)))
+    refuse_other_kind(manifest.config.get("vector_size"), dataset.vector_size)
+    split, notes = _test_images(model, dataset, source, way)
 
-    pipeline = manifest.pipeline
-    squares = each_image(lambda index: centre_on_host(split.image(index), pipeline), len(split))
-    predicted = model._rows(output, squares).argmax(1)
-    classes = range(len(model.class_names))
-    confusion = np.zeros((len(classes), len(classes)), int)
-    np.add.at(confusion, (split.labels, predicted), 1)
+    inputs = manifest.pipeline
+    views = each_image(lambda index: test_view(split.image(index), inputs), len(split))
+    allowed = np.ones(len(model.class_names), bool)
+    if decider.tasks is not None:
+        allowed = decider.tasks[split.labels, None] == decider.tasks
+        notes.append("Each image is scored within its own task, as in the run.")
+    predictions = decider.decided(model._rows(way, views), way, allowed)
     evaluation = Evaluation(
-        by=by,
-        accuracy=percent(split.labels == predicted),
+        by=way,
         class_names=model.class_names,
-        class_accuracy=[percent(predicted[split.labels == c] == c) for c in classes],
-        confusion=confusion.tolist(),
         notes=[*notes, *dataset.notes],
+        **_accuracy(predictions, split.labels),
+        **_trust(predictions, split.labels),
     )
     if out is not None:
         products.write(user_path(out), "evaluation", _files(evaluation))
     return evaluation
 
 
-def _test_images(model: Model, dataset: Dataset, source: SourceOptions) -> tuple[Split, list[str]]:
+def _accuracy(predictions: Predictions, labels: np.ndarray) -> dict[str, Any]:
+    predicted = predictions.scores.argmax(1)[labels != _UNKNOWN]
+    labels = labels[labels != _UNKNOWN]
+    classes = range(predictions.scores.shape[1])
+    confusion = np.zeros((len(classes), len(classes)), int)
+    np.add.at(confusion, (labels, predicted), 1)
+    return {
+        "accuracy": percent(labels == predicted),
+        "class_accuracy": [percent(predicted[labels == c] == c) for c in classes],
+        "confusion": confusion.tolist(),
+    }
+
+
+def _trust(predictions: Predictions, labels: np.ndarray) -> dict[str, Any]:
+    """Returns those figures about probabilities and unknown images that the model allows."""
+    figures = {}
+    known = labels != _UNKNOWN
+    if predictions.probabilities is not None:
+        confidence = predictions.probabilities.max(1)[known]
+        is_correct = (predictions.scores.argmax(1) == labels)[known]
+        figures["confidence"] = percent(confidence)
+        figures["calibration_error"] = calibration_error(confidence, is_correct)
+    if predictions.is_known is not None:
+        figures["known_rejected"] = percent(~predictions.is_known[known])
+        if not known.all():
+            figures["unknown_rejected"] = percent(~predictions.is_known[~known])
+    return figures
+
+
+def _test_images(
+    model: Model, dataset: Dataset, source: SourceOptions, way: str
+) -> tuple[Split, list[str]]:
     """Returns the images to score, labelled by the model's columns, and notes on the others."""
-    run = model._run
     notes = []
-    trained = []
-    if not dataset.test and run.keeps_images:
-        trained = learned.Learned.load(run.folder).trained
-    known = Known((), run.manifest.label_names, [], trained, [])
+    spellings = Spellings(model.class_names)
     columns = {name: column for column, name in enumerate(model.class_names)}
-    targets = np.array([columns.get(known.spelling(name), -1) for name in dataset.class_names])
+    targets = np.array([columns.get(spellings.of(name), _UNKNOWN) for name in dataset.class_names])
     unknown = [name for name, at in zip(dataset.class_names, targets, strict=True) if at < 0]
     if unknown:
-        notes.append(f"The model lacks these classes, so they are left out: {some_of(unknown)}.")
+        notes.append(f"The model lacks these classes, so accuracy omits them: {some_of(unknown)}.")
 
     split = dataset.test or dataset.train
-    rows = np.flatnonzero(targets[split.labels] >= 0)
-    split = split.subset(rows, targets[split.labels[rows]])
-    (split,) = read_through(
-        [split], source.cache_bytes, model._progress, source.pixel_range, run.manifest.scale
-    ).splits
-    rows = np.flatnonzero(~known.among(known.trained, split, model.class_names))
-    if len(rows) < len(split):
-        notes.append(f"{len(split) - len(rows):,} images that the run trained on are left out.")
-    if not (dataset.test or trained):
-        notes.append(
-            f"The data has no test split, and no {learned.FILE_NAME} of the run lists its images, "
-            "so any that were trained on count too."
-        )
-    if not len(rows):
+    split = split.subset(np.arange(len(split)), targets[split.labels])
+    calibration = model._decider.calibrations.get(way)
+    can_reject = calibration and calibration.threshold is not None and model._decider.tasks is None
+    if not can_reject:
+        split = split.where(split.labels != _UNKNOWN)
+    scale = model._run.manifest.scale
+    reading = read_through([split], source.cache_bytes, model._progress, source.pixel_range, scale)
+    split = _without_trained(model, dataset, reading.splits[0], notes)
+    if (split.labels == _UNKNOWN).all():
         raise ExperimentError(" ".join(["No image of --data is left to test on.", *notes]))
-    return split.subset(rows, split.labels[rows]), notes
+    return split, notes
+
+
+def _without_trained(model: Model, dataset: Dataset, split: Split, notes: list[str]) -> Split:
+    """Adds to the notes."""
+    run = model._run
+    if not run.keeps_images:
+        notes.append(
+            f"No {learned.FILE_NAME} lists the run's images, so any that it trained on count too."
+        )
+        return split
+    assert split.fingerprints is not None
+    was_trained = Register(learned.Learned.load(run.folder).trained).holds(split.fingerprints)
+    is_benchmark = dataset.is_published and bool(dataset.test)
+    if count := int(was_trained.sum()):
+        fate = "count, since a published split is kept" if is_benchmark else "are left out"
+        notes.append(f"{count:,} images that the run trained on {fate}.")
+    return split if is_benchmark else split.where(~was_trained)
 
 
 def _files(evaluation: Evaluation) -> dict[str, bytes]:

@@ -1,22 +1,28 @@
-"""Writes a model as a program that needs only JAX."""
+"""Writes a model as a program that needs only JAX, or only a runtime for ONNX."""
 
 import contextlib
+import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, Literal, get_args
 
 import jax
-import jax.numpy as jnp
 
-from cflat_jax.data.images.pixels import Depth, Range
-from cflat_jax.errors import ExperimentError, reason_for
-from cflat_jax.experiment.trained.model import By, Model
+from cflat_jax.config.checking import convert
+from cflat_jax.data.images.pipeline import Pipeline
+from cflat_jax.data.images.pixels import Depth, Range, Scale
+from cflat_jax.errors import ExperimentError, extra, reason_for
+from cflat_jax.experiment.trained.model import Model
 from cflat_jax.paths import user_path
 from cflat_jax.storage import products
 from cflat_jax.storage.records import Saved
+from cflat_jax.storage.results import By
 
-PROGRAM_NAME = "model.jaxexport"
+Format = Literal["jax", "onnx"]
+PROGRAM_NAMES = dict(zip(get_args(Format), ("model.jaxexport", "model.onnx"), strict=True))
 _PLATFORMS = ("cpu", "cuda", "tpu")
+_MOST_BYTES = 2**31
 
 
 class Exported(Saved):
@@ -26,46 +32,120 @@ class Exported(Saved):
 
     class_names: list[str]
     by: str
+    input_shape: tuple[int, ...] = ()
+    """Of each row of a batch: uint8 (side, side, 3), or float32 (features,)."""
+    preprocessing: list[str] = []  # noqa: RUF012  Pydantic copies it.
+    """The steps that make such a row, in words. The next five fields have their numbers."""
     pixel_ranges: dict[Depth, Range]
-    """Stored values that become 0 and 255."""
-    shorter_side: int
-    """An upright RGB image is resized to this, with its longer side rounded down."""
-    interpolation: str
-    image_size: int
-    """The central square's side. The program takes uint8 (batch, side, side, 3)."""
+    shorter_side: int | None = None
+    stretch: bool = False
+    interpolation: str | None = None
+    image_size: int | None = None
+    temperature: float | None = None
+    """softmax(scores / temperature) are the probabilities."""
+    threshold: float | None = None
+    """An image whose highest score is below it is unknown."""
+    class_tasks: list[int] | None = None
+    """Each class's task, if an image is to compete only within its own."""
+    jax_version: str | None = None
 
 
-def export(model: Model, out: str | os.PathLike[str], *, by: By = "classifier") -> Path:
-    """Writes `model.jaxexport`, with the weights inside, and `model.json`. Returns the first.
+def export(
+    model: Model, out: str | os.PathLike[str], *, by: By | None = None, format: Format = "jax"
+) -> Path:
+    """Writes the program, with the weights inside, and `model.json`. Returns the program's path.
 
-    `jax.export.deserialize(content).call(squares)` then gives what `Model.apply` does, on a CPU, a
-    CUDA GPU or a TPU, for any batch size.
+    For any batch size, the program gives what `Model.apply` does.
+
+    Args:
+        model: What `load` returns.
+        out: The folder. The files replace those of an earlier export there.
+        by: The classifier or the nearest mean. By default, the model's own way.
+        format: "jax" for `jax.export.deserialize`, on a CPU, a CUDA GPU or a TPU. Or "onnx", which
+            lasts longer and needs no JAX.
     """
-    manifest = model._run.manifest
-    pipeline = manifest.pipeline
-    side = model.image_size
-    squares = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"b, {side}, {side}, 3"), jnp.uint8)
-    program = jax.jit(lambda squares: model.apply(model.params, squares, by))
+    writer = _as_onnx if convert("format", format, Format) == "onnx" else _as_jax
+    way: Any = model._decider.way(by)
+    inputs = model._run.manifest.pipeline
+    shape = (*jax.export.symbolic_shape("b"), *inputs.shape)
+    batch = jax.ShapeDtypeStruct(shape, inputs.dtype)
     try:
-        with _without_source_paths():
-            content = jax.export.export(program, platforms=_PLATFORMS)(squares).serialize()
+        content = writer(lambda rows: model.apply(model.params, rows, way), batch)
     except (TypeError, jax.errors.InconclusiveDimensionOperation) as error:
         raise ExperimentError(
             f"The model cannot be traced for any batch size ({reason_for(error)}). In a method or "
             "backbone of your own, use jax.numpy, and `x.shape[0]` for `len(x)`."
         ) from error
-    description = Exported(
-        class_names=model.class_names,
-        by=by,
-        pixel_ranges=manifest.pixel_ranges,
-        shorter_side=pipeline.shorter_side,
-        interpolation=pipeline.interpolation,
-        image_size=side,
-    )
     target = user_path(out)
-    files = {PROGRAM_NAME: bytes(content), Exported.file_name: description.to_json()}
-    products.write(target, "export", files)
-    return target / PROGRAM_NAME
+    name = PROGRAM_NAMES[format]
+    products.write(
+        target, "export", {name: content, Exported.file_name: _described(model, way).to_json()}
+    )
+    return target / name
+
+
+def _as_jax(function: Callable[[Any], Any], batch: jax.ShapeDtypeStruct) -> bytes:
+    with _without_source_paths():
+        return bytes(jax.export.export(jax.jit(function), platforms=_PLATFORMS)(batch).serialize())
+
+
+def _as_onnx(function: Callable[[Any], Any], batch: jax.ShapeDtypeStruct) -> bytes:
+    if importlib.util.find_spec("onnx") is None:
+        raise ExperimentError(f"For --format onnx, {extra('onnx')}.")
+    from cflat_jax.backends.onnx import to_onnx
+
+    model = to_onnx(function, batch)
+    if sum(len(array.raw_data) for array in model.graph.initializer) >= _MOST_BYTES:
+        raise ExperimentError("The weights take over 2 GB, which one ONNX file cannot hold.")
+    return model.SerializeToString()
+
+
+def _described(model: Model, way: str) -> Exported:
+    manifest = model._run.manifest
+    inputs = manifest.pipeline
+    decider = model._decider
+    calibration = decider.calibrations.get(way)
+    more: dict[str, Any] = {"preprocessing": ["Pass the vectors as they are, in float32."]}
+    if isinstance(inputs, Pipeline):
+        more = inputs.model_dump(include={"stretch", "interpolation", "image_size"})
+        more["shorter_side"] = inputs.shorter_side
+        more["preprocessing"] = _steps(inputs, manifest.scale)
+    if calibration:
+        more |= calibration.model_dump(include={"temperature", "threshold"})
+    return Exported(
+        class_names=model.class_names,
+        by=way,
+        input_shape=inputs.shape,
+        pixel_ranges=manifest.pixel_ranges,
+        class_tasks=None if decider.tasks is None else decider.tasks.tolist(),
+        jax_version=jax.__version__,
+        **more,
+    )
+
+
+def _steps(pipeline: Pipeline, scale: Scale) -> list[str]:
+    side = pipeline.shorter_side
+    size = pipeline.image_size
+    ground = "Lay an image with transparency over white"
+    if not scale.is_always_on_white:
+        ground += ", or over black if its darkest channel averages above 230, weighted by alpha"
+    resizing = [f"Resize it to {side} by {side} pixels"]
+    if not pipeline.stretch:
+        resizing = [
+            "If it is over 16 times as long as wide, cut (longer - 16 * shorter) // 2 pixels off "
+            "each end.",
+            f"Resize each side to side * {side} // shorter side",
+        ]
+    resizing[-1] += f", with Pillow's Image.resize and {pipeline.interpolation.upper()}."
+    return [
+        "Turn the image upright by its EXIF orientation.",
+        "Map the two values of its depth's pixel_ranges to 0 and 255, then round and clip.",
+        f"{ground}. Convert it to RGB.",
+        *resizing,
+        f"Cut {size} by {size} pixels, from round((side - {size}) / 2) on each axis, where a half "
+        "rounds to even.",
+        "Pass uint8 (batch, height, width, RGB). The program normalises the values itself.",
+    ]
 
 
 @contextlib.contextmanager

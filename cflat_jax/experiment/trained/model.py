@@ -20,51 +20,97 @@ from cflat_jax.data.images import views
 from cflat_jax.data.loose import OnError, as_list, test_views
 from cflat_jax.data.sources import SourceOptions
 from cflat_jax.errors import ExperimentError
+from cflat_jax.experiment.trained.decisions import Decider, Predictions, TaskChoice
 from cflat_jax.experiment.trained.saved_run import SavedRun
 from cflat_jax.methods import METHODS, Method
 from cflat_jax.models.own import OwnBackbone
 from cflat_jax.progress import Progress
-from cflat_jax.storage.results import By, checked_by
+from cflat_jax.storage.results import By
 
 
 class Model:
-    """What `load` returns. Each image competes among all classes learned, whatever its batch.
+    """What `load` returns. An image's answer never depends on the other images of its batch.
 
-    `images` are paths, Pillow images or arrays of pixels, of any size. They are scaled as in
-    training, unless `pixel_range` gives their black and white.
+    `images` are paths, Pillow images or arrays of pixels, of any size; or vectors, if the run
+    learned from those. They are scaled as in training, unless `pixel_range` gives their black and
+    white. `by` is "classifier" or "nearest-mean". After a run with `setting="til"`, `task` is the
+    number of the images' task from 1, or "all".
 
     Attributes:
         class_names: In the order of the scores' columns.
-        image_size: The side of the squares that `apply` takes.
+        by: How it predicts, unless it is told otherwise.
+        image_size: The side of the squares that `apply` takes, or the length of the vectors.
         params: The arrays that `apply` takes.
     """
 
     def __init__(self, run: SavedRun, progress: Progress) -> None:
         manifest = run.manifest
-        names = manifest.label_names[: run.seen[-1].stop]
-        self.class_names = list(dict.fromkeys(names))
-        self.image_size = manifest.pipeline.image_size
+        self._decider = Decider.of(run)
+        self._inputs = manifest.pipeline
+        self.class_names = self._decider.class_names
+        self.by = self._decider.by
+        self.image_size = self._inputs.shape[0]
         self.params = run.method.for_prediction(run.state)
         self._run = dataclasses.replace(run, state=None)  # Only `params` need stay in memory.
         self._progress = progress
-        self._pipeline = manifest.pipeline
-        self._classes = np.array([self.class_names.index(name) for name in names])
         self._backend = choose_backend(Devices(), manifest.config["precision"])
         self._batch_size = check_group(FeedOptions, manifest.config).eval_batch_size
         self._programs: dict[tuple[str, int], Callable[..., Any]] = {}
 
     def predict(
-        self, images: Iterable[Any], *, by: By = "classifier", pixel_range: Any = None
-    ) -> list[str]:
-        """Returns each image's class."""
-        best = self.scores(images, by=by, pixel_range=pixel_range).argmax(1)
-        return [self.class_names[index] for index in best]
+        self,
+        images: Iterable[Any],
+        *,
+        by: By | None = None,
+        task: TaskChoice = None,
+        reject: bool = False,
+        pixel_range: Any = None,
+    ) -> list[str | None]:
+        """Returns each image's class. With `reject`, an image of none of the classes gets None."""
+        if reject:
+            self._decider.require_threshold(self._decider.way(by))
+        found = self.classify(images, by=by, task=task, pixel_range=pixel_range)
+        names: list[str | None] = [self.class_names[index] for index in found.scores.argmax(1)]
+        if reject and found.is_known is not None:
+            return [
+                name if is_known else None
+                for name, is_known in zip(names, found.is_known, strict=True)
+            ]
+        return names
+
+    def probabilities(
+        self,
+        images: Iterable[Any],
+        *,
+        by: By | None = None,
+        task: TaskChoice = None,
+        pixel_range: Any = None,
+    ) -> np.ndarray:
+        """Returns (images, classes), given that each image is of one of the classes."""
+        self._decider.require_probabilities(self._decider.way(by))
+        found = self.classify(images, by=by, task=task, pixel_range=pixel_range)
+        assert found.probabilities is not None
+        return found.probabilities
+
+    def classify(
+        self,
+        images: Iterable[Any],
+        *,
+        by: By | None = None,
+        task: TaskChoice = None,
+        pixel_range: Any = None,
+        on_error: OnError | None = None,
+    ) -> Predictions:
+        """Returns scores, probabilities and which images are known, from one pass."""
+        allowed = self._decider.allowed(task)
+        scores = self.scores(images, by=by, pixel_range=pixel_range, on_error=on_error)
+        return self._decider.decided(scores, self._decider.way(by), allowed)
 
     def scores(
         self,
         images: Iterable[Any],
         *,
-        by: By = "classifier",
+        by: By | None = None,
         pixel_range: Any = None,
         on_error: OnError | None = None,
     ) -> np.ndarray:
@@ -72,7 +118,7 @@ class Model:
 
         With `on_error(index, error)`, an unreadable image gets a row of NaN instead of raising.
         """
-        return self._rows(checked_by(by), self._views(images, pixel_range, on_error))
+        return self._rows(self._decider.way(by), self._views(images, pixel_range, on_error))
 
     def features(self, images: Iterable[Any], *, pixel_range: Any = None) -> np.ndarray:
         """Returns what the classifier reads, as (images, features)."""
@@ -81,15 +127,15 @@ class Model:
     def preprocess(self, images: Iterable[Any], *, pixel_range: Any = None) -> np.ndarray:
         """Resizes the images and cuts out their centres, as uint8 (images, side, side, 3)."""
         squares = list(self._views(images, pixel_range, None))
-        return np.array(squares, np.uint8).reshape(-1, self.image_size, self.image_size, 3)
+        return np.array(squares, self._inputs.dtype).reshape(-1, *self._inputs.shape)
 
-    def apply(self, params: Any, squares: Any, by: By = "classifier") -> jax.Array:
+    def apply(self, params: Any, squares: Any, by: By | None = None) -> jax.Array:
         """Gives `scores` as a pure function of what `preprocess` gives, for any platform."""
         with self._backend.precise():
-            return self._forward(self._run.method, checked_by(by), params, squares)
+            return self._forward(self._run.method, self._decider.way(by), params, squares)
 
     def _forward(self, method: Method, output: str, params: Any, squares: Any) -> jax.Array:
-        images = views.normalised(jnp.asarray(squares), self._pipeline.scaling)
+        images = views.normalised(jnp.asarray(squares), self._inputs.scaling)
         rows = images.shape[:1]
         batch = Batch(images, jnp.zeros(rows, jnp.int32), jnp.ones(rows, bool))
         if output == "features":
@@ -99,28 +145,26 @@ class Model:
         if chosen is None:
             name = self._run.manifest.config["method"]
             raise ExperimentError(f"{name} keeps no exemplars, so it has no nearest mean.")
-        chosen = jnp.asarray(chosen)[:, : len(self._classes)]
-        if len(self.class_names) == len(self._classes):
-            return chosen
-        # With domains, a class has a label in each, and scores as its best.
-        return jax.ops.segment_max(chosen.T, self._classes, len(self.class_names)).T
+        return _by_class(jnp.asarray(chosen), self._decider.classes)
+
+    def _listed(self, images: Any) -> list[Any]:
+        return as_list(images, self._inputs)
 
     def _views(self, images: Any, pixel_range: Any, on_error: OnError | None) -> Iterator[Any]:
         stated = check_group(SourceOptions, {"pixel_range": pixel_range or None}).pixel_range
         scale = self._run.manifest.scale
-        items = as_list(images)
+        items = self._listed(images)
         with self._progress.bar("classifying", len(items)) as advance:
-            for square in test_views(items, self._pipeline, scale, stated, on_error):
+            for square in test_views(items, self._inputs, scale, stated, on_error):
                 yield square
                 advance()
 
     def _rows(self, output: str, squares: Iterator[np.ndarray | None]) -> np.ndarray:
         parts = []
-        side = self.image_size
         while group := list(itertools.islice(squares, self._batch_size)):
             # Few sizes, so that few programs are compiled.
             size = min(1 << (len(group) - 1).bit_length(), self._batch_size)
-            batch = np.zeros((size, side, side, 3), np.uint8)
+            batch = np.zeros((size, *self._inputs.shape), self._inputs.dtype)
             for row, square in enumerate(group):
                 batch[row] = 0 if square is None else square
             if (output, size) not in self._programs:
@@ -143,6 +187,13 @@ class Model:
             return lambda *arguments: backend.active()(forward)(*arguments)
         with backend.active():
             return backend.compile(jax.jit(forward).lower(self.params, batch))
+
+
+def _by_class(scores: jax.Array, classes: np.ndarray) -> jax.Array:
+    """With domains, a class has a label in each, and scores as its best."""
+    labels = [np.flatnonzero(classes == column) for column in range(classes.max() + 1)]
+    most = max(map(len, labels))
+    return scores[:, np.array([np.resize(of_class, most) for of_class in labels])].max(2)
 
 
 def load(
@@ -176,9 +227,9 @@ def predict(
     *,
     method: type[Method] | None = None,
     backbone: Any = None,
-    pixel_range: Any = None,
     progress: bool = False,
-) -> list[str]:
-    """Returns the class of each image: `load(run).predict(images)`."""
+    **options: Any,
+) -> list[str | None]:
+    """Returns the class of each image: `load(run).predict(images, **options)`."""
     model = load(run, method=method, backbone=backbone, progress=progress)
-    return model.predict(images, pixel_range=pixel_range)
+    return model.predict(images, **options)

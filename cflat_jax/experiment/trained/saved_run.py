@@ -14,7 +14,7 @@ from cflat_jax.config.schema import MethodChoice
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
 from cflat_jax.methods import Method, is_method, method_type
-from cflat_jax.models.backbones import Variables, initial_variables, rebuild_backbone
+from cflat_jax.models.backbones import Shape, Variables, initial_variables, rebuild_backbone
 from cflat_jax.options import OWN_PREFIX
 from cflat_jax.paths import user_path
 from cflat_jax.progress import Progress
@@ -26,9 +26,9 @@ from cflat_jax.storage.manifest import Manifest, Request
 from cflat_jax.storage.results import Results
 
 
-def blank_variables(method: Method, image_size: int) -> Variables:
+def blank_variables(method: Method, shape: Shape) -> Variables:
     """Returns the backbone's variables, with their shapes but no values."""
-    shapes = initial_variables.eval_shape(method.backbone, jax.random.key(0), image_size)
+    shapes = initial_variables.eval_shape(method.backbone, jax.random.key(0), shape)
     return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 
 
@@ -63,7 +63,7 @@ class SavedRun:
             raise ExperimentError(
                 f"{contents.path} has no checkpoint of a finished task. {remedy}."
             )
-        variables = blank_variables(method, manifest.pipeline.image_size)
+        variables = blank_variables(method, manifest.pipeline.shape)
         first_state = method.init(variables, jax.random.key(0))
         state = checkpoint.state(method.layout(first_state, len(checkpoint.history.stages)))
         return cls(contents, manifest, method, state, checkpoint.history)
@@ -126,7 +126,7 @@ def _method(manifest: Manifest, own_method: type[Method] | None, own_backbone: o
     if not (own_method is None or is_method(own_method)) or isinstance(own_backbone, str):
         raise ExperimentError("The run knows its method and backbone, unless they are your own.")
     kind = own_method or method_type(check_group(MethodChoice, config).method)
-    size = manifest.pipeline.image_size
-    backbone = rebuild_backbone(manifest.architecture, own_backbone, size, Backend())
+    shape = manifest.pipeline.shape
+    backbone = rebuild_backbone(manifest.architecture, own_backbone, shape, Backend())
     tasks = tuple(Task(*task) for task in manifest.tasks)
     return kind(backbone, tasks, check_group(kind.options_type, config | kind.unbatched_options))

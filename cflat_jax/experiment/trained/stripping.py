@@ -30,7 +30,8 @@ def strip(
     """Makes a copy of a finished run that can be passed on, and returns its path.
 
     The copy predicts, evaluates and exports as the run does. It learns further too, unless its
-    method rehearses stored images. It keeps the class names and a checksum of each image.
+    method needs stored images or their features. It keeps the class names and a checksum of each
+    image.
 
     Args:
         run: The finished run's folder, which is only read.
@@ -63,8 +64,8 @@ def _write(saved: SavedRun, copy: Path) -> None:
 
     folder = RunFolder(copy)
     folder.begin(_stripped(saved.manifest), saved.history.curves)
-    folder.save_checkpoint(saved.history, saved.state)
-    folder.finish(results, learned, saved.manifest.pipeline.image_size)
+    folder.save_checkpoint(saved.history, saved.method.stripped(saved.state))
+    folder.finish(results, learned, saved.manifest.pipeline.shape)
     arrays.forget_paths(copy)
 
 

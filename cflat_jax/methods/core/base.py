@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -75,6 +75,8 @@ class Method(abc.ABC, Generic[State]):
     """What --defaults gentle changes in either, on a pretrained backbone."""
     learns_later: ClassVar[Literal["new classes", "any classes"] | None] = None
     """What a finished run may be given. With any classes, `trainer.new_indices` has known ones."""
+    cross_validates: ClassVar[bool] = False
+    """Whether it defines `cross_validated`, and so needs no test images."""
     fixed_options: ClassVar[tuple[str, ...]] = ()
     """Those of its own that later tasks cannot change."""
     unbatched_options: ClassVar[dict[str, Any]] = {}
@@ -110,6 +112,10 @@ class Method(abc.ABC, Generic[State]):
     def predict(self, state: State, batch: Batch, task: Task) -> Scores:
         """Scores a batch after `task`. Its labels are not to be read."""
 
+    def cross_validated(self, state: State) -> Iterator[tuple[np.ndarray, Scores]]:
+        """Yields labels of learned images, with the scores of a model that has not seen them."""
+        raise NotImplementedError
+
     def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
         """Lists each `fit` in `learn` for a dry run: its images, and any epochs of its own.
 
@@ -134,6 +140,24 @@ class Method(abc.ABC, Generic[State]):
     def kept_images(self, state: State) -> np.ndarray:
         """Returns the indices of the training images whose pixels a finished run has to keep."""
         return np.zeros(0, int)
+
+    def without_images(self, state: State, is_dropped: np.ndarray) -> State:
+        """Returns `state` without some of its `kept_images`: relabelled or forgotten ones."""
+        raise ExperimentError(
+            f"{type(self).__name__} cannot give up images, unless it defines `without_images`."
+        )
+
+    def forget(self, state: State, labels: Sequence[int]) -> State:
+        """Removes what it can of these labels. They are never predicted again in any case."""
+        return state
+
+    def forgets_exactly(self, state: State, label: int) -> bool:
+        """Says whether `forget` leaves no trace of the label, as if it had never been learned."""
+        return False
+
+    def stripped(self, state: State) -> State:
+        """Returns `state` without anything that it holds of single images, to be passed on."""
+        return state
 
     def room_for(self, tasks: int, options: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the options that have to rise for this method to reach that many tasks."""

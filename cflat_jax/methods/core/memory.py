@@ -1,6 +1,6 @@
 """Exemplar memory: a few training images of each old class, chosen by herding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -74,6 +74,8 @@ class Memory(NamedTuple):
         brought = set(trainer.labels[trainer.new_indices])
         for label in range(task.stop):
             rows = np.flatnonzero(labels == label)
+            if not len(rows):  # It is forgotten, or all its exemplars were relabelled.
+                continue
             rows = rows[herd(features[rows], quota)] if label in brought else rows[:quota]
             means[label] = _normalise(_normalise(features[rows]).mean(0))
             kept.append(indices[rows])
@@ -96,6 +98,15 @@ class WithMemory(Tuning):
 
     def kept_images(self, state: Any) -> np.ndarray:
         return state.memory.exemplars
+
+    def without_images(self, state: Any, is_dropped: np.ndarray) -> Any:
+        exemplars = state.memory.exemplars[~is_dropped]
+        return state._replace(memory=state.memory._replace(exemplars=exemplars))
+
+    def forget(self, state: Any, labels: Sequence[int]) -> Any:
+        means = np.array(state.memory.class_means)
+        means[labels] = 0
+        return state._replace(memory=state.memory._replace(class_means=means))
 
     def grown(self, state: Any, fresh: Any) -> Any:
         state = super().grown(state, fresh)

@@ -1,5 +1,6 @@
 """Finds a checkpoint's files, on the disk or on the Hugging Face hub."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Callable
@@ -20,7 +21,7 @@ Find = Callable[[str], Path | None]
 class Files(NamedTuple):
     shards: list[Path]
     config: dict[str, Any]
-    preprocessing: dict[str, Any]
+    processor_config: dict[str, Any]
 
 
 def names_checkpoint(name: str) -> bool:
@@ -33,22 +34,39 @@ def locate(name: str) -> Files:
     if path.suffix in _PICKLE_SUFFIXES:
         raise ExperimentError(f"{name} is a pickle, which can run code. Convert it to safetensors.")
     if path.exists():
-        folder = path if path.is_dir() else path.parent
-        find = _on_disk(folder)
-        only = [path] if path.is_file() and path.name != _INDEX else []
-        shards = only or _shards(find) or [*folder.glob("*.safetensors")]
-        if len(shards) > 1 and not find(_INDEX):
-            raise ExperimentError(f"{path} has no {_WEIGHTS}. Give --backbone the file itself.")
-    elif (match := _HUB_NAME.fullmatch(name)) and path.suffix != ".safetensors":
-        find = _on_hub(*match.groups())
-        shards = _shards(find)
-    else:
+        return _local_files(path)
+    match = _HUB_NAME.fullmatch(name)
+    if not match or path.suffix == ".safetensors":
         raise ExperimentError(f"--backbone {name} does not exist. Check the path.")
+    hub = _Hub(match[1], match[2])
+    # The configs come first, so that a download which was cut off never leaves weights alone.
+    configs = _configs(hub.find)
+    shards = _shards(hub.find)
     if not shards:
-        raise ExperimentError(f"--backbone {name} has no {_WEIGHTS}. Convert its weights to that.")
+        raise hub.unreachable() if hub.is_unreachable else _no_weights(name)
+    return Files(shards, *configs)
+
+
+def _local_files(path: Path) -> Files:
+    folder = path if path.is_dir() else path.parent
+    find = _on_disk(folder)
+    only = [path] if path.is_file() and path.name != _INDEX else []
+    shards = only or _shards(find) or [*folder.glob("*.safetensors")]
+    if len(shards) > 1 and not find(_INDEX):
+        raise ExperimentError(f"{path} has no {_WEIGHTS}. Give --backbone the file itself.")
+    if not shards:
+        raise _no_weights(str(path))
+    return Files(shards, *_configs(find))
+
+
+def _no_weights(name: str) -> ExperimentError:
+    return ExperimentError(f"--backbone {name} has no {_WEIGHTS}. Convert its weights to that.")
+
+
+def _configs(find: Find) -> tuple[dict[str, Any], dict[str, Any]]:
     config = _read_json(find("config.json"))
     is_timms = "pretrained_cfg" in config
-    return Files(shards, config, {} if is_timms else _read_json(find("preprocessor_config.json")))
+    return config, {} if is_timms else _read_json(find("preprocessor_config.json"))
 
 
 def _shards(find: Find) -> list[Path]:
@@ -69,29 +87,45 @@ def _on_disk(folder: Path) -> Find:
     return lambda file: folder / file if (folder / file).exists() else None
 
 
-def _on_hub(repository: str, revision: str | None) -> Find:
-    """The local cache answers when the hub is out of reach or HF_HUB_OFFLINE is set."""
-    import huggingface_hub as hub  # Slow to import.
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+@dataclasses.dataclass
+class _Hub:
+    """When the hub is out of reach or HF_HUB_OFFLINE is set, the cache counts as the checkpoint."""
 
-    def find(file: str) -> Path | None:
+    repository: str
+    revision: str | None
+    is_unreachable: bool = False
+
+    def find(self, file: str) -> Path | None:
+        import huggingface_hub as hub  # Slow to import.
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
         try:
-            return Path(hub.hf_hub_download(repository, file, revision=revision))
+            return Path(
+                hub.hf_hub_download(
+                    self.repository,
+                    file,
+                    revision=self.revision,
+                    local_files_only=self.is_unreachable,  # Each attempt waits for a time-out.
+                )
+            )
         except LocalEntryNotFoundError:
-            # Besides files, the cache remembers which ones a repository does not have.
-            if hub.try_to_load_from_cache(repository, file, revision=revision) is not None:
-                return None
-            problem = f"the hub could not be reached, and its {file} is not in the cache"
+            self.is_unreachable = True
+            return None
         except EntryNotFoundError:
             return None
         except Exception as error:  # The hub's errors and its HTTP client's share no narrower base.
-            problem = f"its {file} could not be fetched from the hub ({type(error).__name__})"
-        raise ExperimentError(
-            f"--backbone {repository} is no local path, and {problem}. Check the name and the "
-            "connection to Hugging Face, or give a local file."
-        )
+            raise ExperimentError(
+                f"--backbone {self.repository} is no local path, and its {file} could not be "
+                f"fetched from the hub ({type(error).__name__}). Check the name and the connection "
+                "to Hugging Face, or give a local file."
+            ) from None
 
-    return find
+    def unreachable(self) -> ExperimentError:
+        return ExperimentError(
+            f"The weights {self.repository} are not in the cache, and Hugging Face could not be "
+            f"reached. Where it can, run `hf download {self.repository} --local-dir DIR`, and give "
+            "--backbone DIR. Or train from scratch, with a --backbone such as resnet18."
+        )
 
 
 def _read_json(file: Path | None) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import safetensors
 
 from cflat_jax.errors import ExperimentError
 from cflat_jax.models.pretrained.files import locate
+from cflat_jax.models.pretrained.preprocessing import Preprocessing, ProcessorSettings, TimmSettings
 from cflat_jax.models.pretrained.settings import in_transformers_words
 
 Settings = TypeVar("Settings", bound=pydantic.BaseModel)
@@ -30,13 +31,13 @@ class WeightsFile:
     tensors: dict[str, np.ndarray]
     """Those not yet taken, without the prefixes that wrappers give them."""
     config: dict[str, Any]
-    preprocessing: dict[str, Any]
+    processor_config: dict[str, Any]
     sha256: str
     """Of the file; or, for shards, of their digests in a row."""
 
     @classmethod
     def open(cls, name: str) -> Self:
-        shards, config, preprocessing = locate(name)
+        shards, config, processor_config = locate(name)
         tensors: dict[str, np.ndarray] = {}
         digests = []
         for shard in shards:
@@ -47,7 +48,7 @@ class WeightsFile:
             with shard.open("rb") as stream:
                 digests.append(hashlib.file_digest(stream, "sha256").digest())
         digest = digests[0] if len(shards) == 1 else hashlib.sha256(b"".join(digests)).digest()
-        return cls(name, tensors, config, preprocessing, digest.hex())
+        return cls(name, tensors, config, processor_config, digest.hex())
 
     @property
     def names_its_architecture(self) -> bool:
@@ -56,14 +57,29 @@ class WeightsFile:
     def settings(self, kind: type[Settings]) -> Settings:
         try:
             stated = in_transformers_words(self.config)
+        except ValueError as error:
+            raise self.error(str(error)) from None
+        return self._checked(kind, stated)
+
+    def preprocessing(self, usual_mean: Any, usual_std: Any) -> Preprocessing:
+        """The arguments are the architecture's, for a checkpoint that states none."""
+        stated: ProcessorSettings | TimmSettings
+        if "pretrained_cfg" in self.config:
+            stated = self._checked(TimmSettings, self.config["pretrained_cfg"])
+        else:
+            stated = self._checked(ProcessorSettings, self.processor_config)
+        return stated.preprocessing(usual_mean, usual_std)
+
+    def _checked(self, kind: type[Settings], stated: Any) -> Settings:
+        if not isinstance(stated, dict):
+            raise self.error("a part of its config is no JSON object")
+        try:
             return kind.model_validate(stated)
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             name = problem["loc"][0]
             remedy = problem["msg"].replace("Input should", "it has to")
             raise self.error(f"its config has {name} = {stated[str(name)]}, but {remedy}") from None
-        except ValueError as error:
-            raise self.error(str(error)) from None
 
     def refuse_other(self, settings: pydantic.BaseModel, **found: Any) -> None:
         """`found` is what the tensors show."""
@@ -112,14 +128,6 @@ class WeightsFile:
         if surplus := sorted(key for key in self.tensors if not _UNUSED.search(key)):
             more = f" (and {len(surplus) - 1} more)" if len(surplus) > 1 else ""
             raise self.error(f"tensor {surplus[0]}{more} has no place in this architecture")
-
-    def normalisation(self) -> tuple[Any, Any]:
-        """Returns the input mean and deviation that the checkpoint states, or None for each."""
-        if self.preprocessing.get("do_normalize") is False:
-            return (0.0,) * 3, (1.0,) * 3
-        timm = self.config.get("pretrained_cfg", {})
-        mean, std = (self.preprocessing.get(f"image_{k}", timm.get(k)) for k in ("mean", "std"))
-        return mean, std
 
 
 def _read(file: Path) -> dict[str, np.ndarray]:

@@ -1,11 +1,13 @@
 """Finds the arrays of older checkpoints, and brings them into today's layout."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from cflat_jax.methods.core.bank import Bank
 
 _FIRST_OF_A_CACHE = re.compile(r"((phase\d+)/optimizer_state/0/\w+/cached_component)/0")
 _PACKED_SIZE = 2**16
@@ -33,6 +35,14 @@ def upgraded(index: Mapping[str, Any], arrays: dict[str, np.ndarray]) -> dict[st
     if index["format_version"] == 1 and index["history"]["platform"] == "cpu":
         return unpacked_caches(arrays)
     return arrays
+
+
+def added_later(wanted: Sequence[str], saved: Collection[str]) -> dict[str, np.ndarray]:
+    """Returns the arrays that a state has gained since: RanPAC once kept no bank of features."""
+    lost = Bank.empty(0, is_whole=False)
+    bank = {f"state/bank/{name}": array for name, array in lost._asdict().items()}
+    lacks_it = "state/gram" in saved and all(n in wanted and n not in saved for n in bank)
+    return bank if lacks_it else {}
 
 
 def unpacked_caches(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

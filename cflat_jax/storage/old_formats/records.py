@@ -19,6 +19,14 @@ _IMPLIED_IN_FORMAT_1 = {
     "test_crop_share": 224 / 256,
 }
 """Options that came later, with the values that give the behaviour from before them."""
+_IMPLIED_BEFORE_FORMAT_4 = {
+    "exact_names": True,
+    "keep_copies": True,
+    "predict_by": "classifier",
+    "stretch": False,
+    "test_crop_share": 224 / 256,
+    "interpolation": "bicubic",
+}
 _RULE_AS_OPTION = ("pixel_range", "format-1")
 """How format 2 said that work which began in format 1 scales each image by itself."""
 
@@ -35,17 +43,17 @@ def upgraded(file_name: str, content: Content, folder: Path) -> Content:
 
 
 def _run(content: Content) -> Content:
-    config = dict(content["config"])
-    added: Content = {}
+    config = _IMPLIED_BEFORE_FORMAT_4 | content["config"]
+    added: Content = {"always_on_white": True}
     if config.get("optimizer") not in ("vanilla", "msam"):
         config.setdefault("share", 1.0)
     if content["format_version"] == 1:
         implied = {"eval_batch_size": config["batch_size"], "compensate": False}
         config = _IMPLIED_IN_FORMAT_1 | implied | config
         # An empty place is the one that the config names.
-        added = {"scales_by_image": True, "has_learned_file": False, "places": [{}]}
+        added |= {"scales_by_image": True, "has_learned_file": False, "places": [{}]}
     elif _RULE_AS_OPTION in config.items():
-        added = {"scales_by_image": True}
+        added |= {"scales_by_image": True}
     options = _without_pixel_rule(content["options"])
     return content | added | {"config": _without_pixel_rule(config), "options": options}
 
@@ -55,13 +63,13 @@ def _without_pixel_rule(options: Content) -> Content:
 
 
 def _request(content: Content, folder: Path) -> Content:
-    runs = _runs_in(folder)
+    runs = content["runs"] if "runs" in content else _runs_in(folder)
     settled = _without_pixel_rule(content.get("settled", {}))
     if content["format_version"] == 1:
         settled = dict(_IMPLIED_IN_FORMAT_1)
         if runs:
             settled |= _changed_defaults(folder / runs[0])
-    return content | {"runs": runs, "settled": settled}
+    return content | {"runs": runs, "settled": _IMPLIED_BEFORE_FORMAT_4 | settled}
 
 
 def _runs_in(folder: Path) -> list[str]:

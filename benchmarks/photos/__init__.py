@@ -1,0 +1,1 @@
+"""The measurements behind the defaults for a user's own images."""

@@ -1,0 +1,102 @@
+"""From a saved model's scores to its answers: a class, its probability, or unknown."""
+
+import dataclasses
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from cflat_jax.config.checking import convert
+from cflat_jax.errors import ExperimentError, some_of
+from cflat_jax.experiment import calibration
+from cflat_jax.experiment.trained.saved_run import SavedRun
+from cflat_jax.options import Count
+from cflat_jax.storage.results import By, Calibration, checked_by
+
+ALL_TASKS = "all"
+TaskChoice = int | str | None
+"""A task's number from 1, or "all"."""
+_NOT_CALIBRATED = (
+    "That needs {} held-out images, and after `learn` some of each earlier class. A run of an "
+    "older release has none. Train again with more images, or give `learn` --old-data."
+)
+
+
+class Predictions(NamedTuple):
+    """Each field has a row for each image. Columns are in the order of the model's classes."""
+
+    scores: np.ndarray
+    probabilities: np.ndarray | None
+    """None if the model is not calibrated."""
+    is_known: np.ndarray | None
+    """False for an image of none of the classes. None if the model has no threshold for that."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Decider:
+    class_names: list[str]
+    classes: np.ndarray
+    """Each label's column, or -1 if its class is forgotten."""
+    tasks: np.ndarray | None
+    """Each column's task from 1, if the run tested within tasks."""
+    by: By
+    """How it predicts, unless it is told otherwise."""
+    calibrations: dict[str, Calibration | None]
+
+    @classmethod
+    def of(cls, run: SavedRun) -> Self:
+        names = run.manifest.label_names[: run.seen[-1].stop]
+        class_names = [name for name in dict.fromkeys(names) if name is not None]
+        columns: dict[str | None, int] = {name: at for at, name in enumerate(class_names)}
+        classes = np.array([columns.get(name, -1) for name in names])
+        tasks = None
+        if run.manifest.config.get("setting") == "til" and len(run.seen) > 1:
+            sizes = [task.stop - task.start for task in run.seen]
+            tasks = np.repeat(1 + np.arange(len(sizes)), sizes)[classes >= 0]
+        history = run.history
+        stages = {"classifier": history.stages, "nearest-mean": history.nearest_mean_stages}
+        calibrations = {by: of_way[-1].calibration for by, of_way in stages.items() if of_way}
+        by = history.way(run.manifest.config["predict_by"])
+        return cls(class_names, classes, tasks, by, calibrations)
+
+    def way(self, by: str | None) -> str:
+        return checked_by(by or self.by)
+
+    def allowed(self, task: TaskChoice) -> np.ndarray:
+        """Says which classes an image of that task may have."""
+        if task == ALL_TASKS or (self.tasks is None and task in (None, 1, "1")):
+            return np.ones(len(self.class_names), bool)
+        if self.tasks is None:
+            raise ExperimentError("--task is for a run with --setting til and several tasks.")
+        allowed = self.tasks == (task and convert("task", task, Count))
+        if not allowed.any():
+            raise ExperimentError(
+                "This run was tested within tasks, so give --task: one of "
+                f"{some_of(self._task_titles(), 10)}; or {ALL_TASKS}."
+            )
+        return allowed
+
+    def _task_titles(self) -> list[str]:
+        assert self.tasks is not None
+        names = np.array(self.class_names)
+        return [
+            f"{n} ({some_of(names[self.tasks == n].tolist(), 2)})" for n in np.unique(self.tasks)
+        ]
+
+    def decided(self, scores: np.ndarray, by: str, allowed: np.ndarray) -> Predictions:
+        """`allowed` is by class, or by image and class."""
+        scores = np.where(allowed, scores, -np.inf)
+        fitted = self.calibrations.get(by)
+        if fitted is None:
+            return Predictions(scores, None, None)
+        is_known = None if fitted.threshold is None else scores.max(1) >= fitted.threshold
+        return Predictions(scores, calibration.probabilities(scores, fitted), is_known)
+
+    def require_probabilities(self, by: str) -> None:
+        if self.calibrations.get(by) is None:
+            raise ExperimentError(f"The model has no probabilities. {_NOT_CALIBRATED.format(2)}")
+
+    def require_threshold(self, by: str) -> None:
+        fitted = self.calibrations.get(by)
+        if fitted is None or fitted.threshold is None:
+            reason = _NOT_CALIBRATED.format(calibration.LEAST_IMAGES)
+            raise ExperimentError(f"The model cannot tell unknown images. {reason}")
