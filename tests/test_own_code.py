@@ -117,7 +117,10 @@ class Clashing(Finetune):
 
 @pytest.mark.parametrize(
     ("own", "name"),
-    [({"method": Clashing}, "beta"), ({"optimizer": lambda lr=1.0: optax.identity()}, "lr")],
+    [
+        ({"method": Clashing, "optimizer": "turbo"}, "beta"),
+        ({"optimizer": lambda lr=1.0: optax.identity()}, "lr"),
+    ],
 )
 def test_colliding_option(own, name):
     with pytest.raises(ExperimentError, match=f"`{name}` collides with --{name}"):

@@ -22,16 +22,20 @@ _UNKNOWN = "unknown"
 Record = dict[str, Any]
 
 
+def _files(place: str) -> list[str]:
+    if not user_path(place).is_dir():
+        return [place]
+    tree = Tree.of(user_path(place))
+    if not tree.images:
+        raise ExperimentError("; ".join([f"{place} has no images", *tree.notes()]) + ".")
+    for note in tree.notes():
+        Progress().note(f"note: {note}")
+    return [file for _, file in tree.images]
+
+
 def _examples(place: str, model: Model) -> list[tuple[str, Any]]:
-    """Returns what to call each image or vector there, and its path or array."""
+    """Returns what to call each image or vector of a file, and its path or array."""
     path = user_path(place)
-    if path.is_dir():
-        tree = Tree.of(path)
-        if not tree.images:
-            raise ExperimentError("; ".join([f"{place} has no images", *tree.notes()]) + ".")
-        for note in tree.notes():
-            Progress().note(f"note: {note}")
-        return [(file, file) for _, file in tree.images]
     if path.suffix.lower() in (".npy", ".npz"):
         rows = model._listed(unlabelled_rows(path))
         return [(f"{place}:{number}", row) for number, row in enumerate(rows)]
@@ -47,10 +51,11 @@ def print_predictions(
     **options: Any,
 ) -> None:
     count = convert("top", top or 1, Count)
+    places = [file for place in images for file in _files(place)]
     model = load()
     if reject:
         model._decider.require_threshold(model._decider.way(options.get("by")))
-    found = [example for place in images for example in _examples(place, model)]
+    found = [example for place in places for example in _examples(place, model)]
     names = [name for name, _ in found]
     failures: dict[int, str] = {}
 

@@ -25,33 +25,33 @@ _ABOUT_TRAINING = {
 
 
 def choices(values: Values, dataset: Dataset) -> dict[str, Any]:
-    """Returns options that `values` lack. A benchmark gets none, nor does another method."""
-    if dataset.is_published or values.get("method", _METHOD) != _METHOD:
+    """Returns options that `values` lack. A benchmark gets none, nor does an experiment that names
+    another method, or a network to train from scratch.
+    """
+    is_experiment = values["method"] != _METHOD if "method" in values else _is_from_scratch(values)
+    if dataset.is_published or is_experiment:
         return {}
-    chosen: dict[str, Any] = {"predict_by": "best"}
-    if backbone := _backbone(values, dataset):
-        chosen["backbone"] = backbone
-    chosen["method"] = values.get("method") or _method({**chosen, **values})
-    if chosen["method"] == _METHOD:
+    trains = "method" not in values and bool(_ABOUT_TRAINING & values.keys())
+    chosen: dict[str, Any] = {
+        "method": _TRAINING_METHOD if trains else _METHOD,
+        "backbone": _backbone(values, dataset),
+        "predict_by": "best",
+    }
+    if not trains:
         chosen["test_fraction"] = 0
     if not (values.get("base_classes") or values.get("setting") == "til"):
         chosen["increment"] = "all"
     return {name: value for name, value in chosen.items() if name not in values}
 
 
-def _backbone(values: Values, dataset: Dataset) -> str | None:
-    """Returns None where the options ask for a small network, which is trained from scratch."""
+def _is_from_scratch(values: Values) -> bool:
+    backbone = values.get("backbone")
+    if backbone is None:
+        return bool(values.get("stem")) or 0 < values.get("image_size", 0) <= SMALL_IMAGE
+    return is_own(backbone) or backbone in BUILT_IN.keys() - {"identity"}
+
+
+def _backbone(values: Values, dataset: Dataset) -> str:
     if dataset.vector_size:
         return "identity"
-    size = values.get("image_size")
-    if values.get("stem") or (size and size <= SMALL_IMAGE):
-        return None
-    return _BACKBONE_OF_ANY_SIZE if size and size % _PATCH_SIZE else _BACKBONE
-
-
-def _method(values: Values) -> str:
-    """A frozen backbone is of use only if it is pretrained, and nobody has asked for training."""
-    backbone = values.get("backbone")
-    is_random = backbone is None or is_own(backbone) or backbone in BUILT_IN.keys() - {"identity"}
-    asks_for_training = bool(_ABOUT_TRAINING & values.keys())
-    return _TRAINING_METHOD if is_random or asks_for_training else _METHOD
+    return _BACKBONE_OF_ANY_SIZE if values.get("image_size", 0) % _PATCH_SIZE else _BACKBONE

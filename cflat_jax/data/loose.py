@@ -30,7 +30,7 @@ def as_list(examples: Any, inputs: Inputs) -> list[Any]:
         rows = list(np.asarray(examples) if hasattr(examples, "shape") else examples)
         return [rows] if rows and isinstance(rows[0], int | float | np.number) else rows
     shape: Sequence[int] = getattr(examples, "shape", ())
-    is_one = len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4))
+    is_one = len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4) and shape[1] != shape[2])
     return [examples] if is_one else list(examples)
 
 

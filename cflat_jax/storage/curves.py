@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from cflat_jax.errors import ExperimentError
+from cflat_jax.errors import ExperimentError, extra
 from cflat_jax.storage import files
 from cflat_jax.training.phases import Row
 
@@ -22,9 +22,7 @@ def tensorboard_writer() -> Any:
     try:
         import tensorboardX
     except ImportError:
-        raise ExperimentError(
-            "--tensorboard needs an extra: pip install '.[tensorboard]'."
-        ) from None
+        raise ExperimentError(f"For --tensorboard, {extra('tensorboard')}.") from None
     return tensorboardX.SummaryWriter
 
 

@@ -67,7 +67,7 @@ def test_preset_takes_a_turbo_step_at_toy_size(method, domains):
 
 
 def test_every_method_that_has_a_published_figure_has_a_preset():
-    assert METHODS.keys() - ONE_FOR_EACH_METHOD.keys() == {"finetune", "simplecil"}
+    assert METHODS.keys() - ONE_FOR_EACH_METHOD.keys() == {"finetune", "simplecil", "probe"}
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_papers_figures_are_only_for_the_papers_experiment():
 
 
 def test_summary_prints_the_papers_figure(domains, tmp_path, monkeypatch, capsys):
-    options = {"method": "simplecil", "backbone": "vit-micro", "image_size": 8}
+    options = {"method": "simplecil", "backbone": "vit-micro", "image_size": 8, "k": 5}
     data = PaperData(2, [len([*domains.glob(f"*/{s}/*/*")]) for s in ("train", "test")])
     preset = Preset("toy", options, data=data, figures={"turbo": [12.34, np.nan]})
     monkeypatch.setattr("cflat_jax.experiment.planning.planner.load_preset", lambda _: preset)

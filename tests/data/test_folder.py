@@ -34,7 +34,7 @@ def test_labels_follow_sorted_names_and_litter_is_ignored(root):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda root: shutil.rmtree(root / "test/class01"), "'class01' is in .*train but not in"),
+        (lambda root: shutil.rmtree(root / "train/class01"), "'class01' is in .*test but not in"),
         (lambda root: (root / "test/class02/000.png").unlink(), "class02 has no images"),
         (
             lambda root: [shutil.rmtree(p) for p in (root / "train").iterdir()],
@@ -85,8 +85,9 @@ def test_folder_without_a_split_gets_a_seeded_and_stated_one(tmp_path):
 
     for file in sorted((root / "class01").iterdir())[1:]:
         file.unlink()
-    with pytest.raises(ExperimentError, match="'class01' has one image"):
-        load(root)
+    with_a_single = load(root)
+    assert with_a_single.train.labels.tolist() == [0] + [1] * 8
+    assert with_a_single.test.labels.tolist() == [1, 1]
 
 
 def plant(root, pattern, classes=("ant", "bee", "cat"), domains=("",), splits=("train", "test")):
@@ -173,10 +174,10 @@ def test_splits_without_labels_are_refused(tmp_path, pattern, message):
 @pytest.mark.parametrize("pattern", ["{s}", "{s}/unknown"])
 def test_unlabelled_test_images_are_left_out_and_said_to_be(tmp_path, pattern):
     plant(plant(tmp_path, "{s}/{c}", splits=["train"]), pattern, splits=["test"])
-    (tmp_path / "train/ant/photo.HEIC").write_bytes(b"")
+    (tmp_path / "train/ant/photo.MOV").write_bytes(b"")
     dataset = load(tmp_path)
     assert dataset.was_split and dataset.class_names == ("ant", "bee", "cat")
-    assert "6 in test/" in dataset.notes[0] and dataset.notes[1].endswith(": 1 .heic")
+    assert "6 in test/" in dataset.notes[0] and dataset.notes[1].endswith(": 1 .mov")
 
 
 def test_test_is_preferred_to_validation_and_equals_are_refused(tmp_path):

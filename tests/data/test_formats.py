@@ -67,7 +67,7 @@ def test_labels_in_any_form(labels, names):
     [
         (keras(IMAGES / 127.5 - 1), "from -1 to 1.*--pixel-range"),
         (keras(IMAGES * np.nan), "not all finite"),
-        (keras(IMAGES.reshape(7, -1)), r"shape \(5, 3072\)"),
+        (keras(IMAGES[..., :2]), r"shape \(5, 32, 32, 2\)"),
         (keras(labels=np.eye(2)[LABELS]), "not one-hot"),
         (([IMAGES[0], IMAGES[1, :9]], [0, 1]), "several shapes"),
         ((["a.png", "b.png"], [0, 1]), r"shape \(2,\)"),

@@ -1,19 +1,24 @@
 """Image files and arrays of any depth, and the rule for their scale."""
 
 import struct
+import sys
 import zlib
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from cflat_jax.data.dataset import Split
+from cflat_jax.data.images import files
 from cflat_jax.data.images import files as image_files
 from cflat_jax.data.images.pipeline import Pipeline
+from cflat_jax.data.images.pixels import Scale
 from cflat_jax.data.images.views import cut_on_host
+from cflat_jax.data.sources.tree import Tree
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment import predict, run
 from tests.images import content, load, read
@@ -172,3 +177,29 @@ def test_huge_image_is_refused_by_its_header(tmp_path, side):
     file.write_bytes(png)
     with pytest.raises(ExperimentError, match="over 160,000,000 pixels"):
         decode(file)
+
+
+@pytest.mark.parametrize(("shape", "ground"), [(255, 0), (240, 0), (200, 255), (0, 255)])
+def test_shape_on_a_transparent_ground_stays_visible(shape, ground):
+    image = np.full((4, 4, 4), 255, np.uint8) * np.uint8([1, 1, 1, 0])
+    image[1, 1] = shape, shape, shape, 255
+    seen = Scale().rgb(image)
+    assert (seen[1, 1, 0], seen[0, 0, 0]) == (shape, ground)
+    assert Scale(is_always_on_white=True).rgb(image)[0, 0, 0] == 255
+
+
+@pytest.mark.parametrize("name", ["IMG_1.HEIC", "IMG_1.jpg"])
+def test_heic_is_read_upright_or_its_extra_is_named(name, tmp_path, monkeypatch):
+    """As a phone saves it: on its side, with the turn in both the container and the EXIF."""
+    stored = np.zeros((32, 64, 3), np.uint8)
+    stored[:, :32, 0] = 255
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    pillow_heif.from_pillow(Image.fromarray(stored)).save(tmp_path / name, exif=exif.tobytes())
+    assert [path for _, path in Tree.of(tmp_path).images] == [str(tmp_path / name)]
+    upright = files.decode(tmp_path / name)
+    assert upright.shape == (64, 32, 3) and upright[5, 5, 0] > 240 > 15 > upright[60, 5, 0]
+
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(ExperimentError, match=r"HEIC image.*\[heic\]"):
+        files.decode(tmp_path / name)

@@ -16,6 +16,7 @@ from tests.runs import curves, losses, saved_checksums
 LABELS = np.arange(64) % 4
 IMAGES = np.eye(4)[LABELS][:, None].repeat(4, 1)
 SMALL = {"data": (IMAGES, LABELS), "augment": "none", "optimizer": "sam", "progress": False}
+SMALL["keep_copies"] = True  # A class has only one image, many times.
 
 
 class Linen(nn.Module):

@@ -25,7 +25,7 @@ def test_choice(platform, side, spare, asked, expected, monkeypatch):
     images = np.zeros((10, side, side, 3), np.uint8)
     monkeypatch.setattr(Backend, "image_room", lambda _: images.nbytes + spare)
     with as_on_an_accelerator(platform):
-        options = {"data": (images, np.arange(10) % 2), "feed": asked}
+        options = {"data": (images, np.arange(10) % 2), "feed": asked, "keep_copies": True}
         assert Planner(None, Progress(False)).plan(options).feed.name == expected
 
 

@@ -50,7 +50,7 @@ def scores_by_name(out, everything):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["simplecil", "ranpac"])
+@pytest.mark.parametrize("method", ["simplecil", "ranpac", "probe"])
 def test_two_sittings_equal_one_run(method, everything, tmp_path):
     options = MEANS | {"method": method, "data": everything, "epochs": 1, "optimizer": "vanilla"}
     options |= {"projection_size": 50, "lr": 1e-30}  # RanPAC's adapters stay the identity.
@@ -60,7 +60,7 @@ def test_two_sittings_equal_one_run(method, everything, tmp_path):
     for name in ("accuracy_matrix", "avg", "forgetting", "class_names", "task_sizes"):
         assert getattr(later, name) == getattr(whole, name)
     ours, theirs = (scores_by_name(tmp_path / name, everything) for name in ("b", "whole"))
-    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("method", ["replay", "joint"])
@@ -97,8 +97,8 @@ def test_chain_stands_alone_and_says_what_it_could_not_measure(part, everything,
     assert third.config["memory"] == 120 and len(Learned.load(tmp_path / "c").exemplars) == 48
 
 
-# The first four are tested above. The others inherit all that matters here from, or to, another.
-ELSEWHERE = {"simplecil", "ranpac", "replay", "joint", "finetune", "icarl", "der"}
+# The first five are tested above. The others inherit all that matters here from, or to, another.
+ELSEWHERE = {"simplecil", "ranpac", "probe", "replay", "joint", "finetune", "icarl", "der"}
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from PIL import Image
 
 from cflat_jax.data.stream import Task
 from cflat_jax.experiment import run
-from cflat_jax.experiment.metrics import best_classes, score_stage, summarise
+from cflat_jax.experiment.metrics import best_classes, class_scores, score_stage, summarise
 from cflat_jax.report.tables import collapse
 from cflat_jax.storage import checkpoints
 
@@ -18,13 +18,17 @@ class Pixels(nn.Module):
         return images.mean((1, 2))
 
 
+def ranked(*arguments):
+    return best_classes(class_scores(*arguments))
+
+
 def stage(pooled, by_task):
     return checkpoints.Stage(pooled=pooled, by_task=by_task)
 
 
 def test_stage_pools_images_and_ignores_unseen_classes():
     seen, labels = [Task(0, 0, 2), Task(1, 2, 3)], np.array([0, 1, 2, 2, 2, 2])
-    best = best_classes(np.eye(4)[[0, 2, 2, 2, 2, 1]] + [0, 0, 0, 9], seen, np.arange(4))
+    best = ranked(np.eye(4)[[0, 2, 2, 2, 2, 1]] + [0, 0, 0, 9], seen, np.arange(4))
     found = score_stage(best, labels, seen, np.arange(4))
     assert (found.pooled, found.by_task, found.by_class) == (66.67, [50, 75], [100, 0, 75])
 
@@ -32,12 +36,12 @@ def test_stage_pools_images_and_ignores_unseen_classes():
 def test_known_task_narrows_the_choice():
     scores = np.array([[1, 2, 9, 0], [9, 8, 1, 2], [0, 0, 2, 1]])
     seen = [Task(0, 0, 2), Task(1, 2, 4)]
-    assert best_classes(scores, seen, np.arange(4), np.array([1, 3, 3]))[:, 0].tolist() == [1, 3, 2]
+    assert ranked(scores, seen, np.arange(4), np.array([1, 3, 3]))[:, 0].tolist() == [1, 3, 2]
 
 
 def test_right_class_in_another_domain_counts():
     tasks, classes = [Task(0, 0, 2), Task(1, 2, 4)], np.array([0, 1, 0, 1])
-    best = best_classes(np.eye(4)[[2, 2, 1, 3]], tasks, classes)
+    best = ranked(np.eye(4)[[2, 2, 1, 3]], tasks, classes)
     found = score_stage(best, np.arange(4), tasks, classes)
     assert (found.pooled, found.by_task, found.by_class) == (50, [50, 50], [50, 50])
 
@@ -45,7 +49,7 @@ def test_right_class_in_another_domain_counts():
 def test_top_five_counts_a_class_once():
     # The labels rank 0, 7, 1, 8, …, so the classes rank 0, 1, 2, …. Images of 5 and 6 miss.
     tasks, classes = [Task(0, 0, 7), Task(1, 7, 14)], np.arange(14) % 7
-    best = best_classes(np.tile(-classes, (4, 1)), tasks, classes)
+    best = ranked(np.tile(-classes, (4, 1)), tasks, classes)
     found = score_stage(best, np.array([0, 4, 12, 6]), tasks, classes)
     assert (found.pooled, found.top5) == (25, 50)
 
@@ -72,7 +76,9 @@ def test_forward_transfer_to_domains():
                     parents=True, exist_ok=True
                 )
                 Image.fromarray(image).save(file)
-        found = run(data=root, setting="dil", method="simplecil", backbone=Pixels(), progress=False)
+        found = run(
+            data=root, setting="dil", method="simplecil", backbone=Pixels(), keep_copies=True
+        )
     assert found.forward_transfer == ((50 - 50) + (100 - 50)) / 2
 
 

@@ -43,7 +43,8 @@ def test_one_program_serves_every_later_call(out, images, monkeypatch):
     model = load(out)
     first = model.scores(images[0])
     monkeypatch.setattr(Backend, "compile", None)
-    for image in (images[0], Image.open(images[0]), [np.asarray(Image.open(images[0]))]):
+    pixels = np.asarray(Image.open(images[0]))
+    for image in (images[0], Image.open(images[0]), [pixels], pixels):
         np.testing.assert_array_equal(model.scores(image), first)
     assert model.scores([]).shape == (0, 4)
 
@@ -98,7 +99,10 @@ def test_one_broken_file_costs_no_other(out, images, tmp_path, capsys):
     assert [(row["class"].lstrip("'"), float(row["score"])) for row in rows[2:]] == best
     assert "'=cmd, $a$" in [row["class"] for row in rows[:2]]
     cells = printed["--top=2"].splitlines()[1].split("\t")
-    assert list(zip(cells[1::2], map(float, cells[2::2]), strict=True)) == best
+    chances = np.sort(model.probabilities([images[5]])[0])[:1:-1]
+    assert cells[1::2] == [name for name, _ in best]
+    for shown in (cells[2::2], [row["probability"] for row in rows[2:]]):
+        assert [*map(float, shown)] == pytest.approx(chances, abs=1e-3)
 
 
 def test_nearest_mean_needs_exemplars(data, images, tmp_path):

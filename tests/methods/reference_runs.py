@@ -295,11 +295,16 @@ def run(case):
     pipeline = Pipeline(image_size=SIDE, augment="none", mean=(0.5,) * 3, std=(0.25,) * 3)
     images, labels, held = images_of(case)
     recipe = Recipe(**RECIPE | case.recipe)
+    tasks = split_into_tasks(sum(case.sizes), 0, case.sizes)
+    train = Split.of(images, labels)
+    # RanPAC shuffles by fingerprint, so these give it the order that its reference had.
+    shuffled = [stream("order").permutation(train.between(t.start, t.stop)) for t in tasks]
+    train = dataclasses.replace(train, fingerprints=np.argsort(np.concatenate(shuffled)))
     reader, held_out = (
         Reader(HostFeed(split, pipeline, backend.devices), recipe.batch_size, quiet)
-        for split in (Split.of(images, labels), Split.of(held, np.zeros(HELD_OUT)))
+        for split in (train, Split.of(held, np.zeros(HELD_OUT)))
     )
-    kind, tasks = METHODS[case.method], split_into_tasks(sum(case.sizes), 0, case.sizes)
+    kind = METHODS[case.method]
     backbone = case.backbone.clone(layers=backend.layers)
     method = kind(backbone, tasks, kind.options_type(**case.options))
     variables, plain = first_variables(case.backbone), OptimizerOptions(optimizer="vanilla")

@@ -8,6 +8,7 @@ from unittest import mock
 import chex
 import jax
 import numpy as np
+import onnxruntime
 import optax
 import pytest
 
@@ -272,6 +273,9 @@ def test_saved_model_has_features_and_exports(watch, case, tmp_path):
     np.testing.assert_allclose(
         program.call(model.preprocess(files)), model.scores(files), atol=1e-4
     )
+    session = onnxruntime.InferenceSession(export(model, tmp_path, format="onnx"))
+    (scores,) = session.run(None, {"inputs": model.preprocess(files)})
+    np.testing.assert_allclose(scores, model.scores(files), atol=1e-4)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -8,8 +8,12 @@ import pytest
 import safetensors.numpy
 
 from cflat_jax.errors import ExperimentError
+from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.models.backbones import open_backbone
+from cflat_jax.progress import Progress
 from tests.models.checkpoints import save, timm_vit
+
+COMMIT = "a" * 40
 
 
 def timm_resnet(depths):
@@ -59,29 +63,88 @@ def test_without_a_config_it_says_what_it_assumed(tmp_path):
     assert "stages of (2, 1, 2, 2) blocks" in source.pretrained.doubt
 
 
+def shard(folder, tensors):
+    (folder / "model.safetensors").unlink()
+    places = {name: f"model-{at % 2}.safetensors" for at, name in enumerate(tensors)}
+    for file in set(places.values()):
+        own = {name: tensors[name] for name in tensors if places[name] == file}
+        safetensors.numpy.save_file(own, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+
+
 def test_shards(tmp_path):
     whole = open_backbone(save(tmp_path, tensors := timm_vit())).pretrained
-    (tmp_path / "model.safetensors").unlink()
-    places = {name: f"model-{at % 2}.safetensors" for at, name in enumerate(tensors)}
-    for shard in set(places.values()):
-        own = {name: tensors[name] for name in tensors if places[name] == shard}
-        safetensors.numpy.save_file(own, tmp_path / shard)
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    shard(tmp_path, tensors)
     chex.assert_trees_all_equal(open_backbone(str(tmp_path)).pretrained.variables, whole.variables)
     (tmp_path / "model-1.safetensors").unlink()
     with pytest.raises(ExperimentError, match=r"names model-1\.safetensors"):
         open_backbone(str(tmp_path))
 
 
-def test_hub_out_of_reach_and_a_pinned_revision(tmp_path, monkeypatch):
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    """Where `snapshot_download` leaves someone/vit, with the hub out of reach."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    repository, name = tmp_path / "models--someone--vit", f"someone/vit@{(commit := 'a' * 40)}"
-    (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+    (folder := tmp_path / "models--someone--vit/snapshots" / COMMIT).mkdir(parents=True)
+    return folder
+
+
+def test_hub_out_of_reach_and_a_pinned_revision(snapshot):
     save(snapshot, timm_vit())
-    for wanted, lacking in (("someone/vit", "model.safetensors"), (name, "preprocessor_config")):
-        with pytest.raises(ExperimentError, match=f"could not be reached, and its {lacking}"):
-            open_backbone(wanted)
-    (absent := repository / ".no_exist" / commit).mkdir(parents=True)
-    (absent / "preprocessor_config.json").touch()
-    assert open_backbone(name).module.depth == 3
+    with pytest.raises(ExperimentError, match=r"hf download someone/vit .* from scratch"):
+        open_backbone("someone/vit")
+    assert open_backbone(f"someone/vit@{COMMIT}").module.depth == 3
+
+
+def test_sharded_snapshot_loads_offline(snapshot):
+    whole = open_backbone(save(snapshot, tensors := timm_vit())).pretrained
+    shard(snapshot, tensors)
+    found = open_backbone(f"someone/vit@{COMMIT}").pretrained
+    chex.assert_trees_all_equal(found.variables, whole.variables)
+
+
+def preprocessed(folder, processor, **options):
+    """A run's config for a checkpoint with that preprocessor_config.json."""
+    name = save(folder, timm_vit())
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    data = np.random.default_rng(0).random((4, 8, 8)), [0, 0, 1, 1]
+    options = {"data": data, "method": "simplecil", "backbone": name} | options
+    return Planner(None, Progress(False)).plan(options).config.pipeline
+
+
+@pytest.mark.parametrize(
+    ("processor", "expected"),
+    [
+        ({}, (51 / 255 - 0.25) / 2),
+        ({"do_rescale": False}, (51 - 0.25) / 2),
+        ({"rescale_factor": 0.1}, (5.1 - 0.25) / 2),
+        ({"rescale_factor": 0.1, "rescale_offset": True}, (4.1 - 0.25) / 2),
+        ({"do_rescale": False, "do_normalize": False}, 51),
+    ],
+)
+def test_pixels_are_scaled_as_the_checkpoint_says(tmp_path, processor, expected):
+    mean, std = preprocessed(tmp_path, {"image_mean": 0.25, "image_std": [2]} | processor).scaling
+    np.testing.assert_allclose((51 - mean) / std, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("processor", "expected"),
+    [
+        ({"size": 16, "resample": 2}, (16, 16, True, "bilinear")),
+        ({"size": {"height": 16, "width": 16}}, (16, 16, True, "bicubic")),
+        ({"size": {"shortest_edge": 20}, "crop_size": 16}, (16, 20, False, "bicubic")),
+        ({"size": 16, "crop_pct": 0.5}, (16, 32, False, "bicubic")),
+    ],
+)
+def test_images_are_cut_as_the_checkpoint_says(tmp_path, processor, expected):
+    found = preprocessed(tmp_path, processor)
+    assert (found.image_size, found.shorter_side, found.stretch, found.interpolation) == expected
+    published = preprocessed(tmp_path, processor, defaults="published")
+    assert (published.image_size, published.shorter_side, published.stretch) == (224, 256, False)
+
+
+@pytest.mark.parametrize("processor", [{"do_flip_channel_order": True}, {"resample": 1}])
+def test_preprocessing_that_we_lack_is_refused(tmp_path, processor):
+    with pytest.raises(ExperimentError, match=r"do_flip_channel_order = True|by lanczos"):
+        preprocessed(tmp_path, processor)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cflat_jax.experiment import Comparison, Results, compare, evaluate, learn, load, run
+from cflat_jax.experiment import Comparison, Results, compare, evaluate, forget, learn, load, run
 from tests.release.record import COMMON, FINISHED
 from tests.release.test_format_1 import assert_holds
 from tests.runs import losses
@@ -29,6 +29,18 @@ def test_run_learns_further_as_it_did_then():
     learn("replay", data="later.npz", max_classes=2, old_data="data.npz", out="again")
     assert Results.load("again").accuracy_matrix == Results.load("learned").accuracy_matrix
     np.testing.assert_allclose(losses(Path("again")), losses(Path("learned")), rtol=1e-4)
+
+
+def test_stored_images_are_known_by_their_shorter_fingerprints():
+    arrays = dict(np.load("data.npz"))
+    names = load("replay").class_names
+    old = arrays.get("class_names", np.arange(1 + arrays["y_train"].max())).astype(str)
+    arrays["class_names"] = np.where(old == names[0], "renamed", old)
+    assert learn("replay", data=arrays, max_classes=None, dry_run=True).renamed == {
+        names[0]: "renamed"
+    }
+    forget("replay", names[0], out="less")
+    assert load("less").class_names == names[1:]
 
 
 def test_interrupted_run_ends_as_it_would_have(capsys):

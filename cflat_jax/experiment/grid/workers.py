@@ -14,7 +14,7 @@ import loky
 import psutil
 
 from cflat_jax.backends.cpu import keep_scratch_memory
-from cflat_jax.errors import ExperimentError, reason_for
+from cflat_jax.errors import ExperimentError, extra, reason_for
 from cflat_jax.options import Count, Options
 
 _CONNECTION_SECONDS = 10
@@ -71,7 +71,7 @@ def _dask_client(address: str) -> Any:
     try:
         import distributed
     except ImportError:
-        raise ExperimentError("--scheduler needs an extra: pip install '.[dask]'.") from None
+        raise ExperimentError(f"For --scheduler, {extra('dask')}.") from None
     if not address.strip():  # Dask would start a cluster of its own.
         raise ExperimentError("--scheduler needs an address, such as tcp://HOST:8786.")
     try:

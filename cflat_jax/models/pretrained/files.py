@@ -124,7 +124,7 @@ class _Hub:
         return ExperimentError(
             f"The weights {self.repository} are not in the cache, and Hugging Face could not be "
             f"reached. Where it can, run `hf download {self.repository} --local-dir DIR`, and give "
-            "--backbone DIR. Or train from scratch, with a --backbone such as resnet18."
+            "--backbone DIR. Or train from scratch, with --backbone resnet18 --increment all."
         )
 
 

@@ -48,7 +48,8 @@ def test_interval_is_over_class_orders(grid):
     assert [row["Method"] for row in table] == ["finetune", "replay"]
     assert float(table[1]["sam"]) == pytest.approx((a + b + c + d) / 4, abs=0.0051)
     # Two samples: t is 12.706, and the standard error is half their distance.
-    assert float(table[1]["sam ±"]) == pytest.approx(12.706 * abs(a + b - c - d) / 4, abs=0.01)
+    half = (float(table[1]["sam high"]) - float(table[1]["sam low"])) / 2
+    assert half == pytest.approx(12.706 * abs(a + b - c - d) / 4, abs=0.01)
 
 
 def test_dry_run_writes_nothing_and_knows_the_steps(grid, tmp_path):
@@ -147,7 +148,7 @@ def test_tables_say_whose_accuracy_and_hold_bare_numbers(grid, tmp_path, by):
     for file in tmp_path.glob("*.csv"):
         for row in rows(file):
             assert row.pop("By") == by
-            figures = [cell for name, cell in list(row.items())[1:] if name != "Avg is"]
+            figures = [cell for name, cell in list(row.items())[1:] if not name.endswith(" is")]
             assert all(re.fullmatch(r"(-?\d+(\.\d+)?)?", cell) for cell in figures)
     titles = re.findall(r"^### (.*)", (tmp_path / "tables.md").read_text("utf-8"), re.M)
     assert len(titles) == 5 and all(t.endswith(by.replace("-", " ")) for t in titles)

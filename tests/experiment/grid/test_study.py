@@ -84,10 +84,10 @@ def test_sweep_resumes_without_training_again(study):
 @pytest.mark.parametrize(
     ("gaps", "text", "verdict"),
     [
-        ([1, 2, 3], "+2.00 ± 2.48", "within noise"),  # t = 4.303, and the deviation is 1.
-        ([-3, -4, -5], "-4.00 ± 2.48", "worse"),
-        ([3, 4, 5], "+4.00 ± 2.48", "better"),
-        ([0, 0, 0], "+0.00 ± 0.00", "within noise"),
+        ([1, 2, 3], "+2.00 [-0.48, +4.48]", "within noise"),  # t = 4.303, and the deviation is 1.
+        ([-3, -4, -5], "-4.00 [-6.48, -1.52]", "worse"),
+        ([3, 4, 5], "+4.00 [+1.52, +6.48]", "better"),
+        ([0, 0, 0], "+0.00 [+0.00, +0.00]", "within noise"),
         ([9], "+9.00", "needs more seeds"),
     ],
 )

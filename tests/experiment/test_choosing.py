@@ -1,0 +1,104 @@
+"""What a run does with someone's own data when they give no options."""
+
+import json
+
+import numpy as np
+import pytest
+
+from cflat_jax.cli import main
+from cflat_jax.config import choosing
+from cflat_jax.experiment import Results, evaluate, learn, load, run
+from cflat_jax.experiment.planning.planner import Planner
+from cflat_jax.progress import Progress
+from cflat_jax.storage.checkpoints import History
+from cflat_jax.storage.learned import Learned
+from cflat_jax.storage.results import Stage
+from tests.images import write_folder
+from tests.models.checkpoints import save, timm_vit
+from tests.vectors import blobs
+
+
+@pytest.fixture
+def photos(tmp_path, monkeypatch):
+    """A folder without splits. A tiny checkpoint stands in for the default one."""
+    (weights := tmp_path / "weights").mkdir()
+    monkeypatch.setattr(choosing, "_BACKBONE", save(weights, timm_vit()))
+    (weights / "preprocessor_config.json").write_text(json.dumps({"size": 8}))
+    return write_folder(tmp_path / "photos", classes=6, train=10, patterned=True) / "train"
+
+
+def planned(preset=None, **options):
+    return Planner(preset, Progress(False)).plan(options, may_choose=True).manifest.config
+
+
+def test_learns_from_every_image_in_one_task_and_says_what_it_chose(photos, tmp_path, capsys):
+    for file in sorted((photos / "class00").iterdir())[1:]:
+        file.unlink()
+    out = tmp_path / "out"
+    assert main(["run", "--data", str(photos), "--out", str(out)]) == 0
+    printed, said = capsys.readouterr()
+    (line,) = (line for line in said.splitlines() if line.startswith("chosen"))
+    assert "--method probe" in line and "--backbone" in line
+    assert "no image to be tested on: class00" in said and "cross-validated" in printed
+
+    results = Results.load(out)
+    assert (results.task_sizes, results.last, results.steps) == ([6], 100, 0)
+    assert sorted(map(len, Learned.load(out).trained)) == [1, 10, 10, 10, 10, 10]
+    assert evaluate(load(out), photos.parent).accuracy == 100
+
+
+def test_estimate_is_honest_on_noise_even_with_copies():
+    """A model that had seen the scored rows, or their copies, would be right on nearly all."""
+    rows = np.random.default_rng(0).normal(size=(90, 200)).repeat(2, 0)
+    results = run(data=(rows, np.arange(90).repeat(2) % 3), progress=False)
+    assert results.is_cross_validated and 15 < results.last < 50
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ("probe", "all", "vanilla")),
+        ({"increment": 2, "seed": 3}, ("probe", 2, "vanilla")),
+        ({"epochs": 2}, ("icarl", "all", "vanilla")),
+        ({"rho": 0.1}, ("icarl", "all", "turbo")),
+        ({"method": "replay", "backbone": "resnet4"}, ("replay", 2, "vanilla")),
+        ({"backbone": "resnet4", "k": 3}, ("icarl", 2, "turbo")),
+        ({"image_size": 8}, ("icarl", 2, "vanilla")),
+        ({"data": "digits"}, ("icarl", 2, "vanilla")),
+    ],
+)
+def test_only_what_was_not_asked_for_is_chosen(photos, options, expected):
+    config = planned(**{"data": photos} | options)
+    assert (config["method"], config["increment"], config["optimizer"]) == expected
+
+
+def test_the_papers_presets_keep_turbo():
+    small = {"backbone": "vit2", "image_size": 8, "data": "digits", "increment": 2}
+    assert planned("cifar100-ease", **small)["optimizer"] == "turbo"
+
+
+def test_one_of_turbos_options_asks_for_it_in_learn_too(tmp_path):
+    run(data=blobs(["a", "b"]), method="replay", epochs=1, out=tmp_path, progress=False)
+    later = learn(tmp_path, data=blobs(["c", "d"]), rho=0.1, progress=False)
+    assert (Results.load(tmp_path).config["optimizer"], later.config["optimizer"]) == (
+        "vanilla",
+        "turbo",
+    )
+
+
+@pytest.mark.parametrize(
+    ("option", "nearest", "way"),
+    [("best", 81, "nearest-mean"), ("best", 80, "classifier"), ("classifier", 99, "classifier")],
+)
+def test_better_way_is_taken(option, nearest, way):
+    stages = [(Stage(pooled=pooled, by_task=[]),) for pooled in (80, nearest)]
+    assert History(stages=stages[0], nearest_mean_stages=stages[1]).way(option) == way
+
+
+def test_saved_model_predicts_in_the_way_that_the_run_chose(tmp_path):
+    rows, _ = data = blobs(["a", "b"])
+    results = run(data=data, predict_by="nearest-mean", out=tmp_path, progress=False)
+    model = load(tmp_path)
+    assert results.predicts_by == model.by == "nearest-mean"
+    np.testing.assert_array_equal(model.scores(rows), model.scores(rows, by="nearest-mean"))
+    assert not np.allclose(model.scores(rows), model.scores(rows, by="classifier"))
