@@ -84,7 +84,7 @@ class Changes:
         }
         lines = [line.format(some_of(items, 12)) for line, items in kinds.items() if items]
         if self.copies:
-            lines.append(f"Left out: {self.copies:,} copies of known images in a second class.")
+            lines.append(f"Left out: {self.copies:,} known image(s) copied to a second class.")
         return lines
 
 
@@ -160,7 +160,7 @@ def survey(known: Known, images: Split, names: Sequence[str], is_test: np.ndarra
         new_images={name: count for name, count in sorted(new.items()) if name in known.names},
         renamed=renamed,
         relabelled=[(*move, count) for move, count in sorted(moves.items())],
-        gone=_gone(left, {trained.entry(mark) for mark in marks}),
+        gone=_gone(left, {trained.entry(mark) for mark in marks}) if marks else {},
         copies=copies,
         forgotten=emptied,
     )

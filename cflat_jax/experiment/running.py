@@ -172,6 +172,8 @@ def _refuse_overlap(
 def _stands_alone(folder: RunFolder) -> bool:
     """Says whether what a run continued is gone, which is its right once it is finished."""
     assert folder.saved and folder.saved.continues
+    if "data" not in folder.saved.options:  # It has only forgotten classes.
+        return True
     paths = [folder.saved.continues.run, folder.saved.config["data"]]
     return not all(user_path(path).exists() for path in paths)
 

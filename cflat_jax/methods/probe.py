@@ -15,9 +15,10 @@ from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
 from cflat_jax.methods.core.bank import Bank
-from cflat_jax.methods.core.base import UNTOUCHED, Method, Scores
+from cflat_jax.methods.core.base import Scores
 from cflat_jax.methods.core.discriminant import Discriminant
-from cflat_jax.models.backbones import Variables, features_of
+from cflat_jax.methods.core.untrained import Untrained
+from cflat_jax.models.backbones import Variables
 from cflat_jax.models.identity import Identity
 from cflat_jax.training.trainer import Trainer
 
@@ -45,9 +46,7 @@ def folds_of(bank: Bank) -> np.ndarray:
     return folds
 
 
-class Probe(Method[State]):
-    wants_pretrained = True
-    learns_later = "any classes"
+class Probe(Untrained[State]):
     cross_validates = True
 
     def init(self, variables: Variables, key: jax.Array) -> State:
@@ -62,13 +61,11 @@ class Probe(Method[State]):
     def forget(self, state: State, labels: Sequence[int]) -> State:
         return self._fitted(state, state.bank.without(labels))
 
-    def forgets_exactly(self, state: State, label: int) -> bool:
-        return True
-
     def _fitted(self, state: State, bank: Bank) -> State:
         # Users' vectors may be a table's rows, whose columns have units of their own.
-        ways = (True, False) if isinstance(self.backbone, Identity) else (True,)
-        by_length = ways[0] if len(ways) == 1 else max(ways, key=lambda way: self._hits(bank, way))
+        by_length = True
+        if isinstance(self.backbone, Identity):
+            by_length = self._hits(bank, by_length=True) >= self._hits(bank, by_length=False)
         discriminant = Discriminant.fit(bank.features, bank.labels, self.num_classes, by_length)
         return State(state.backbone, bank, jax.tree.map(jnp.asarray, discriminant))
 
@@ -90,14 +87,8 @@ class Probe(Method[State]):
             discriminant = Discriminant.fit(rest.features, rest.labels, self.num_classes, by_length)
             yield held.labels, Scores(*discriminant.scores(held.features))
 
-    def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
-        return []
-
-    def represent(self, state: State, batch: Batch) -> jax.Array:
-        return features_of(self.backbone, state.backbone, batch.images)
-
     def predict(self, state: State, batch: Batch, task: Task) -> Scores:
-        features = self.once(UNTOUCHED, lambda: self.represent(state, batch))
+        features = self.untouched(state, batch)
         return Scores(*_scores(state.discriminant, features))
 
     def model_parameters(self, state: State) -> Any:

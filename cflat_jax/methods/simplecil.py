@@ -9,9 +9,10 @@ import numpy as np
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.core.base import UNTOUCHED, Method, Scores
+from cflat_jax.methods.core.base import Scores
 from cflat_jax.methods.core.prototypes import class_means
-from cflat_jax.models.backbones import Variables, features_of
+from cflat_jax.methods.core.untrained import Untrained
+from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import cosines
 from cflat_jax.training.trainer import Trainer
 
@@ -21,10 +22,7 @@ class State(NamedTuple):
     prototypes: jax.Array
 
 
-class SimpleCIL(Method[State]):
-    wants_pretrained = True
-    learns_later = "any classes"
-
+class SimpleCIL(Untrained[State]):
     def init(self, variables: Variables, key: jax.Array) -> State:
         return State(variables, jnp.zeros((self.num_classes, self.backbone.feature_size)))
 
@@ -51,17 +49,8 @@ class SimpleCIL(Method[State]):
     def forget(self, state: State, labels: Sequence[int]) -> State:
         return state._replace(prototypes=state.prototypes.at[np.array(labels)].set(0))
 
-    def forgets_exactly(self, state: State, label: int) -> bool:
-        return True
-
-    def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
-        return []
-
-    def represent(self, state: State, batch: Batch) -> jax.Array:
-        return features_of(self.backbone, state.backbone, batch.images)
-
     def predict(self, state: State, batch: Batch, task: Task) -> Scores:
-        features = self.once(UNTOUCHED, lambda: self.represent(state, batch))
+        features = self.untouched(state, batch)
         return Scores(cosines(features, state.prototypes))
 
     def model_parameters(self, state: State) -> Any:

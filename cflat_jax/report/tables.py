@@ -100,9 +100,9 @@ def remarks(run: Results) -> list[str]:
 
 
 def _forgetting(changes: Changes) -> str:
-    text = f"The model never predicts {some_of(changes.forgotten)}, and keeps no image of that."
+    text = f"The model never predicts {some_of(changes.forgotten)}, and keeps none of those images."
     if not changes.still_in_weights:
-        return f"{text} It is as if that had never been learned."
+        return f"{text} It equals one that never learned them."
     return (
         f"{text} But its weights were trained on {some_of(changes.still_in_weights)}, and may "
         "still hold traces. To be rid of those, train again without these images."

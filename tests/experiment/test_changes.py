@@ -92,7 +92,7 @@ def test_dry_run_shows_all_kinds_and_absent_images_stay_learned(tmp_path, capsys
         "Renamed: lion to big_cat.",
         "Relabelled: 2 from apple to cat.",
         "Gone from the data, but still learned: rose (30).",
-        "Left out: 1 copies of known images in a second class.",
+        "Left out: 1 known image(s) copied to a second class.",
         "Nothing was written.",
     ]
     assert not (tmp_path / "later").exists()
@@ -150,6 +150,8 @@ def test_forgetting_equals_never_having_learned(method):
     ours, theirs = load("less"), load("never")
     assert ours.class_names == theirs.class_names and not results.changes.still_in_weights
     np.testing.assert_allclose(ours.scores(FRESH), theirs.scores(FRESH), rtol=1e-4, atol=1e-4)
+    assert results.changes.lines() == ["Forgotten: lion."]
+    assert run(out="less", resume=True).changes == results.changes
     np.testing.assert_equal(results.class_accuracy, never.class_accuracy)
     if method == "probe":
         np.testing.assert_allclose(

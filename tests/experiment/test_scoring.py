@@ -10,15 +10,15 @@ import pytest
 
 from cflat_jax.experiment import run
 from cflat_jax.experiment.scoring import Scorer
-from cflat_jax.methods import ease, ranpac, simplecil
-from cflat_jax.methods.core import base, branches
+from cflat_jax.methods import ease, ranpac
+from cflat_jax.methods.core import base, branches, untrained
 from tests.images import write_folder
 
 OPTIONS = {"backbone": "vit2", "image_size": 8, "optimizer": "vanilla", "epochs": 1}
 OPTIONS |= {"increment": 2, "batch_size": 8, "projection_size": 30, "progress": False}
 # The function that runs a frozen network, and how many such networks four tasks end with.
 FROZEN = {
-    "simplecil": (simplecil, "features_of", 1),
+    "simplecil": (untrained, "features_of", 1),
     "ranpac": (ranpac, "adapted_features", 1),
     "l2p": (base, "features_of", 1),
     "ease": (ease, "adapted_features", 4),

@@ -37,7 +37,8 @@ class Earlier:
 
     def __post_init__(self) -> None:
         self.run.refuse_unfinished()
-        if len({*self.run.manifest.label_names} - {None, *self.names_to_forget}) < 2:
+        left = {*self.run.manifest.label_names} - {None, *self.names_to_forget}
+        if self.to_forget and len(left) < 2:
             raise ExperimentError("Fewer than two classes would be left. Forget fewer.")
 
     @property

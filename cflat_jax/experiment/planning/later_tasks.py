@@ -43,7 +43,11 @@ class Tasks(NamedTuple):
 
 def later_tasks(earlier: Earlier, values: Values, given: Values, dataset: Dataset) -> Tasks:
     """`values` are the earlier run's options under those `given`. To forget, no data is given."""
-    values = {"keep_copies": dataset.is_published, **values}
+    values = {
+        "keep_copies": dataset.is_published,
+        "data": earlier.run.manifest.config["data"],
+        **values,
+    }
     source = pick(SourceOptions, values)
     by_domain = values["setting"] == "dil"
     if by_domain and dataset.domains is None:

@@ -74,15 +74,13 @@ class Planner:
         folder = folder or RunFolder()
         given, values = self._checked(options, preset, earlier)
         by_domain = values.get("setting") == "dil"
+        is_forgetting = earlier is not None and bool(earlier.to_forget)
         chosen = {}
-        if earlier and earlier.to_forget:
-            values["data"] = earlier.run.manifest.config["data"]
-            dataset = dataclasses.replace(Dataset.empty(), was_split="test_fraction" in values)
-        else:
-            if may_choose and not preset.name:
-                chosen = choices(values, self._opened(pick(SourceOptions, values), by_domain))
-            values |= chosen
-            dataset = self.dataset(pick(SourceOptions, values), by_domain)
+        if may_choose and not (preset.name or is_forgetting):
+            chosen = choices(values, self._opened(pick(SourceOptions, values), by_domain))
+        values |= chosen
+        source = pick(SourceOptions, values)
+        dataset = _no_data(values) if is_forgetting else self.dataset(source, by_domain)
         tasks = later_tasks(earlier, values, given, dataset) if earlier else _tasks(values, dataset)
         opener = earlier.open_backbone if earlier else self._open_backbone
         config, backbone = resolve(tasks.values, tasks.dataset, tasks.stream, opener)
@@ -195,6 +193,11 @@ class Planner:
 
 def _identity(value: object) -> Hashable:
     return value if isinstance(value, str) else id(value)
+
+
+def _no_data(values: Values) -> Dataset:
+    """A run that forgets keeps the earlier one's options for holding out, for later data."""
+    return dataclasses.replace(Dataset.empty(), was_split="test_fraction" in values)
 
 
 def _tasks(values: Values, dataset: Dataset) -> Tasks:

@@ -1,0 +1,30 @@
+"""What SimpleCIL and the probe share: a classifier that is computed from a frozen backbone."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from cflat_jax.data.batches import Batch
+from cflat_jax.data.stream import Task
+from cflat_jax.methods.core.base import UNTOUCHED, Method, State
+from cflat_jax.models.backbones import features_of
+
+
+class Untrained(Method[State]):
+    """Its state has the backbone's variables as `backbone`."""
+
+    wants_pretrained = True
+    learns_later = "any classes"
+
+    def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
+        return []
+
+    def forgets_exactly(self, state: State, label: int) -> bool:
+        return True
+
+    def represent(self, state: Any, batch: Batch) -> jax.Array:
+        return features_of(self.backbone, state.backbone, batch.images)
+
+    def untouched(self, state: State, batch: Batch) -> jax.Array:
+        return self.once(UNTOUCHED, lambda: self.represent(state, batch))
