@@ -2,6 +2,7 @@
 
 import collections
 import os
+import unicodedata
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -22,8 +23,10 @@ def _names(value: Any) -> Any:
         return SORTED
     if isinstance(value, str | os.PathLike):
         is_list = "," in str(value) and not _is_file(value)
-        value = split_commas(value) if is_list else _read(value)
-    return [readable(str(name)) for name in value] if np.iterable(value) else value
+        value = split_commas(readable(str(value))) if is_list else _read(value)
+    return (
+        [unicodedata.normalize("NFC", str(name)) for name in value] if np.iterable(value) else value
+    )
 
 
 def _is_file(value: Any) -> bool:
