@@ -28,6 +28,9 @@ def reusing_compiled_programs() -> Iterator[None]:
 def _own_settings() -> dict[str, Any]:
     if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
         return {}
+    # Only the first host writes to it. Later it would skip compiling, and leave the others waiting.
+    if jax.process_count() > 1:
+        return {}
     try:
         # Programs from this folder are run, so only its owner may write to it.
         folder = cache_folder() / "compiled"

@@ -1,7 +1,11 @@
 """Data parallelism: every device holds the whole model and a share of each batch."""
 
+import contextlib
 import dataclasses
 import ipaddress
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 from typing import Any, Self, TypeVar
 
 import jax
@@ -16,6 +20,8 @@ from cflat_jax.options import Count, Index, Options
 
 Tree = TypeVar("Tree")
 """Any tree of arrays."""
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+"""By controller, for versions 2 and 1 of control groups."""
 
 
 class ClusterOptions(Options):
@@ -41,6 +47,8 @@ def connect(options: ClusterOptions) -> None:
         raise ExperimentError(f"--coordinator cannot be {address!r}: it should be HOST:PORT.")
     if number >= count:
         raise ExperimentError(f"--process-id must be below --num-processes {count}.")
+    # That service would swallow SIGTERM. The training loop saves and stops by itself.
+    jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(
         address,
         count,
@@ -70,7 +78,28 @@ def on_all_hosts(value: int) -> list[int]:
 
 def host_memory() -> int:
     """Returns the bytes that the smallest host has. Every host has to call this."""
-    return min(on_all_hosts(psutil.virtual_memory().total >> 20)) << 20
+    own = min([psutil.virtual_memory().total, *_memory_limits()])
+    return min(on_all_hosts(own >> 20)) << 20
+
+
+def _memory_limits(root: Path = Path("/")) -> Iterator[int]:
+    """Yields those of the process's control group and its parents, as Slurm and Docker set them."""
+    groups = root / "proc/self/cgroup"
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controller, name = line.split(":", 2)
+        if controller not in _LIMIT_FILES:
+            continue
+        group = PurePosixPath(name.lstrip("/"))
+        for level in (group, *group.parents):
+            file = root / "sys/fs/cgroup" / controller / level / _LIMIT_FILES[controller]
+            with contextlib.suppress(OSError, ValueError):  # It may be absent, or say "max".
+                yield int(file.read_text())
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 @dataclasses.dataclass(frozen=True)

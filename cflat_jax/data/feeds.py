@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cflat_jax.backends.devices import Devices
+from cflat_jax.backends.devices import Devices, usable_cores
 from cflat_jax.data.batches import Batch, Epochs, Picks
 from cflat_jax.data.dataset import Split
 from cflat_jax.data.images import views
@@ -87,7 +87,8 @@ class Feed(abc.ABC):
         epochs = Epochs(indices, batch_size)
         scaling = self.pipeline.scaling
         rows = self.devices.own_rows(batch_size)
-        for block in ahead(lambda at: self._load([epochs.picks(at, rows)]), range(epochs.steps)):
+        steps = range(epochs.steps)
+        for block in ahead(lambda at: self._load([epochs.picks(at, rows)]), steps, threads=1):
             yield _batch(self._viewer(epochs), self.stored, self.devices.shard(block), scaling)
 
     @property
@@ -126,7 +127,18 @@ class HostFeed(_ImageFeed):
     """Decodes and resizes on the host's cores. Each host reads only its own rows."""
 
     def _load(self, batches: Sequence[Picks]) -> _Rows:
-        return _stacked(list(ahead(lambda at: self._read(batches[at]), range(len(batches)))))
+        # The cores share out the rows, since a block of large images may hold a single batch.
+        picks = jax.tree.map(lambda *fields: np.concatenate(fields), *batches)
+        count = len(picks.indices)
+        size = min(-(-count // usable_cores()), len(batches[0].indices))
+
+        def read(start: int) -> _Rows:
+            return self._read(jax.tree.map(lambda field: field[start : start + size], picks))
+
+        def by_batch(*parts: np.ndarray) -> np.ndarray:
+            return np.concatenate(parts).reshape(len(batches), -1, *parts[0].shape[1:])
+
+        return jax.tree.map(by_batch, *ahead(read, range(0, count, size)))
 
     def _read(self, picks: Picks) -> _Rows:
         pipeline = self.pipeline

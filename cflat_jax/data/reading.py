@@ -4,13 +4,13 @@ import collections
 import concurrent.futures
 import dataclasses
 import math
-import os
 import zlib
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from cflat_jax.backends.devices import usable_cores
 from cflat_jax.data.dataset import Split
 from cflat_jax.data.fingerprints import crc_of, fingerprint
 from cflat_jax.data.images.pixels import Extent, Range, Scale, is_nearly_black, settle
@@ -20,12 +20,12 @@ T = TypeVar("T")
 _AT_A_TIME = 64
 
 
-def ahead(make: Callable[[int], T], positions: range, threads: int = 16) -> Generator[T]:
+def ahead(make: Callable[[int], T], positions: range, threads: int | None = None) -> Generator[T]:
     """Yields `make` at each position, in order, with each thread up to one position ahead."""
     if len(positions) < 2:
         yield from map(make, positions)
         return
-    threads = min(os.cpu_count() or 1, threads)
+    threads = threads or usable_cores()
     under_way: collections.deque[concurrent.futures.Future[T]] = collections.deque()
     pool = concurrent.futures.ThreadPoolExecutor(threads)
     try:
@@ -41,11 +41,12 @@ def ahead(make: Callable[[int], T], positions: range, threads: int = 16) -> Gene
 
 def each_image(read: Callable[[int], T], count: int) -> Generator[T]:
     """Does as `ahead` does, for work so small that a thread takes many positions at a time."""
+    at_a_time = min(_AT_A_TIME, 1 + count // (4 * usable_cores()))
 
     def some(start: int) -> list[T]:
-        return [read(index) for index in range(start, min(start + _AT_A_TIME, count))]
+        return [read(index) for index in range(start, min(start + at_a_time, count))]
 
-    for results in ahead(some, range(0, count, _AT_A_TIME)):
+    for results in ahead(some, range(0, count, at_a_time)):
         yield from results
 
 

@@ -1,4 +1,7 @@
-"""Many steps in one compiled program, so that the device need not wait for the host. It is pure."""
+"""Many steps in one compiled program, so that Python does not run between them. It is pure.
+
+On a GPU, XLA still copies the predicate of each conditional to the host, and waits for it.
+"""
 
 import functools
 from collections.abc import Callable

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from cflat_jax.backends import devices
+
 SCRIPT = """
 import os, pathlib, signal, sys, warnings, jax, numpy as np
 from jax._src import xla_bridge
@@ -41,3 +43,15 @@ def test_importing_and_running_leave_no_setting_or_hook_behind(tmp_path):
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     subprocess.run([sys.executable, "-c", SCRIPT], env=environment, cwd=tmp_path, check=True)
     assert list(tmp_path.glob("cflat_jax/compiled/*-cache"))
+
+
+@pytest.mark.parametrize(
+    ("line", "limit"),
+    [("0::/job/step", "job/memory.max"), ("4:memory:/job/step", "memory/memory.limit_in_bytes")],
+)
+def test_memory_limit_of_an_enclosing_control_group(line, limit, tmp_path):
+    files = {"proc/self/cgroup": f"3:cpu:/\n{line}\n", f"sys/fs/cgroup/{limit}": "4096\n"}
+    for name, text in (files | {"sys/fs/cgroup/job/step/memory.max": "max\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(devices._memory_limits(tmp_path)) == [4096]

@@ -1,6 +1,7 @@
 """What reaches the network, through either feed."""
 
 import itertools
+import threading
 from unittest import mock
 
 import chex
@@ -190,3 +191,20 @@ def test_bright_crop_varies_the_brightness_by_a_quarter():
 def test_a_test_view_can_keep_the_whole_image(kind):
     whole = feed_of(kind, NOISE, "resized-crop", test_crop_share=1)
     np.testing.assert_array_equal(centres(whole), NOISE)
+
+
+def test_a_single_batch_is_decoded_on_all_cores(monkeypatch):
+    """Each of the four threads waits for the others, which a lone one would do in vain."""
+    meeting = threading.Barrier(4, timeout=30)
+
+    class Waiting:
+        def __getitem__(self, index):
+            meeting.wait()
+            return np.full((4, 4, 3), index, np.uint8)
+
+    for module in ("feeds", "reading"):
+        monkeypatch.setattr(f"cflat_jax.data.{module}.usable_cores", lambda: 4)
+    split = Split.of(Waiting(), np.zeros(8))
+    pipeline = Pipeline(image_size=4, augment="none", mean=(0, 0, 0), std=(1, 1, 1))
+    (block,) = HostFeed(split, pipeline, Devices()).blocks(Epochs(np.arange(8), 8))
+    assert block.images[0, :, 0, 0, 0].tolist() == list(range(8))

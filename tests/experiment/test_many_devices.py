@@ -1,14 +1,17 @@
 """Several devices, and several processes, against one. And bfloat16 against float32."""
 
+import contextlib
 import os
 import socket
 import subprocess
+import time
 
 import jax
 import numpy as np
 import pytest
 
 from cflat_jax.experiment import Results, predict, run
+from cflat_jax.storage import checkpoints
 from tests.images import write_folder
 from tests.runs import losses
 from tests.tiny import COMMAND
@@ -35,6 +38,25 @@ def assert_matches(out, alone, devices):
     assert (ours.accuracy_matrix, ours.grad_evals) == (theirs.accuracy_matrix, theirs.grad_evals)
     assert ours.nearest_mean == theirs.nearest_mean
     np.testing.assert_allclose(losses(out), losses(alone), rtol=1e-3)
+
+
+@contextlib.contextmanager
+def two_processes(data, out, options, *more, environment=os.environ):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [*COMMAND, "run", "--data", data, "--out", out, *more]
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    command += ["--coordinator", address, "--num-processes", "2", "--process-id"]
+    environment = {**environment, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+    processes = [
+        subprocess.Popen([*command, number], env=environment, stdout=subprocess.PIPE, text=True)
+        for number in "01"
+    ]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
 
 
 @pytest.mark.parametrize("feed", ["device", "host"])
@@ -74,24 +96,29 @@ def test_extras_and_gradient_passes_on_four_devices(method, data, tmp_path):
 def test_two_processes_on_loopback(changes, data, tmp_path):
     options, alone, tmp_path = OPTIONS | changes, tmp_path / "alone", tmp_path / "two"
     run(data=data, out=alone, **options)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    command = [*COMMAND, "run", "--data", data, "--out", tmp_path]
-    command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    command += ["--coordinator", address, "--num-processes", "2", "--process-id"]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
-    processes = [
-        subprocess.Popen([*command, number], env=environment, stdout=subprocess.PIPE, text=True)
-        for number in "01"
-    ]
-    try:
+    with two_processes(data, tmp_path, options) as processes:
         printed = [process.communicate(timeout=300)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
     assert [process.returncode for process in processes] == [0, 0]
     assert ["Saved in" in text for text in printed] == [True, False]
     assert_matches(tmp_path, alone, 2)
+
+
+def test_signal_to_one_process_saves_and_stops_both_and_a_second_run_goes_on(data, tmp_path):
+    options = {"backbone": "resnet4", "method": "finetune", "epochs": 10**5, "lr": 1e-3}
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    del environment["JAX_COMPILATION_CACHE_DIR"]
+    out = tmp_path / "out"
+    curves = out / "curves.jsonl"
+    for saved in (1, 2):
+        rows = curves.read_text().count("\n") if curves.exists() else 0
+        with two_processes(data, out, options, "--resume", environment=environment) as processes:
+            while not curves.exists() or curves.read_text().count("\n") <= rows:
+                assert [process.poll() for process in processes] == [None, None]
+                time.sleep(0.1)
+            processes[1].terminate()
+            assert [process.wait(120) for process in processes] == [130, 130]
+        assert len(checkpoints.listed(out)) == saved
+    assert not (tmp_path / "cache/cflat_jax").exists()
 
 
 @pytest.mark.parametrize("backbone", ["resnet4", "vit2"])

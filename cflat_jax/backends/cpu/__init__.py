@@ -3,7 +3,6 @@ and none changes a result beyond rounding."""
 
 import contextlib
 import ctypes
-import os
 import platform
 import re
 import sys
@@ -17,19 +16,13 @@ import optax
 from cflat_jax.backends.base import Backend, Precision
 from cflat_jax.backends.cpu import packing
 from cflat_jax.backends.cpu.layers import CpuLayers
-from cflat_jax.backends.devices import Devices
+from cflat_jax.backends.devices import Devices, usable_cores
 from cflat_jax.backends.layers import Layers
 from cflat_jax.optim.core.cpu_convolutions import with_fast_convolutions
 
 # From <malloc.h>.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _compiler_options() -> tuple[tuple[str, Any], ...]:

@@ -21,6 +21,7 @@ _CONNECTION_SECONDS = 10
 # Loky would take a worker's images and programs for a leak, and restart it after every run.
 _KEEP_RUNNING = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_MEMORY_SHARES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
 def platform_for_workers() -> str:
@@ -47,7 +48,8 @@ class WorkerOptions(Options):
         ways = sum(way is not None for way in (self.workers, self.scheduler, executor))
         if ways > 1:
             raise ExperimentError("Give only one of --workers, --scheduler and executor.")
-        if self.workers and platform_for_workers() == "tpu":
+        platform = platform_for_workers() if self.workers or self.scheduler else None
+        if self.workers and platform == "tpu":
             raise ExperimentError("A TPU serves one process. Leave out --workers.")
         if ways and jax.process_count() > 1:
             raise ExperimentError("Runs that span several hosts go one at a time.")
@@ -92,10 +94,10 @@ def gpu_environment(gpus: list[str], slot: int, slots: int) -> dict[str, str]:
         return {}
     visible = share_of(gpus, slot, slots)
     sharers = sum(share_of(gpus, other, slots) == visible for other in range(slots))
-    return {
-        "CUDA_VISIBLE_DEVICES": ",".join(visible),
-        "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{0.75 / sharers:.3f}",  # JAX's default, shared out.
-    }
+    environment = {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
+    if not os.environ.keys() & _MEMORY_SHARES:  # With both names set, JAX refuses to start.
+        environment[_MEMORY_SHARES[0]] = f"{0.75 / sharers:.3f}"  # JAX's default, shared out.
+    return environment
 
 
 def _visible_gpus() -> list[str]:

@@ -70,7 +70,17 @@ def test_dask_cluster_loses_a_worker(alone, tmp_path):
         port = free.getsockname()[1]
     address = f"tcp://127.0.0.1:{port}"
     local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-    worker = ["worker", address, "--nthreads", "1", "--no-nanny", "--local-directory", tmp_path]
+    worker = [
+        "worker",
+        address,
+        "--nthreads",
+        "1",
+        "--memory-limit",
+        "0",
+        "--no-nanny",
+        "--local-directory",
+        tmp_path,
+    ]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     with contextlib.ExitStack() as stack, (log := tmp_path / "log").open("w") as file:
         processes = []
@@ -100,3 +110,9 @@ def test_dask_cluster_loses_a_worker(alone, tmp_path):
 def test_three_workers_share_out_the_gpus(gpus, expected):
     found = [tuple(gpu_environment(gpus.split(","), slot, 3).values()) for slot in range(3)]
     assert found == expected
+
+
+@pytest.mark.parametrize("name", ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
+def test_users_share_of_the_memory_stands(name, monkeypatch):
+    monkeypatch.setenv(name, "0.2")
+    assert gpu_environment(["0"], 0, 2) == {"CUDA_VISIBLE_DEVICES": "0"}
