@@ -19,6 +19,7 @@ from tests.images import write_folder
 from tests.runs import as_on_an_accelerator, losses
 
 OPTIONS = {"image_size": 8, "epochs": 3, "augment": "none", "lr": 0.01, "progress": False}
+OPTIONS["optimizer"] = "turbo"
 
 
 @pytest.fixture(scope="module")

@@ -193,8 +193,10 @@ def test_small_table_is_no_reproduction(images, tmp_path, capsys, monkeypatch):
     assert main([*words, "--image-size=8"]) == 0
     printed = capsys.readouterr().out
     assert "NO REPRODUCTION" in printed and "objectnet is skipped" in printed
-    (row,) = comparison_tables(Comparison.load("runs/table1-small"))[0].rows
-    assert (row[0], row[2:4]) == ("cub-ease-authors/vanilla *", ["89.16", ""])
+    table = comparison_tables(Comparison.load("runs/table1-small"))[0]
+    (row,) = table.rows
+    assert (row[0], row[2]) == ("cub-ease-authors/vanilla *", "89.16")
+    assert "Avg − paper" not in table.head
     assert "89.16" in (tmp_path / "runs/table1-small/report/tables.tex").read_text("utf-8")
 
     monkeypatch.setattr(Preset, "is_kept", lambda *_: True)

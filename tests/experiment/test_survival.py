@@ -248,7 +248,7 @@ def test_predict_command_in_a_new_process(whole, data):
     command = [*COMMAND, "predict", whole, *folders]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     pairs = [line.split("\t") for line in printed.splitlines()]
-    right = sum(f"/{name}/" in path for path, name in pairs)
+    right = sum(f"/{name}/" in path for path, name, _ in pairs)
     assert len(pairs) == 24 and round(100 * right / 24, 2) == Results.load(whole).last
 
 
