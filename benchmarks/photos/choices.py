@@ -2,8 +2,8 @@
 
     python -m benchmarks.photos.choices --data DIR [DIR ...] --out OUT
 
-Each backbone reads each image once, and the methods then run on those features. --tuned also
-trains the whole default backbone, which is slow. The same command goes on with what OUT holds.
+Each backbone reads each image once, and the methods then run on those features. The same command
+goes on with the features that OUT holds.
 """
 
 import argparse
@@ -30,7 +30,7 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 CLASSES, TESTS = 10, 15
 SIZES = (1, 3, 10, 30)
-TUNED_SIZE = 10
+DETAILED_SIZE = 10
 WHOLE: dict[str, Any] = {"increment": "all", "test_fraction": 0, "progress": False}
 
 
@@ -71,21 +71,11 @@ def accuracy(arrays: dict[str, np.ndarray], size: int, options: dict[str, Any]) 
     return float(np.mean(found))
 
 
-def tuned(folder: Path) -> float:
-    options: dict[str, Any] = {"method": "icarl", "backbone": DEFAULT, "increment": "all"}
-    found = run(
-        data=folder, train_per_class=TUNED_SIZE, out=folder / "tuned", resume=True, **options
-    )
-    assert found.nearest_mean
-    return max(found.last, found.nearest_mean.last)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", nargs="+", required=True, help="Each as for cflat run.")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--backbones", nargs="+", default=BACKBONES)
-    parser.add_argument("--tuned", action="store_true")
     args = parser.parse_args()
     keep_scratch_memory()
     folders = [args.out / str(number) for number in range(len(args.data))]
@@ -98,14 +88,9 @@ def main() -> None:
     for backbone, method in cases:
         sets = [features(folder, backbone) for folder in folders]
         found = np.array([[accuracy(s, size, METHODS[method]) for size in SIZES] for s in sets])
-        each = ", ".join(f"{value:.0f}" for value in found[:, SIZES.index(TUNED_SIZE)])
+        each = ", ".join(f"{value:.0f}" for value in found[:, SIZES.index(DETAILED_SIZE)])
         rows.append([backbone, method, *(f"{mean:.1f}" for mean in found.mean(0)), each])
-        print(table(rows), end="\n\n", flush=True)
-    if args.tuned:
-        scores = [tuned(folder) for folder in folders]
-        cells = [f"{np.mean(scores):.1f}" if size == TUNED_SIZE else "" for size in SIZES]
-        rows.append([DEFAULT, "icarl, all weights", *cells, ", ".join(f"{s:.0f}" for s in scores)])
-        print(table(rows))
+    print(table(rows))
 
 
 if __name__ == "__main__":
