@@ -10,6 +10,7 @@ from cflat_jax.models.resnet import ResNet
 BUILT_IN["resnet4"] = ResNet((1,), (16,), projection=False)
 BUILT_IN["vit1"] = BUILT_IN["vit-micro"].clone(depth=1)
 BUILT_IN["vit2"] = BUILT_IN["vit-micro"].clone(depth=2)
+BUILT_IN["vit-wide"] = BUILT_IN["vit-micro"].clone(depth=2, width=128, mlp_size=256)
 COMMAND = [sys.executable, "-m", __spec__.name]
 
 if __name__ == "__main__":

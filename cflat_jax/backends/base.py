@@ -11,7 +11,8 @@ import jax
 import optax
 
 from cflat_jax.backends.compilation_cache import reusing_compiled_programs
-from cflat_jax.backends.devices import Devices, host_memory, on_all_hosts
+from cflat_jax.backends.devices import Devices
+from cflat_jax.backends.hosts import host_memory, on_all_hosts
 from cflat_jax.backends.layers import Layers
 from cflat_jax.errors import ExperimentError, reason_for
 
@@ -53,8 +54,6 @@ class Backend:
     devices: Devices = dataclasses.field(default_factory=Devices)
     precision: Precision = "float32"
     layers: Layers = dataclasses.field(default_factory=Layers)
-    compiler_options: tuple[tuple[str, Any], ...] = ()
-    """For the training program."""
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -76,7 +75,7 @@ class Backend:
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         """A host that overcommits would end the process without a word, so room is checked here."""
-        program = lowered.compile(dict(self.compiler_options))
+        program = lowered.compile(dict(self.layers.compiler_options))
         needed = reserved_bytes(program)
         room = self.memory()
         if needed > room:
@@ -106,6 +105,10 @@ class Backend:
         local = (self.devices.first.memory_stats() or {}).get("bytes_limit", host_memory())
         return min(on_all_hosts(local >> 20)) << 20
 
+    def is_crowded_by(self, weight_bytes: int) -> bool:
+        """Turbo with Adam holds ten copies of the weights, which may take a quarter of a device."""
+        return 10 * weight_bytes > self.memory() // 4
+
     def image_room(self) -> int:
         """Returns the bytes that images may take: half a device, or half the host they cross."""
         return min(host_memory(), self.memory()) // 2
@@ -113,6 +116,10 @@ class Backend:
     def prefers_device_feed(self, side: int, total_bytes: int) -> bool:
         """Chooses the feed for images that fit, and are kept with up to `side` pixels a side."""
         return True
+
+    def reading_size(self, most: int, shape: tuple[int, ...]) -> int:
+        """Returns how many inputs of this shape are best read at a time, without gradients."""
+        return most
 
     def peak_bytes(self) -> int | None:
         """Returns the most memory that this process has held on its first device."""

@@ -1,111 +1,27 @@
-"""Data parallelism: every device holds the whole model and a share of each batch."""
+"""Where arrays lie: each device has a share of a batch, and the weights or a share of them."""
 
-import contextlib
 import dataclasses
-import ipaddress
-import os
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+import math
 from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
-from cflat_jax.errors import ExperimentError
-from cflat_jax.options import Count, Index, Options
 
 Tree = TypeVar("Tree")
 """Any tree of arrays."""
-_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
-"""By controller, for versions 2 and 1 of control groups."""
-
-
-class ClusterOptions(Options):
-    coordinator: str | None = None
-    """HOST:PORT of process 0, for a run on several hosts."""
-    num_processes: Count | None = None
-    """How many processes take part."""
-    process_id: Index | None = None
-    """This one's number, from 0. Process 0 writes the results."""
-
-
-def connect(options: ClusterOptions) -> None:
-    """Joins the other hosts, if there are any. It has to precede all computation."""
-    address = options.coordinator
-    count = options.num_processes
-    number = options.process_id
-    if address is None and count is None and number is None:
-        return
-    if address is None or count is None or number is None:
-        raise ExperimentError("Give --coordinator, --num-processes and --process-id together.")
-    host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
-        raise ExperimentError(f"--coordinator cannot be {address!r}: it should be HOST:PORT.")
-    if number >= count:
-        raise ExperimentError(f"--process-id must be below --num-processes {count}.")
-    # That service would swallow SIGTERM. The training loop saves and stops by itself.
-    jax.config.update("jax_enable_preemption_service", False)
-    jax.distributed.initialize(
-        address,
-        count,
-        number,
-        cluster_detection_method="deactivate",  # It would query cloud metadata servers.
-        coordinator_bind_address=address if _is_loopback(host) else None,
-    )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def is_first_host() -> bool:
-    return jax.process_index() == 0
-
-
-def on_all_hosts(value: int) -> list[int]:
-    """Returns each host's `value`, a 32-bit unsigned number. Every host has to call this."""
-    if jax.process_count() == 1:
-        return [value]
-    return multihost_utils.process_allgather(np.uint32(value)).tolist()
-
-
-def host_memory() -> int:
-    """Returns the bytes that the smallest host has. Every host has to call this."""
-    own = min([psutil.virtual_memory().total, *_memory_limits()])
-    return min(on_all_hosts(own >> 20)) << 20
-
-
-def _memory_limits(root: Path = Path("/")) -> Iterator[int]:
-    """Yields those of the process's control group and its parents, as Slurm and Docker set them."""
-    groups = root / "proc/self/cgroup"
-    for line in groups.read_text().splitlines() if groups.exists() else ():
-        _, controller, name = line.split(":", 2)
-        if controller not in _LIMIT_FILES:
-            continue
-        group = PurePosixPath(name.lstrip("/"))
-        for level in (group, *group.parents):
-            file = root / "sys/fs/cgroup" / controller / level / _LIMIT_FILES[controller]
-            with contextlib.suppress(OSError, ValueError):  # It may be absent, or say "max".
-                yield int(file.read_text())
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+_SMALLEST_SPLIT = 2**14
+"""Entries. Exchanging a smaller array would cost more than its memory is worth."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
     mesh: Mesh | None = None
-    """None for one device."""
+    """Its rows are the hosts. None for one device."""
+    splits_weights: bool = False
+    """Whether a host's devices share out large arrays. Every host still has all of each, so the
+    parts travel on its fast links only, and it can save a checkpoint on its own."""
 
     @classmethod
     def all(cls) -> Self:
@@ -117,11 +33,15 @@ class Devices:
             return cls()
         # By host, so that the rows which a host loads lie side by side.
         ordered = sorted(found, key=lambda device: (device.process_index, device.id))
-        return cls(Mesh(np.array(ordered), ("batch",)))
+        return cls(Mesh(np.reshape(ordered, (jax.process_count(), -1)), ("hosts", "devices")))
 
     @property
     def count(self) -> int:
         return 1 if self.mesh is None else self.mesh.size
+
+    @property
+    def count_on_host(self) -> int:
+        return 1 if self.mesh is None else self.mesh.axis_sizes[-1]
 
     @property
     def first(self) -> Any:
@@ -143,33 +63,56 @@ class Devices:
         return np.split(rows, jax.process_count())[jax.process_index()]
 
     def replicate(self, tree: Tree) -> Tree:
-        if self.mesh is None:
-            return jax.device_put(tree)
-        everywhere = NamedSharding(self.mesh, PartitionSpec())
+        """Gives every device the whole of each array."""
+        return Devices(self.mesh).place(tree)
 
-        def place(leaf: Any) -> jax.Array:
+    def place(self, weights: Tree) -> Tree:
+        """Puts weights on the devices, or anything that is kept with them."""
+        if self.mesh is None:
+            return jax.device_put(weights)
+
+        def placed(leaf: Any) -> jax.Array:
             array = leaf if isinstance(leaf, np.ndarray) else jnp.asarray(leaf)
+            sharding = self._of_weights(array)
             is_own = isinstance(array, np.ndarray) or array.is_fully_addressable
             if jax.process_count() == 1 or not is_own:
-                return jax.device_put(array, everywhere)
+                return jax.device_put(array, sharding)
             # Each host has computed this itself. `device_put` would compare them all first.
-            return jax.make_array_from_callback(array.shape, everywhere, lambda _: array)
+            return jax.make_array_from_callback(array.shape, sharding, lambda part: array[part])
 
-        return jax.tree.map(place, tree)
+        return jax.tree.map(placed, weights)
+
+    def kept_in_place(self, weights: Tree) -> Tree:
+        """Does under `jit` what `place` does outside it."""
+        if self.mesh is None:
+            return weights
+        return jax.lax.with_sharding_constraint(weights, jax.tree.map(self._of_weights, weights))
+
+    def _of_weights(self, array: Any) -> NamedSharding:
+        """Splits the longest axis that divides evenly, if the array is to be split at all."""
+        assert self.mesh is not None
+        shape = jnp.shape(array)
+        even = [size for size in shape if size % self.count_on_host == 0]
+        if not (self.splits_weights and even and math.prod(shape) >= _SMALLEST_SPLIT):
+            return NamedSharding(self.mesh, PartitionSpec())
+        before = [None] * shape.index(max(even))
+        return NamedSharding(self.mesh, PartitionSpec(*before, self.mesh.axis_names[-1]))
 
     def shard(self, tree: Tree) -> Tree:
         """Returns whole arrays (steps, B, …), given this host's rows of each batch."""
         if self.mesh is None:
             return jax.device_put(tree)
-        sharding = NamedSharding(self.mesh, PartitionSpec(None, "batch"))
-        return jax.make_array_from_process_local_data(sharding, tree)
+        return jax.make_array_from_process_local_data(self._of_batches(1), tree)
 
-    def constrain(self, tree: Tree, *axes: str | None) -> Tree:
-        """Splits the axis called "batch" among the devices, and no other. It works under `jit`."""
+    def by_rows(self, tree: Tree, axis: int = 0) -> Tree:
+        """Shares out the batch, which lies along `axis`, among all devices. It is for `jit`."""
         if self.mesh is None:
             return tree
-        sharding = NamedSharding(self.mesh, PartitionSpec(*axes))
-        return jax.lax.with_sharding_constraint(tree, sharding)
+        return jax.lax.with_sharding_constraint(tree, self._of_batches(axis))
+
+    def _of_batches(self, axis: int) -> NamedSharding:
+        assert self.mesh is not None
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, self.mesh.axis_names))
 
     def gather(self, tree: Tree) -> Tree:
         """Returns whole NumPy arrays, on every host."""

@@ -1,11 +1,12 @@
 """The operations of our backbones that a platform may compute in its own way."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeAlias
 
 import flax.linen as nn
 import jax
 
+CompilerOptions: TypeAlias = tuple[tuple[str, Any], ...]
 NORM_MOMENTUM = 0.9
 NORM_EPSILON = 1e-5
 
@@ -13,6 +14,11 @@ NORM_EPSILON = 1e-5
 @dataclasses.dataclass(frozen=True)
 class Layers:
     """JAX's and Flax's own. A subclass has the same variables, and values up to rounding."""
+
+    @property
+    def compiler_options(self) -> CompilerOptions:
+        """For a program that has these layers."""
+        return ()
 
     def convolve(self, *arguments: Any, **options: Any) -> jax.Array:
         """Serves `nn.Conv`, without dilation or groups, and padded by half the kernel."""

@@ -9,7 +9,7 @@ from typing import Any
 import rich.console
 
 from cflat_jax.backends.cpu import keep_scratch_memory
-from cflat_jax.backends.devices import ClusterOptions, connect, is_first_host
+from cflat_jax.backends.hosts import ClusterOptions, connect, is_first_host
 from cflat_jax.cli.parser import parse
 from cflat_jax.cli.predictions import print_predictions
 from cflat_jax.config.checking import check_group
@@ -29,6 +29,7 @@ from cflat_jax.experiment import (
     run,
     strip,
 )
+from cflat_jax.experiment.grid.reproduction import workers_for
 from cflat_jax.experiment.grid.workers import WorkerOptions
 from cflat_jax.experiment.trained.evaluation import CONFUSION_NAME
 from cflat_jax.options import flag, without
@@ -95,7 +96,11 @@ def _train(command: str, options: dict[str, Any], argv: list[str]) -> None:
     train: Any = {f.__name__: f for f in (run, learn, forget, compare, reproduce)}[command]
     try:
         connect(check_group(ClusterOptions, options))
-        check_group(WorkerOptions, options).prepare(None)
+        # Whether JAX may reserve the GPUs' memory is settled before it starts.
+        if command == "reproduce":
+            workers_for(options["table"], options)
+        else:
+            check_group(WorkerOptions, options).prepare(None)
         keep_scratch_memory()
         options = without(options, ClusterOptions)
         found = train(out=out, progress=progress, **options)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from cflat_jax.backends.devices import ClusterOptions
+from cflat_jax.backends.hosts import ClusterOptions
 from cflat_jax.config import schema
 from cflat_jax.experiment.grid.workers import WorkerOptions
 from cflat_jax.methods import METHODS

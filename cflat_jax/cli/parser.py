@@ -44,7 +44,7 @@ def _add_option(section: argparse._ActionsContainer, name: str, field: FieldInfo
         elif not field.is_required() and field.default not in (None, ()):
             text += f" Default: {field.default}."
     text = text.replace("%", "%%")
-    if field.annotation is bool:
+    if field.annotation in (bool, bool | None):
         section.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
     elif name == "sweep":
         section.add_argument(flag(name), action="extend", nargs="+", metavar="NAME=A,B", help=text)

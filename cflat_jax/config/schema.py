@@ -109,7 +109,7 @@ class Config:
                 values |= group.model_dump(mode="json", include=read)
         for name in self._unread_by_data():
             del values[name]
-        for name in ("stem", "data_dir", "layout", "pixel_range"):
+        for name in ("stem", "data_dir", "layout", "pixel_range", "split_weights"):
             if values[name] is None:
                 del values[name]
         return values

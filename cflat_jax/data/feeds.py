@@ -15,7 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cflat_jax.backends.devices import Devices, usable_cores
+from cflat_jax.backends.devices import Devices
+from cflat_jax.backends.hosts import usable_cores
 from cflat_jax.data.batches import Batch, Epochs, Picks
 from cflat_jax.data.dataset import Split
 from cflat_jax.data.images import views
@@ -34,8 +35,8 @@ class FeedOptions(Options):
     """device keeps all images on the devices; host streams them. auto takes device if they fit,
     and on a CPU only if they are small."""
     eval_batch_size: Annotated[Count, Trait.FREE]
-    """Images at a time when testing and reading features. Default: 256 up to 64 px, else 64, or
-    fewer for small tasks; never below --batch-size."""
+    """The most images at a time when testing and reading features; a CPU may take fewer. Default:
+    256 up to 64 px, else 64, or fewer for small tasks; never below --batch-size."""
 
 
 class _Rows(NamedTuple):
@@ -236,7 +237,7 @@ class _Viewer:
             return views.jittered(image, row.jitter, self.reach)
 
         rows = jax.tree.map(lambda field: field[step], block)
-        return self.devices.constrain(jax.vmap(view)(rows), "batch")
+        return self.devices.by_rows(jax.vmap(view)(rows))
 
 
 @functools.partial(jax.jit, static_argnames="viewer")
@@ -246,10 +247,10 @@ def _block(viewer: _Viewer, stored: jax.Array | None, block: _Rows, count: Any) 
     images = jax.lax.fori_loop(
         0, count, lambda step, done: done.at[step].set(viewer(stored, block, step)), images
     )
-    return viewer.devices.constrain(Batch(images, block.labels, block.valid), None, "batch")
+    return viewer.devices.by_rows(Batch(images, block.labels, block.valid), axis=1)
 
 
 @functools.partial(jax.jit, static_argnames="viewer")
 def _batch(viewer: _Viewer, stored: jax.Array | None, block: _Rows, scaling: Any) -> Batch:
     images = views.normalised(viewer(stored, block, 0), scaling)
-    return viewer.devices.constrain(Batch(images, block.labels[0], block.valid[0]), "batch")
+    return viewer.devices.by_rows(Batch(images, block.labels[0], block.valid[0]))

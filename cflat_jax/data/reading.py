@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from cflat_jax.backends.devices import usable_cores
+from cflat_jax.backends.hosts import usable_cores
 from cflat_jax.data.dataset import Split
 from cflat_jax.data.fingerprints import crc_of, fingerprint
 from cflat_jax.data.images.pixels import Extent, Range, Scale, is_nearly_black, settle

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import optax
 
-from cflat_jax.backends.devices import host_memory, is_first_host, on_all_hosts
+from cflat_jax.backends.hosts import host_memory, is_first_host, on_all_hosts
 from cflat_jax.data.feeds import make_feed
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
@@ -52,7 +52,7 @@ def _train(plan: Plan, folder: RunFolder, progress: Progress, callback: Callback
     backbone_key, method_key, key = jax.random.split(jax.random.key(plan.config.recipe.seed), 3)
     if plan.stream.new_tasks:
         progress.note(_introduction(plan))
-    variables = plan.backbone.first_variables(backbone_key, shape)
+    variables = plan.backend.devices.place(plan.backbone.first_variables(backbone_key, shape))
     first_state = method.init(variables, method_key)
 
     position = plan.start.position(method, first_state, progress)
@@ -118,9 +118,9 @@ class _Run:
         return Trainer(task, self.setup, callbacks, saved, *from_earlier)
 
     def _placed(self, state: Any) -> Any:
-        """Puts the state on all devices. NumPy arrays stay on the host."""
-        replicate = self.plan.backend.devices.replicate
-        return jax.tree.map(lambda x: replicate(x) if isinstance(x, jax.Array) else x, state)
+        """Puts the state on the devices. NumPy arrays stay on the host."""
+        place = self.plan.backend.devices.place
+        return jax.tree.map(lambda x: place(x) if isinstance(x, jax.Array) else x, state)
 
     def _outcome(self, task: Task, stage: Stage) -> str:
         stream = self.plan.stream
@@ -136,6 +136,7 @@ def _introduction(plan: Plan) -> str:
     config = plan.manifest.config
     count = plan.backend.devices.count
     devices = f", {count} devices" if count > 1 else ""
+    devices += " with split weights" if plan.backend.devices.splits_weights else ""
     training = f" with {config['optimizer']}, seed {config['seed']}" if plan.steps else ""
     return (
         f"{config['method']} on {config['backbone']}{training}: "
@@ -160,6 +161,8 @@ def _place_images(plan: Plan, progress: Progress) -> tuple[Setup, Scorer]:
     most = max(len(stream.train), len(stream.test), 1)
     recipe = config.recipe.model_copy(update={"batch_size": min(config.recipe.batch_size, most)})
     read_size = min(config.feeding.eval_batch_size, most)
+    if not plan.method.depends_on_batch(config.flat()):
+        read_size = plan.backend.reading_size(read_size, config.pipeline.shape)
     train, test = (
         Reader(
             make_feed(plan.feed.name, split, config.pipeline, plan.backend.devices),
@@ -204,7 +207,7 @@ def _class_means_last(method: Method, variables: Variables, setup: Setup, scorer
     """Returns the last accuracy of SimpleCIL with the same pretrained weights."""
     simple = SimpleCIL(method.backbone, method.tasks, Options())
     key = jax.random.key(0)
-    state = setup.backend.devices.replicate(simple.init(variables, key))
+    state = setup.backend.devices.place(simple.init(variables, key))
     for task in simple.tasks:
         state = simple.learn(state, Trainer(task, setup), key)
     stage, _ = dataclasses.replace(scorer, method=simple)(state, simple.tasks[-1])

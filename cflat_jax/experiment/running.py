@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, Literal, overload
 
-from cflat_jax.backends.devices import is_first_host
+from cflat_jax.backends.hosts import is_first_host
 from cflat_jax.config.schema import TAKE_OBJECTS, SavingOptions
 from cflat_jax.data.changes import Changes
 from cflat_jax.errors import ExperimentError

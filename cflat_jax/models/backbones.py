@@ -3,12 +3,15 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Annotated, Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from cflat_jax.backends.base import Backend, Precision
+from cflat_jax.backends.layers import CompilerOptions
 from cflat_jax.errors import ExperimentError, did_you_mean, trusting
 from cflat_jax.models.identity import Identity
 from cflat_jax.models.own import OwnBackbone, is_own
@@ -19,6 +22,7 @@ from cflat_jax.models.pretrained.preprocessing import IMAGENET_MEAN, IMAGENET_ST
 from cflat_jax.models.pretrained.weights_file import WeightsFile
 from cflat_jax.models.resnet import RESNETS, ResNet, Stem
 from cflat_jax.models.vit import VITS, ViT
+from cflat_jax.optim.core.branching import is_traced
 from cflat_jax.options import Options, PathOrName, Trait, or_object
 
 Backbone: TypeAlias = ResNet | ViT | Identity | OwnBackbone
@@ -40,6 +44,9 @@ class BackboneOptions(Options):
     precision: Precision = "float32"
     """Of convolutions and matrix products. float32 is exact on any device; tf32 is faster on a
     GPU or TPU; bfloat16 is for the backbone alone. Weights stay in float32."""
+    split_weights: Annotated[bool | None, Trait.FREE] = None
+    """Share out the weights and the optimizer's state among a host's devices, rather than give
+    each a copy. Default: if the weights take more than a fortieth of a device's memory."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +81,10 @@ class BackboneSource:
         if is_half:
             raise ExperimentError("bfloat16 is for built-in backbones. Set your module's dtype.")
         return dataclasses.replace(self, module=module.sized(shape))
+
+    def weight_bytes(self, shape: Shape) -> int:
+        variables = initial_variables.eval_shape(self.module, jax.random.key(0), shape)
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(variables))
 
     def first_variables(self, key: jax.Array, shape: Shape) -> Variables:
         if self.pretrained is None:
@@ -148,11 +159,22 @@ def initial_variables(backbone: Backbone, key: jax.Array, shape: Shape) -> Varia
     return {"params": {}} | dict(variables)
 
 
-@functools.partial(jax.jit, static_argnames="backbone")
-def features_of(backbone: Backbone, variables: Variables, images: jax.Array) -> jax.Array:
+def features_of(backbone: Backbone, variables: Variables, images: ArrayLike) -> jax.Array:
     """Returns features in inference mode."""
-    features: Any = backbone.apply(variables, images)
-    return features
+    # JAX takes compiler options only for a whole program. Within another, even a constant's
+    # negative is traced.
+    is_within_another = is_traced((variables, images, jnp.negative(0.0)))
+    if is_within_another or isinstance(backbone, OwnBackbone):
+        return _feature_program(())(backbone, variables, images)
+    return _feature_program(backbone.layers.compiler_options)(backbone, variables, images)
+
+
+@functools.cache
+def _feature_program(options: CompilerOptions) -> Callable[..., jax.Array]:
+    def features(backbone: Backbone, variables: Variables, images: jax.Array) -> Any:
+        return backbone.apply(variables, images)
+
+    return jax.jit(features, static_argnums=0, compiler_options=dict(options))
 
 
 def train_features(

@@ -348,5 +348,6 @@ def _turbo_step(settings: _Settings, step: Step, state: TurboState) -> Outcome:
         return when(fires, from_the_caches, lambda: step.skip(**fields_at_theta))
 
     # Most steps take no further gradient. Deciding that first spares them all the work above.
+    # One conditional with three sides would have XLA copy the gradient on every idle step.
     takes_gradients = sharp_refresh | takes_proxy | flat_refresh_at_theta
     return when(takes_gradients, with_further_gradients, without_further_gradients)

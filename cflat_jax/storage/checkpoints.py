@@ -244,8 +244,16 @@ class Checkpoint:
         if kind == "key":
             return jax.random.wrap_key_data(jnp.array(array), impl=jax.random.key_impl(like))
         if kind == "jax":
-            return jnp.array(array)
+            return _on_devices(array, like)
         return array.item() if kind == "python" else array
+
+
+def _on_devices(array: np.ndarray, like: Any) -> jax.Array:
+    """Copies an array to where `like` lies, so that one device never holds all that is split."""
+    is_split = isinstance(like, jax.Array) and not like.is_fully_replicated
+    if is_split and like.shape == array.shape:
+        return jax.make_array_from_callback(like.shape, like.sharding, lambda at: array[at].copy())
+    return jnp.array(array)
 
 
 def _read_arrays(path: Path, entries: Mapping[str, _Entry]) -> dict[str, np.ndarray]:

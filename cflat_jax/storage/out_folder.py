@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar, cast
 
-from cflat_jax.backends.devices import is_first_host, on_all_hosts
+from cflat_jax.backends.hosts import is_first_host, on_all_hosts
 from cflat_jax.config.checking import check_group
 from cflat_jax.config.schema import SavingOptions, Values
 from cflat_jax.errors import ExperimentError

@@ -49,7 +49,8 @@ def train_chunk(problem: Problem, carry: Carry, chunk: Chunk) -> tuple[Carry, di
 
     table = jnp.zeros((len(chunk.learning_rates), len(names)), jnp.float32)
     carry, table = jax.lax.fori_loop(chunk.start, chunk.stop, body, (carry, table))
-    return problem.backend.devices.constrain((carry, dict(zip(names, table.T, strict=True))))
+    columns = dict(zip(names, table.T, strict=True))
+    return problem.backend.devices.kept_in_place((carry, columns))
 
 
 @functools.partial(jax.jit, static_argnames="function", donate_argnames="total")
@@ -69,6 +70,5 @@ def add_gradients(
     def body(number: jax.Array, total: Any) -> Any:
         return problem.backend.looped(added)(problem, total, chunk.turn(number))
 
-    return problem.backend.devices.constrain(
-        jax.lax.fori_loop(chunk.start, chunk.stop, body, total)
-    )
+    total = jax.lax.fori_loop(chunk.start, chunk.stop, body, total)
+    return problem.backend.devices.kept_in_place(total)

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from cflat_jax.backends.devices import on_all_hosts
+from cflat_jax.backends.hosts import on_all_hosts
 from cflat_jax.data.batches import Epochs
 from cflat_jax.data.feeds import Feed
 from cflat_jax.errors import ExperimentError

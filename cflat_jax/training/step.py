@@ -150,7 +150,8 @@ def start(problem: Problem, params: Any, stats: Any) -> Carry:
     """Returns a carry with buffers of its own, which the steps may overwrite."""
     params, stats = jax.tree.map(jax.numpy.copy, (params, stats))
     descent_state = problem.descent(jax.numpy.float32(0)).init(params)
-    return Carry(params, stats, (problem.flat().init(params), *descent_state))
+    carry = Carry(params, stats, (problem.flat().init(params), *descent_state))
+    return problem.backend.devices.kept_in_place(carry)
 
 
 def step(problem: Problem, carry: Carry, turn: Turn) -> tuple[Carry, dict[str, jax.Array]]:
@@ -159,6 +160,8 @@ def step(problem: Problem, carry: Carry, turn: Turn) -> tuple[Carry, dict[str, j
     optimizer = problem.optimizer
     task = problem.task.number
     measured = problem.measure(turn, params, carry.stats, optimizer.share)
+    in_place = problem.backend.devices.kept_in_place
+    measured = measured.converted(in_place, in_place)
     # So that all optimizers round the same gradient alike.
     measured = measured.converted(problem.backend.layers.once, lambda point: point)
     gradient = measured.gradients.whole

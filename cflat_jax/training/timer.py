@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from cflat_jax.backends.devices import on_all_hosts
+from cflat_jax.backends.hosts import on_all_hosts
 
 
 class CheckpointTimer:

@@ -144,7 +144,7 @@ class Trainer:
         saved = self.saved[self._phase_number] if self._phase_number < len(self.saved) else None
         if saved and saved.phase.is_finished:
             phase = saved.phase
-            carry = self._devices.replicate(saved.restore(Carry(params, stats, None)))
+            carry = self._devices.place(saved.restore(Carry(params, stats, None)))
         else:
             problem = self._problem(objective, frozen, key, rate_scales, weight_decay, plain)
             problem = dataclasses.replace(problem, next_stats=next_stats)
@@ -180,8 +180,8 @@ class Trainer:
         """
         problem = self._problem(objective, frozen, key, plain=True)
         epoch = self._epochs(indices, 1)
-        point = self._devices.replicate(Carry(params, stats, None))
-        total = self._devices.replicate(optax.tree.zeros_like(params))
+        point = self._devices.place(Carry(params, stats, None))
+        total = self._devices.place(optax.tree.zeros_like(params))
         with self.setup.progress.bar("  reading gradients", epoch.steps) as advance:
             for chunk in whole_blocks(self._feed, epoch, [0]):
                 total = add_gradients(function, problem, point, chunk, total)
@@ -223,7 +223,7 @@ class Trainer:
             accumulate=recipe.accumulate,
             shards=recipe.shards,
         )
-        return self._devices.replicate(problem)
+        return self._devices.place(problem)
 
     def _train(
         self,
@@ -242,10 +242,10 @@ class Trainer:
 
         began = time.perf_counter()
         with setup.progress.bar("  compiling", None):
-            carry = start(problem, *self._devices.replicate((params, stats)))
+            carry = start(problem, *self._devices.place((params, stats)))
             if saved:
                 carry = self._restored(saved, loop, carry)
-            carry = self._devices.replicate(carry)
+            carry = self._devices.place(carry)
             program = loop.compile(jax.block_until_ready(carry))
         preparation = Cost(
             images=0 if saved else epochs.count * len(epochs.indices),

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from cflat_jax.backends import Backend, Devices, FusedAttention, Layers, choose_backend, cuda
 from cflat_jax.experiment import run
@@ -138,6 +139,20 @@ def test_kernel_gets_even_numbers_of_tokens_and_ignores_the_padding(queries, key
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
     np.testing.assert_allclose(cuda._fused(*inputs), plain(*inputs), atol=1e-5)
+
+
+def test_gradient_of_a_vit_with_197_tokens_lowers_to_cudnn(monkeypatch):
+    """Only the card and the library's version are feigned. JAX's checks of the shapes are real."""
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda least: float(least) <= 8)
+    monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda _: False)
+    monkeypatch.setattr(cuda, "_works", lambda *_: True)
+    vit = BUILT_IN["vit-tiny"].clone(depth=2, dtype="bfloat16", layers=FusedAttention())
+    images = jnp.zeros((2, 224, 224, 3))
+    variables = jax.eval_shape(vit.init, jax.random.key(0), images)
+    gradient = jax.jit(jax.grad(lambda variables: vit.apply(variables, images).sum()))
+    text = gradient.trace(variables).lower(lowering_platforms=("cuda",)).as_text()
+    assert "__cudnn$fmhaSoftmax" in text and "__cudnn$fmhaSoftmaxBackward" in text
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """What is done for the CPU's sake changes no result."""
 
-from pathlib import Path
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -12,9 +10,11 @@ import pytest
 import cflat_jax
 from cflat_jax.backends import Devices, choose_backend
 from cflat_jax.backends.cpu import layers, packing
-from cflat_jax.models.backbones import train_features
+from cflat_jax.experiment import run
+from cflat_jax.models.backbones import features_of, train_features
 from cflat_jax.models.resnet import ResNet
 from cflat_jax.models.vit import ViT
+from cflat_jax.training.inference import Reader
 
 CPU = choose_backend(Devices())
 
@@ -34,6 +34,7 @@ def gradient_of(resnet, valid):
     ("resnet", "shape", "by_product", "tolerance"),
     [
         (ResNet((1, 1), (4, 8), projection=False), (7, 6), True, 1e-4),
+        (ResNet((1, 1), (4, 8), projection=False), (4, 2), True, 1e-4),  # Smaller than a kernel.
         (
             ResNet((1, 1), (8, 16), True, "imagenet", bottleneck=True, dtype="float64"),
             (16, 16),
@@ -48,7 +49,6 @@ def test_tuned_resnet_has_flaxs_values_and_gradients(
     if (dtype := resnet.dtype) == "float64":  # Narrow bottlenecks amplify float32's rounding.
         request.getfixturevalue("x64")
     monkeypatch.setattr(layers, "_HAS_SLOW_KERNEL_GRADIENT", by_product)
-    monkeypatch.setattr(layers, "_WIDE", 8)
     rng, tuned = np.random.default_rng(0), resnet.clone(layers=layers.CpuLayers())
     images, valid = rng.normal(size=(5, *shape, 3)).astype(dtype), np.arange(5) < 4
     shapes = jax.eval_shape(resnet.init, jax.random.key(0), images)
@@ -75,17 +75,31 @@ def test_tuned_vit_has_flaxs_values_and_gradients():
     chex.assert_trees_all_close(found, expected, atol=1e-5, rtol=1e-4)
 
 
-def test_cached_program_serves_only_the_cores_that_it_was_compiled_for(monkeypatch):
-    cache, counts = Path(jax.config.jax_compilation_cache_dir), []
-    for cores in (1, 2, 1):
+def test_this_xla_knows_our_options():
+    assert CPU.layers.compiler_options
 
-        def by_cores(x):
-            return x + 1
 
-        monkeypatch.setattr("cflat_jax.backends.cpu.usable_cores", lambda cores=cores: cores)
-        choose_backend(Devices()).compile(jax.jit(by_cores).lower(jnp.ones(3)))
-        counts.append(len(list(cache.glob("jit_by_cores*-cache"))))
-    assert counts == [1, 2, 2]
+def test_features_can_be_read_within_another_program_even_of_constants():
+    resnet = ResNet((1,), (4,), projection=False, layers=CPU.layers)
+    images = jnp.ones((2, 4, 4, 3))
+    variables = resnet.init(jax.random.key(0), images)
+    within = jax.jit(lambda: features_of(resnet, variables, images))()
+    np.testing.assert_allclose(features_of(resnet, variables, images), within, atol=1e-5)
+
+
+@pytest.mark.parametrize(("choice", "size"), [("image", 3), ("batch", 8)])
+def test_large_images_are_read_a_few_at_a_time_unless_they_vote(choice, size, monkeypatch):
+    monkeypatch.setattr("cflat_jax.backends.cpu._CACHED_VALUES", 3 * 8 * 8 * 3)
+    images = np.random.default_rng(0).integers(0, 256, (16, 8, 8, 3), np.uint8)
+    options = {"method": "l2p", "backbone": "vit1", "image_size": 8, "prompt_choice": choice}
+
+    def first_reading(reader, *_):
+        raise SystemExit(reader.batch_size)
+
+    monkeypatch.setattr(Reader, "each", first_reading)
+    with pytest.raises(SystemExit) as read:
+        run(data=(images, np.arange(16) % 2), epochs=1, eval_batch_size=8, **options)
+    assert read.value.code == size
 
 
 def test_packing_changes_no_update():

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from cflat_jax.backends import devices
+from cflat_jax.backends import hosts
 
 SCRIPT = """
 import os, pathlib, signal, sys, warnings, jax, numpy as np
@@ -54,4 +54,4 @@ def test_memory_limit_of_an_enclosing_control_group(line, limit, tmp_path):
     for name, text in (files | {"sys/fs/cgroup/job/step/memory.max": "max\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(devices._memory_limits(tmp_path)) == [4096]
+    assert list(hosts._memory_limits(tmp_path)) == [4096]

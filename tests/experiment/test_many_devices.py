@@ -5,12 +5,16 @@ import os
 import socket
 import subprocess
 import time
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
+from cflat_jax.backends import Backend
 from cflat_jax.experiment import Results, predict, run
+from cflat_jax.experiment.planning.planner import Planner
+from cflat_jax.progress import Progress
 from cflat_jax.storage import checkpoints
 from tests.images import write_folder
 from tests.runs import losses
@@ -19,6 +23,7 @@ from tests.tiny import COMMAND
 pytestmark = pytest.mark.slow
 # A batch of 6 does not divide among 4 devices, and the 14 images of a task leave a short one.
 OPTIONS = {"backbone": "resnet4", "epochs": 2, "batch_size": 6, "lr": 0.01, "trigger": 0, "k": 2}
+WIDE = OPTIONS | {"backbone": "vit-wide", "image_size": 8, "method": "icarl", "lr": 1e-3}
 
 
 @pytest.fixture(scope="module")
@@ -41,13 +46,13 @@ def assert_matches(out, alone, devices):
 
 
 @contextlib.contextmanager
-def two_processes(data, out, options, *more, environment=os.environ):
+def two_processes(data, out, options, *more, environment=os.environ, devices=1):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     command = [*COMMAND, "run", "--data", data, "--out", out, *more]
     command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     command += ["--coordinator", address, "--num-processes", "2", "--process-id"]
-    environment = {**environment, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+    environment = {**environment, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     processes = [
         subprocess.Popen([*command, number], env=environment, stdout=subprocess.PIPE, text=True)
         for number in "01"
@@ -101,6 +106,62 @@ def test_two_processes_on_loopback(changes, data, tmp_path):
     assert [process.returncode for process in processes] == [0, 0]
     assert ["Saved in" in text for text in printed] == [True, False]
     assert_matches(tmp_path, alone, 2)
+
+
+@pytest.fixture(scope="module")
+def wide_alone(data, tmp_path_factory):
+    run(data=data, out=(out := tmp_path_factory.mktemp("wide")), **WIDE)
+    return out
+
+
+@pytest.mark.parametrize("changes", [{}, {"share": 0.5, "shards": 2, "batch_size": 8}], ids=str)
+def test_split_weights_give_one_devices_result_in_less_memory(changes, data, tmp_path):
+    alone = run(data=data, out=tmp_path / "alone", **WIDE | changes)
+    with jax.default_device(None):
+        split = run(data=data, out=tmp_path / "split", split_weights=True, **WIDE | changes)
+    assert_matches(tmp_path / "split", tmp_path / "alone", jax.device_count())
+    assert split.step_bytes < 0.5 * alone.step_bytes
+    files = sorted(data.glob("test/*/*"))
+    assert predict(tmp_path / "split", files) == predict(tmp_path / "alone", files)
+
+
+@pytest.mark.parametrize("splits_first", [True, False])
+def test_checkpoint_opens_on_another_number_of_devices(splits_first, data, wide_alone, tmp_path):
+    def stop(row):
+        if (row["task"], row.get("epoch")) == (1, 1):
+            raise KeyboardInterrupt
+
+    def go_on(splits, callback):
+        with jax.default_device(None if splits else jax.devices()[0]):
+            saving = {"out": tmp_path, "resume": True, "checkpoint_seconds": 0}
+            return run(data=data, split_weights=splits, callback=callback, **WIDE | saving)
+
+    with pytest.raises(KeyboardInterrupt):
+        go_on(splits_first, stop)
+    resumed = []
+    go_on(not splits_first, resumed.append)
+    assert (resumed[0]["task"], resumed[0]["epoch"]) == (1, 1)
+    assert_matches(tmp_path, wide_alone, 1 if splits_first else jax.device_count())
+
+
+def test_two_hosts_split_the_weights_among_their_own_devices(data, wide_alone, tmp_path):
+    more = "--split-weights", "--checkpoint-seconds=0"
+    with two_processes(data, tmp_path, WIDE, *more, devices=2) as processes:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    assert_matches(tmp_path, wide_alone, 4)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "gibibytes", "splits"),
+    [("vit-large", 16, True), ("vit-large", 80, False), ("resnet18", 16, False)],
+)
+def test_weights_are_split_where_they_crowd_a_device(backbone, gibibytes, splits, data):
+    with (
+        jax.default_device(None),
+        mock.patch.object(Backend, "memory", return_value=gibibytes << 30),
+    ):
+        plan = Planner(None, Progress(False)).plan({"data": data, "backbone": backbone})
+    assert plan.backend.devices.splits_weights == splits
 
 
 def test_signal_to_one_process_saves_and_stops_both_and_a_second_run_goes_on(data, tmp_path):

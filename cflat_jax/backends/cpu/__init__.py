@@ -1,8 +1,8 @@
 """All that the experiments do for speed on the CPU alone. None of it reaches a GPU or TPU program,
 and none changes a result beyond rounding."""
 
-import contextlib
 import ctypes
+import math
 import platform
 import re
 import sys
@@ -16,43 +16,28 @@ import optax
 from cflat_jax.backends.base import Backend, Precision
 from cflat_jax.backends.cpu import packing
 from cflat_jax.backends.cpu.layers import CpuLayers
-from cflat_jax.backends.devices import Devices, usable_cores
+from cflat_jax.backends.devices import Devices
 from cflat_jax.backends.layers import Layers
 from cflat_jax.optim.core.cpu_convolutions import with_fast_convolutions
 
 # From <malloc.h>.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
-
-
-def _compiler_options() -> tuple[tuple[str, Any], ...]:
-    return (
-        # XLA's default kernels are slow on convolutions with 16 channels or fewer, so oneDNN
-        # takes those.
-        ("xla_cpu_experimental_onednn_custom_call", True),
-        # oneDNN's scratch memory is sized for the cores at compilation, and with more of them it
-        # aborts the process. The cache tells programs apart by their options but not by the cores,
-        # so this option, which only divides the compiler's work, puts them into its key.
-        ("xla_cpu_parallel_codegen_split_count", usable_cores()),
-    )
+_CACHED_VALUES = 3 * 2**18
+"""The activations of so much input stay in the processor's cache: five images at 224 px."""
 
 
 class CpuBackend(Backend):
     @classmethod
     def of(cls, devices: Devices, precision: Precision) -> Self:
         layers = Layers() if precision == "bfloat16" else CpuLayers()
-        return cls(devices, precision, layers, _compiler_options())
-
-    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another XLA may lack the option.
-            return super().compile(lowered)
-        return lowered.compile()
+        return cls(devices, precision, layers)
 
     def looped(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return with_fast_convolutions(jax.jit(step))
 
     def tuned(self, optimizer: Any) -> optax.GradientTransformationExtraArgs:
-        return packing.packed(optimizer)
+        return optimizer if self.devices.splits_weights else packing.packed(optimizer)
 
     def to_saved(self, state: Any, params: Any) -> Any:
         return packing.unpack_within(state, params)
@@ -63,6 +48,9 @@ class CpuBackend(Backend):
     def prefers_device_feed(self, side: int, total_bytes: int) -> bool:
         """Pillow resizes larger images faster, and the rest of the machine needs memory too."""
         return side <= 64 and total_bytes <= 2**30
+
+    def reading_size(self, most: int, shape: tuple[int, ...]) -> int:
+        return min(most, max(1, _CACHED_VALUES // math.prod(shape)))
 
     def peak_bytes(self) -> int | None:
         if sys.platform == "win32":

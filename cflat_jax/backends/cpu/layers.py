@@ -15,17 +15,36 @@ import jax.numpy as jnp
 from jax import lax
 from jax.lax import optimization_barrier as barrier
 
-from cflat_jax.backends.layers import NORM_EPSILON, NORM_MOMENTUM, Layers
+from cflat_jax.backends.layers import NORM_EPSILON, NORM_MOMENTUM, CompilerOptions, Layers
 
 _HAS_SLOW_KERNEL_GRADIENT = jax.__version_info__ < (0, 12)
-# From this many channels, a matrix product with all patches beats XLA's convolution.
-_WIDE = 512
+
+
+@functools.cache
+def _compiler_options() -> CompilerOptions:
+    """Keeps convolutions from XLA's library YNNPACK. Its older one, Eigen, is faster at them."""
+    kinds = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+    options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": kinds}
+    try:
+        jax.jit(jnp.negative).lower(0.0).compile(options)
+    except jax.errors.JaxRuntimeError:  # Another XLA may lack the option.
+        return ()
+    return tuple(options.items())
 
 
 class CpuLayers(Layers):
+    @property
+    def compiler_options(self) -> CompilerOptions:
+        return _compiler_options()
+
     def convolve(self, *arguments: Any, **options: Any) -> jax.Array:
-        x, kernel, strides, padding = arguments
-        return _convolve(tuple(strides), tuple(map(tuple, padding)), x, kernel)
+        x, kernel, strides, _ = arguments
+        is_three_by_three = kernel.shape[:2] == (3, 3)
+        if is_three_by_three and x.shape[1] * x.shape[2] < 9:
+            return _by_patches(x, kernel, strides[0])
+        if is_three_by_three and _HAS_SLOW_KERNEL_GRADIENT and tuple(strides) == (1, 1):
+            return _convolve(x, kernel)
+        return super().convolve(*arguments, **options)
 
     def batch_norm(
         self, x: jax.Array, train: bool, valid: jax.Array | None, name: str
@@ -37,6 +56,12 @@ class CpuLayers(Layers):
 
     def gelu(self, x: jax.Array) -> jax.Array:
         return gelu(x)
+
+    def attention(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        """With the heads in front, the tokens × tokens weights are never transposed."""
+        query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))
+        weights = jax.nn.softmax((query / math.sqrt(query.shape[-1])) @ key.mT)
+        return (weights @ value).swapaxes(1, 2)
 
     def once(self, x: Any) -> Any:
         return once(x)
@@ -82,9 +107,9 @@ def _relu_forward(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 relu.defvjp(_relu_forward, lambda y, g: (barrier(jnp.where(y > 0, g, 0)),))
 
 
-def _plain(strides: Any, padding: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _plain(x: jax.Array, kernel: jax.Array) -> jax.Array:
     layout = "NHWC", "HWIO", "NHWC"
-    return lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=layout)
+    return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
 
 
 def _neighbours(x: jax.Array, axis: int) -> jax.Array:
@@ -94,45 +119,25 @@ def _neighbours(x: jax.Array, axis: int) -> jax.Array:
     return jnp.concatenate(shifted, -1).reshape(-1, 3 * x.shape[-1])
 
 
-def _forward(strides: Any, padding: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    if not _is_wide(strides, kernel):
-        return _plain(strides, padding, x, kernel)
-    patches = _neighbours(_neighbours(x, 2).reshape(*x.shape[:3], -1), 1)
-    return (patches @ kernel.reshape(-1, kernel.shape[-1])).reshape(*x.shape[:3], -1)
+def _by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """XLA would slide so small an image over the kernel instead, some ten times more slowly."""
+    pixels = x.shape[:3]
+    rows = _neighbours(x, 2).reshape(*pixels, -1)
+    patches = _neighbours(rows, 1).reshape(*pixels, -1)[:, ::stride, ::stride]
+    return patches @ kernel.reshape(-1, kernel.shape[-1])
 
 
-def _is_wide(strides: Any, kernel: jax.Array) -> bool:
-    return kernel.shape[:2] == (3, 3) and strides == (1, 1) and min(kernel.shape[2:]) >= _WIDE
-
-
-def _strided_input_gradient(g: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Treats each 2 × 2 block of pixels as the channels of one. XLA would convolve mostly zeros."""
-    batch, rows, columns, outputs = g.shape
-    # Along an axis, dx[2p] = g[p]·w[1] and dx[2p + 1] = g[p]·w[2] + g[p + 1]·w[0]. w[3] is zero.
-    taps = jnp.array([[1, 2], [3, 0]])
-    blocks = jnp.pad(kernel, [(0, 1), (0, 1), (0, 0), (0, 0)])[taps][:, :, taps]
-    blocks = blocks.transpose(0, 2, 5, 1, 3, 4).reshape(2, 2, outputs, -1)
-    dx = _plain((1, 1), ((0, 1), (0, 1)), g, blocks).reshape(batch, rows, columns, 2, 2, -1)
-    return barrier(dx.swapaxes(2, 3).reshape(batch, 2 * rows, 2 * columns, -1))
-
-
-def _convolve_backward(strides: Any, padding: Any, inputs: Any, g: jax.Array) -> Any:
+def _convolve_backward(inputs: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Shifting x by columns and g by rows gives all nine taps in one matrix product."""
     x, kernel = inputs
     x, g = barrier((x, g))
-    dx, dkernel = jax.vjp(functools.partial(_plain, strides, padding), x, kernel)[1](g)
-    if _HAS_SLOW_KERNEL_GRADIENT and kernel.shape[:2] == (3, 3) and strides == (1, 1):
-        # Shifting x by columns and g by rows gives all nine taps in one matrix product.
-        taps = _neighbours(x, 2).T @ _neighbours(g, 1)
-        dkernel = taps.reshape(3, x.shape[-1], 3, -1).transpose(2, 0, 1, 3)[::-1]
-    if kernel.shape[:2] == (3, 3) and strides == (2, 2):
-        dx = _strided_input_gradient(g, kernel)[:, : x.shape[1], : x.shape[2]]
-    if _is_wide(strides, kernel):
-        dx = _forward(strides, padding, g, kernel[::-1, ::-1].swapaxes(2, 3))
-    return dx, dkernel
+    dx, _ = jax.vjp(_plain, x, kernel)[1](g)
+    taps = _neighbours(x, 2).T @ _neighbours(g, 1)
+    return dx, taps.reshape(3, x.shape[-1], 3, -1).transpose(2, 0, 1, 3)[::-1]
 
 
-_convolve = jax.custom_vjp(_forward, nondiff_argnums=(0, 1))
-_convolve.defvjp(lambda *args: (_forward(*args), args[2:]), _convolve_backward)
+_convolve = jax.custom_vjp(_plain)
+_convolve.defvjp(lambda *inputs: (_plain(*inputs), inputs), _convolve_backward)
 
 
 def _normalise_forward(

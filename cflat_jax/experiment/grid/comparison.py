@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cflat_jax.backends.devices import is_first_host
+from cflat_jax.backends.hosts import is_first_host
 from cflat_jax.config.checking import check_group, fields_for, refuse_collisions
 from cflat_jax.config.schema import FIELDS, SavingOptions, Values, as_json
 from cflat_jax.errors import ExperimentError

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import pydantic
 
-from cflat_jax.backends.devices import is_first_host
+from cflat_jax.backends.hosts import is_first_host
 from cflat_jax.config.checking import check_group, check_options
 from cflat_jax.config.presets import Preset, entries, load_preset, override
 from cflat_jax.config.schema import SavingOptions, Values
@@ -100,8 +100,7 @@ def reproduce(
     """
     paper = _paper_table(table)
     narrowing = check_group(ReproductionOptions, options)
-    where = _where(paper, check_group(WorkerOptions, options), executor)
-    where.prepare(executor)
+    where = workers_for(table, options, executor)
     display = Progress(progress and is_first_host())
     folder = _folder(out, within(options, SavingOptions))
     given = check_options(without(options, ReproductionOptions, WorkerOptions, SavingOptions))
@@ -180,14 +179,17 @@ class _TableGrid:
         )
 
 
-def _where(
-    paper: _PaperTable, asked: WorkerOptions, executor: concurrent.futures.Executor | None
+def workers_for(
+    table: str, options: Values, executor: concurrent.futures.Executor | None = None
 ) -> WorkerOptions:
-    """A peak of memory is that of a whole process. But a TPU serves only this one."""
-    is_here = not (executor or asked.scheduler or asked.workers)
-    if paper.measures == "memory" and is_here and platform_for_workers() != "tpu":
-        return asked.model_copy(update={"workers": 1})
-    return asked
+    """Settles where a table's runs go. It has to precede all computation."""
+    where = check_group(WorkerOptions, options)
+    is_here = not (executor or where.scheduler or where.workers)
+    # A peak of memory is that of a whole process. But a TPU serves only this one.
+    if _paper_table(table).measures == "memory" and is_here and platform_for_workers() != "tpu":
+        where = where.model_copy(update={"workers": 1})
+    where.prepare(executor)
+    return where
 
 
 def _paper_table(name: str) -> _PaperTable:

@@ -88,6 +88,7 @@ class Planner:
         second_order = "curvature" in config.diagnostics.diagnose
         backend = choose_backend(Devices.all(), config.backbone.precision, second_order)
         backbone = self._sized(backbone, config, backend)
+        backend = _with_weights_placed(backend, backbone, config)
         method = method_type(config.method)(
             backbone.module, tasks.stream.tasks, config.method_options
         )
@@ -209,6 +210,16 @@ def _start(folder: RunFolder, earlier: Earlier | None, revision: Revision | None
     if folder.begun:
         return Resumed(folder)
     return Later(earlier.run, revision) if earlier and revision else New()
+
+
+def _with_weights_placed(backend: Backend, backbone: BackboneSource, config: Config) -> Backend:
+    if backend.devices.count_on_host == 1:
+        return backend
+    splits = config.backbone.split_weights
+    if splits is None:
+        splits = backend.is_crowded_by(backbone.weight_bytes(config.pipeline.shape))
+    devices = dataclasses.replace(backend.devices, splits_weights=splits)
+    return dataclasses.replace(backend, devices=devices)
 
 
 def _feed(folder: RunFolder, config: Config, stream: TaskStream, backend: Backend) -> FeedChoice:

@@ -54,7 +54,8 @@ class Model:
         self._run = dataclasses.replace(run, state=None)  # Only `params` need stay in memory.
         self._progress = progress
         self._backend = choose_backend(Devices(), manifest.config["precision"])
-        self._batch_size = check_group(FeedOptions, manifest.config).eval_batch_size
+        most = check_group(FeedOptions, manifest.config).eval_batch_size
+        self._batch_size = self._backend.reading_size(most, self._inputs.shape)
         self._programs: dict[tuple[str, int], Callable[..., Any]] = {}
 
     def predict(

@@ -9,8 +9,10 @@ import subprocess
 import sys
 import time
 
+import jax
 import pytest
 
+from cflat_jax import cli
 from cflat_jax.experiment import compare
 from cflat_jax.experiment.grid.workers import gpu_environment
 from tests.experiment.grid.test_grid import SMALL
@@ -116,3 +118,25 @@ def test_three_workers_share_out_the_gpus(gpus, expected):
 def test_users_share_of_the_memory_stands(name, monkeypatch):
     monkeypatch.setenv(name, "0.2")
     assert gpu_environment(["0"], 0, 2) == {"CUDA_VISIBLE_DEVICES": "0"}
+
+
+@pytest.mark.parametrize(
+    ("words", "preallocates"),
+    [
+        ("reproduce table7", "false"),
+        ("compare --scheduler tcp://127.0.0.1:1", "false"),
+        ("reproduce table1", None),
+    ],
+)
+def test_process_that_only_plans_starts_jax_without_taking_the_gpu(
+    words, preallocates, monkeypatch
+):
+    def first_start():
+        raise SystemExit(os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE"))
+
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+    monkeypatch.setattr(jax, "default_backend", first_start)
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    with pytest.raises(SystemExit) as started:
+        cli.main(words.split())
+    assert started.value.code == preallocates
