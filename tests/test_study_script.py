@@ -10,7 +10,7 @@ import pytest
 from benchmarks.study import scores
 from benchmarks.study.images import Subset
 from benchmarks.study.protocol import study
-from benchmarks.study.settings import SETTINGS, Perceptron, Setting
+from benchmarks.study.settings import SETTINGS, STEERED, Perceptron, Setting
 from benchmarks.study.tables import tables
 from cflat_jax.data.sources.arrays import from_arrays
 from cflat_jax.data.sources.digits import load_digits
@@ -42,7 +42,7 @@ def test_choices_follow_validation_and_no_run_is_repeated(tmp_path):
     toy = Setting(
         subset, options | {"trigger": None, "beta": 0.8}, (1e30, 0.02), (0.05,), arms, seeds=2
     )
-    found = study(toy, load_digits().held_out(0.2, 0), tmp_path, None)
+    found = study(toy, load_digits().held_out(0.2, 0), tmp_path, None, {})
     assert [own[0].lr for own in found.values()] == pytest.approx(
         # Four of six steps reuse both terms: 1 + 4/6 · (0.2806 + 0.2106).
         [0.02, 0.02, 0.02 * 1.3275],
@@ -50,8 +50,13 @@ def test_choices_follow_validation_and_no_run_is_repeated(tmp_path):
     )
     assert [score.seed for score in found["Turbo"]] == [0, 1]
     with mock.patch("cflat_jax.experiment.grid.attempt.execute", side_effect=Diverged):
-        again = study(toy, load_digits().held_out(0.2, 0), tmp_path, None)
+        again = study(toy, load_digits().held_out(0.2, 0), tmp_path, None, {})
     np.testing.assert_equal(again, found)
+
+    known = {"SGD": [score._replace(lr=0.03) for score in found["SGD"]]}
+    more = dataclasses.replace(toy, options=options, arms=("SGD", STEERED))
+    added = study(more, load_digits().held_out(0.2, 0), tmp_path / "more", None, known)
+    assert added["SGD"] is known["SGD"] and [score.lr for score in added[STEERED]] == [0.03, 0.03]
 
 
 def test_the_page_shows_the_saved_results():

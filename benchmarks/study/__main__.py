@@ -29,8 +29,9 @@ def _run(args: argparse.Namespace) -> None:
             if (source := getattr(args, kind)) is None:
                 raise ExperimentError(f"{name} needs --{kind}.")
             dataset = load_dataset(SourceOptions(data=source), Progress())
-            found = study(SETTINGS[name], dataset, args.out / name, executor)
-            scores.write(args.results / f"{name}.csv", found)
+            file = args.results / f"{name}.csv"
+            known = scores.read(file) if args.only_missing and file.exists() else {}
+            scores.write(file, study(SETTINGS[name], dataset, args.out / name, executor, known))
 
 
 def main() -> None:
@@ -41,6 +42,7 @@ def main() -> None:
     add("--cifar", help="CIFAR-100, likewise.")
     add("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     add("--results", type=Path, default=Path(__file__).with_name("results"))
+    add("--only-missing", action="store_true", help="Run only what the saved scores lack.")
     add("--workers", type=int, help="As for cflat compare.")
     add("--scheduler", help="Likewise.")
     add("--plot", type=Path, help="A PNG file for accuracy against cost.")

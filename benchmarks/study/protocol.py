@@ -9,7 +9,16 @@ from typing import Any
 
 from benchmarks.study.images import Purpose
 from benchmarks.study.scores import Arms, Score
-from benchmarks.study.settings import ARMS, CFLAT, MATCHED, SHORTER, TURBO, VANILLA, Setting
+from benchmarks.study.settings import (
+    ARMS,
+    CFLAT,
+    MATCHED,
+    SHORTER,
+    STEERED,
+    TURBO,
+    VANILLA,
+    Setting,
+)
 from cflat_jax.data.dataset import Dataset
 from cflat_jax.experiment import Results, compare
 from cflat_jax.experiment.grid.axes import Variant
@@ -18,9 +27,13 @@ _FIRST_TUNING_SEED = 1000
 
 
 def study(
-    setting: Setting, dataset: Dataset, out: Path, executor: concurrent.futures.Executor | None
+    setting: Setting,
+    dataset: Dataset,
+    out: Path,
+    executor: concurrent.futures.Executor | None,
+    known: Arms,
 ) -> Arms:
-    """It goes on with the runs that `out` holds."""
+    """It goes on with the runs that `out` holds. The `known` arms and their choices stand."""
 
     def runs(purpose: Purpose, variants: list[Variant]) -> list[list[Results]]:
         is_test = purpose == "test"
@@ -41,6 +54,8 @@ def study(
 
     def best(arm: str, **values: tuple[float, ...]) -> Variant:
         name, options = Variant.of(ARMS[arm])
+        if arm in known:
+            values = {option: (getattr(known[arm][0], option),) for option in values}
         points = (
             dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())
         )
@@ -58,20 +73,24 @@ def study(
     grids: dict[str, dict[str, Any]] = {
         "MSAM": {"rho": (round(3 * rho, 6), round(10 * rho, 6))},
         "GAM": {"rho": (rho,), "rho_probe": (rho,)},
+        STEERED: {},
         SHORTER: {"epochs": setting.fewer_epochs},
     }
     chosen = {
         arm: {VANILLA: vanilla, CFLAT: cflat}.get(arm)
         or best(arm, lr=rate, **grids.get(arm, {"rho": (rho,)}))
         for arm in setting.arms
-        if arm != MATCHED
+        if arm != MATCHED and arm not in known
     }
+    if not chosen:
+        return known
     tested = dict(zip(chosen, runs("test", list(chosen.values())), strict=True))
-    if MATCHED in setting.arms:
+    if MATCHED in setting.arms and TURBO in tested:
         longer = round(rate[0] * statistics.mean(map(step_length, tested[TURBO])), 6)
         (tested[MATCHED],) = runs("test", [best(MATCHED, lr=(longer,))])
-    by_seed = {arm: {r.config["seed"]: Score.of(r) for r in tested[arm]} for arm in setting.arms}
-    return {a: [own.get(n, Score()) for n in range(setting.seeds)] for a, own in by_seed.items()}
+    by_seed = {arm: {r.config["seed"]: Score.of(r) for r in own} for arm, own in tested.items()}
+    seeds = range(setting.seeds)
+    return known | {arm: [own.get(n, Score()) for n in seeds] for arm, own in by_seed.items()}
 
 
 def step_length(turbo: Results) -> float:

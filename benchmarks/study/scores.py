@@ -30,7 +30,7 @@ class Score(NamedTuple):
         values = [run.config.get(name) for name in ("lr", "rho", "epochs", "seed")]
         values += [run.avg, run.last, run.grad_evals_per_step]
         values += [term.cosine, term.relative_size] if term else []
-        return cls(*(math.nan if value is None else value for value in values))
+        return cls(*(value if isinstance(value, int | float) else math.nan for value in values))
 
 
 Arms: TypeAlias = dict[str, list[Score]]

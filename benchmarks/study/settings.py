@@ -30,11 +30,13 @@ class SmallConvolutions(nn.Module):
 
 VANILLA, SHORTER, MATCHED = "SGD", "SGD, fewer epochs", "SGD, Turbo's step length"
 CFLAT, TURBO, STEADY = "C-Flat", "Turbo", "steady"
+STEERED = "SAM on a quarter, ρ auto"
 ARMS = {
     VANILLA: "vanilla",
     SHORTER: "vanilla",
     MATCHED: "vanilla",
     CFLAT: "cflat",
+    STEERED: "sam:share=0.25:rho=auto",
     STEADY: "steady",
     TURBO: "turbo",
     "Turbo, auto": "turbo:beta=auto",
@@ -57,7 +59,7 @@ class Setting:
     options: dict[str, Any]
     rates: tuple[float, ...]
     radii: tuple[float, ...]
-    arms: tuple[str, ...] = (VANILLA, CFLAT)
+    arms: tuple[str, ...] = (VANILLA, CFLAT, STEERED)
     seeds: int = 5
     tuning_seeds: int = 1
     shares_rate: bool = True
@@ -100,7 +102,7 @@ SETTINGS: dict[str, Setting] = {
         _MEMORISING | {"method": "finetune", "increment": 10, "epochs": 70},
         rates=(0.01,),
         radii=(0.1,),
-        arms=(VANILLA, SHORTER, CFLAT, STEADY, TURBO, "Turbo, auto"),
+        arms=(VANILLA, SHORTER, CFLAT, STEERED, STEADY, TURBO, "Turbo, auto"),
         seeds=3,
         fewer_epochs=(5, 10, 20),
     ),
@@ -134,6 +136,16 @@ SETTINGS: dict[str, Setting] = {
     "cifar-scratch": Setting(_CIFAR, _SCRATCH | {"epochs": 50}, (0.03, 0.1), _RADII),
     "cifar-scratch-noise": Setting(
         dataclasses.replace(_CIFAR, noise=0.2), _SCRATCH | {"epochs": 50}, _HIGH, _RADII
+    ),
+    "cifar-resnet18": Setting(
+        Subset("cifar", classes=40, train=50, scored=50, size=32),
+        {"method": "finetune", "backbone": "timm/resnet18.a1_in1k", "image_size": 64}
+        | {"setting": "til", "increment": 5, "freeze_statistics": True}
+        | {"epochs": 2, "batch_size": 10, "momentum": 0},
+        rates=(0.02,),
+        radii=(0.005,),
+        arms=(VANILLA, STEERED),
+        seeds=3,
     ),
     # Only for the caches, with the paper's recipe (Table 4).
     "cifar-vit-b": Setting(

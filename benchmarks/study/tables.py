@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.study.scores import Arms, Score
-from benchmarks.study.settings import ARMS, CFLAT, STEADY, TURBO, VANILLA
+from benchmarks.study.settings import ARMS, CFLAT, STEADY, STEERED, TURBO, VANILLA
 from cflat_jax.report.cells import Number, Table
 from cflat_jax.report.differences import Estimate
 from cflat_jax.report.plots import new_figure
@@ -51,23 +51,28 @@ def _optimizers(found: Mapping[str, Arms]) -> Table:
 
 
 def _shares(found: Mapping[str, Arms]) -> Table:
-    gaining = {n: arms for n, arms in found.items() if _gain(arms, CFLAT).verdict == "better"}
+    def share(arms: Arms, arm: str) -> str:
+        return f"{_gain(arms, arm).mean / _gain(arms, CFLAT).mean:.0%}" if arm in arms else ""
+
+    with_cflat = {name: arms for name, arms in found.items() if {VANILLA, CFLAT} <= arms.keys()}
+    gaining = {n: arms for n, arms in with_cflat.items() if _gain(arms, CFLAT).verdict == "better"}
     rows = [
-        [arm, *(f"{_gain(a, arm).mean / _gain(a, CFLAT).mean:.0%}" for a in gaining.values())]
+        [arm, *(share(arms, arm) for arms in gaining.values())]
         for arm in ARMS
-        if gaining and arm.startswith(("Turbo", STEADY))
-        if all(arm in arms for arms in gaining.values())
+        if arm.startswith(("Turbo", STEADY, STEERED))
+        if any(arm in arms for arms in gaining.values())
     ]
     return Table("shares", "Share of C-Flat's gain", ["", *gaining], rows)
 
 
-def _cflat_alone(found: Mapping[str, Arms]) -> Table:
+def _further(found: Mapping[str, Arms]) -> Table:
+    shown = [VANILLA, CFLAT, STEERED]
     rows = [
-        [name, _cell(arms, VANILLA), _cell(arms, CFLAT)]
+        [name, *(_cell(arms, arm) for arm in shown)]
         for name, arms in found.items()
-        if CFLAT in arms and TURBO not in arms
+        if VANILLA in arms and TURBO not in arms
     ]
-    return Table("cflat", "C-Flat in further settings", ["Setting", VANILLA, CFLAT], rows)
+    return Table("further", "Further settings", ["Setting", *shown], rows)
 
 
 def _chosen(found: Mapping[str, Arms]) -> Table:
@@ -97,7 +102,7 @@ def _caches(found: Mapping[str, Arms]) -> Table:
 
 def tables(found: Mapping[str, Arms]) -> list[Table]:
     compared = _compared(found)
-    made = _optimizers(compared), _shares(compared), _cflat_alone(found), _caches(found)
+    made = _optimizers(compared), _shares(found), _further(found), _caches(found)
     return [table for table in (*made, _chosen(compared)) if table.rows]
 
 

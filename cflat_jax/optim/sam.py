@@ -1,18 +1,45 @@
 """Sharpness-aware minimisation."""
 
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
 from cflat_jax.optim.core import validation
+from cflat_jax.optim.core.geometry import add_scaled, inner, subtract, working_dtype
 from cflat_jax.optim.core.masks import Mask
-from cflat_jax.optim.core.step import CounterState, Outcome, ScalarOrSchedule, Step
+from cflat_jax.optim.core.step import CounterState, Outcome, ScalarOrSchedule, Step, zero_counters
+from cflat_jax.optim.core.trained import TrainedLeaves
 from cflat_jax.optim.core.transformation import Optimizer, transformation
 
+_FIRST_RADIUS = 1e-3
+_RISE = 0.35
+"""How far the perturbation is to raise the loss."""
+_PACE = 0.01
+"""The most that the radius's logarithm changes in a step. A short task thus ends before the radius
+matters, which is as it should be: flatness only slows a network that has yet to fit its data."""
 
-def sam(rho: ScalarOrSchedule = 0.05, *, adaptive: bool = False, mask: Mask = None) -> Optimizer:
+
+class SteeredState(NamedTuple):
+    """The counters of `CounterState`, and the radius for the task's next step."""
+
+    grad_evals: jax.Array
+    task_step: jax.Array
+    last_task: jax.Array
+    steered_radius: jax.Array
+
+
+def sam(
+    rho: ScalarOrSchedule | Literal["auto"] = 0.05, *, adaptive: bool = False, mask: Mask = None
+) -> Optimizer:
     """SAM: replaces the gradient by the one at `rho` uphill, at two gradients a step.
 
     Use it as you would `cflat_turbo`.
 
     Args:
-        rho: Radius of the perturbation. Schedules get the step within the task.
+        rho: Radius of the perturbation. Schedules get the step within the task. "auto" starts
+            each task with a tiny radius, and slowly steers it to where the perturbation raises
+            the loss by 0.35. That suits a mean cross-entropy, and no loss of another scale.
         adaptive: Scale each weight's perturbation by its size, as ASAM (Kwon et al., ICML 2021)
             does. `rho` is then relative, and wants to be about ten times as large.
         mask: Which leaves are trained, as for `cflat_turbo`.
@@ -29,9 +56,32 @@ def sam(rho: ScalarOrSchedule = 0.05, *, adaptive: bool = False, mask: Mask = No
         Foret et al., "Sharpness-Aware Minimization for Efficiently Improving Generalization",
         ICLR 2021.
     """
+    if isinstance(rho, str):
+        validation.one_of("rho", rho, ("auto",))
+        return transformation(_steered_step, mask, _steered_state, adaptive=adaptive)
     validation.radius(rho=rho)
 
     def rule(step: Step, state: CounterState) -> Outcome:
         return step.finish(step.probe(step.origin, rho), 1)
 
     return transformation(rule, mask, adaptive=adaptive)
+
+
+def _steered_state(trained: TrainedLeaves) -> SteeredState:
+    radius = jnp.full((), _FIRST_RADIUS, working_dtype(trained.dtypes))
+    return SteeredState(*zero_counters(), radius)
+
+
+def _steered_step(step: Step, state: SteeredState) -> Outcome:
+    origin = step.origin
+    radius = jnp.where(step.index == 0, _FIRST_RADIUS, state.steered_radius)
+    perturbed = step.anchor(origin.uphill, radius)
+
+    # The trapezoid rule gives the rise of these rows' loss from the two gradients.
+    shift = subtract(perturbed.point, origin.point)
+    rise_of_rows = inner(shift, add_scaled(origin.gradient, 1, perturbed.gradient)) / 2
+    rise = step.pooled(float(step.share) * rise_of_rows)
+    # Without a rise, there is no telling whether the radius is too small or far too large.
+    shortfall = jnp.log(_RISE / jnp.where(rise > 0, rise, _RISE))
+    steered = radius * jnp.exp(_PACE * jnp.clip(shortfall, -1, 1))
+    return step.finish(perturbed.gradient, 1, steered_radius=steered)

@@ -78,7 +78,8 @@ def remarks(run: Results) -> list[str]:
         found.append(published(run.config["optimizer"], run.paper.avg, run.paper.last))
     if run.reuse and (warning := run.reuse.warning(run.config["beta"])):
         found.append(warning)
-    if run.correction and run.correction >= _LARGE_CORRECTION and run.config.get("rho"):
+    has_given_radius = run.config.get("rho") not in (None, 0, "auto")
+    if run.correction and run.correction >= _LARGE_CORRECTION and has_given_radius:
         found.append(
             f"At --rho {run.config['rho']:g}, the correction is {run.correction:.1f} times as long "
             "as the gradient. If accuracy is poor, try a smaller radius."

@@ -63,8 +63,8 @@ class OptimizerOptions(Options):
     """What corrects the gradient before the base optimizer gets it; vanilla does not. steady is
     turbo with --beta auto --trigger none --k 9 --k-growth 0 --compensate. Default: vanilla; or
     turbo, if one of its options is given."""
-    rho: NonNegative = _usual("rho")
-    """Radius of the perturbations."""
+    rho: NonNegative | Literal["auto"] = _usual("rho")
+    """Radius of the perturbations. With auto, sam sets it by itself."""
     share: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0
     """Take the further gradients on this much of each batch. With 0.25, sam costs 1.25 gradients a
     step. rho keeps its meaning."""

@@ -16,6 +16,8 @@ from cflat_jax.training.phases import Report
 from cflat_jax.training.step import Carry, Problem, Turn
 
 LANDSCAPE_OFFSETS = np.linspace(-0.5, 0.5, 11).round(2).tolist()
+_USUAL_RADIUS = 0.05
+"""For C-Flat's exact terms, where the optimizer sets its own."""
 Diagnosis = Literal["trace", "curvature", "terms"]
 
 
@@ -28,11 +30,11 @@ class DiagnosticOptions(Options):
 class Diagnostics:
     """The loop's observer for one phase."""
 
-    def __init__(self, options: DiagnosticOptions, problem: Problem, rho: float) -> None:
+    def __init__(self, options: DiagnosticOptions, problem: Problem, rho: float | str) -> None:
         self.probes = "terms" in options.diagnose
         self._keeps_trace = "trace" in options.diagnose
         self._problem = problem
-        self._rho = rho
+        self._rho = _USUAL_RADIUS if isinstance(rho, str) else rho
         self._terms = diagnostics.TermHistory()
 
     def probe(self, carry: Carry, chunk: Chunk) -> Report:

@@ -49,6 +49,8 @@ def share_of_batch(value: Any) -> None:
 
 
 def radius(**values: Any) -> None:
+    if any(isinstance(value, str) and value == "auto" for value in values.values()):
+        raise ValueError('Only `sam` takes "auto" for its radius. Give this optimizer a number.')
     non_negative(**{name: value for name, value in values.items() if not callable(value)})
 
 
