@@ -1,23 +1,42 @@
-"""The optimizers' speed in whole runs, from the folders of `cflat compare`, which it fills first.
+"""The optimizers' speed in whole runs, beside the authors' C-Flat in PyTorch.
 
-    python -m benchmarks.whole_runs --data cifar100 --out OUT
+    python -m benchmarks.whole_runs --data cifar100 --pytorch
 
-The optimizers take turns, seed by seed. Further flags go to `cflat compare`.
+All take turns, seed by seed, and each ratio is taken within a turn. Our times include loading and
+augmentation. PyTorch's are bare steps on one batch, which favours it.
 """
 
 import argparse
+import collections
+import contextlib
+import json
+import sys
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from benchmarks.markdown import table
-from cflat_jax import cli
-from cflat_jax.experiment import Comparison
+from benchmarks.speed.pytorch import pytorch_beside
+from benchmarks.speed.workloads import Workload
+from cflat_jax import experiment
+from cflat_jax.backends.cpu import keep_scratch_memory
 
-FLAGS = (
-    "--method icarl --backbone resnet8 --batch-size 32 --epochs 6 --max-classes 20 --increment 5 "
-    "--train-per-class 50 --memory 200 --seeds 3 --resume"
-)
+_RESNET = {"method": "replay", "backbone": "resnet32", "batch_size": 64, "memory": 64}
+_VIT = {"method": "ease", "backbone": "facebook/dinov2-small", "image_size": 112, "batch_size": 16}
+MODELS: dict[str, dict[str, Any]] = {
+    "resnet": _RESNET | {"train_per_class": 64, "epochs": 9},
+    "vit": _VIT | {"train_per_class": 16, "epochs": 9},
+}
+"""A task takes a multiple of nine steps, as steady's cycle does."""
+STREAM = {"max_classes": 4, "increment": 2, "test_per_class": 4, "progress": False}
+OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "vanilla": {"optimizer": "vanilla"},
+    "steady": {"optimizer": "steady"},
+    "sam on a quarter": {"optimizer": "sam", "share": 0.25},
+}
+AUTHORS = "the authors' C-Flat"
+_PYTORCH_STEPS = 5
 
 
 def _median(values: Iterable[float], digits: int = 2) -> str:
@@ -25,30 +44,45 @@ def _median(values: Iterable[float], digits: int = 2) -> str:
     return f"{middle:.{digits}f} ({low:.{digits}f}–{high:.{digits}f})"
 
 
-def summary(comparison: Comparison) -> str:
-    plain = np.array([run.images_per_second for run in comparison.runs["vanilla"]])
-    rows = []
-    for name, runs in comparison.runs.items():
-        speed = np.array([run.images_per_second for run in runs])
-        gradients = np.array([run.grad_evals_per_step for run in runs])
-        cells = _median(speed, 0), _median(gradients), _median(plain / speed / gradients)
-        rows.append([name, *cells])
-    head = [
-        "Median (range) over seeds",
-        "Images/s",
-        "Gradients a step",
-        "Time ÷ (gradients × plain)",
-    ]
-    return table([head, *rows])
+def measured(name: str, args: argparse.Namespace) -> str:
+    options = MODELS[name] | args.options
+    speeds = collections.defaultdict(list)
+    gradients = collections.defaultdict(list)
+    with contextlib.ExitStack() as stack:
+        if args.pytorch:
+            work = Workload(args.data, options)
+            ask = stack.enter_context(pytorch_beside(args.pytorch, work, _PYTORCH_STEPS))
+            request = "cflat " + ("channels-last" if name == "resnet" else "contiguous")
+            ask(request)  # A warm-up.
+        for seed in range(args.seeds):
+            for label, optimizer in OPTIMIZERS.items():
+                run = experiment.run(data=args.data, seed=seed, **STREAM | options | optimizer)
+                speeds[label].append(run.images_per_second)
+                gradients[label].append(run.grad_evals_per_step)
+            if args.pytorch:
+                speeds[AUTHORS].append(options["batch_size"] / ask(request))
+                gradients[AUTHORS].append(4)
+
+    rivals = [label for label in ("vanilla", AUTHORS) if label in speeds]
+    rows = [[name, "Images/s", "Gradients a step", *(f"Speed ÷ {label}" for label in rivals)]]
+    for label, own in speeds.items():
+        ratios = (_median(np.divide(own, speeds[rival])) for rival in rivals)
+        rows.append([label, _median(own, 1), _median(gradients[label]), *ratios])
+    return table(rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
-    parser.add_argument("--out", required=True)
-    args, flags = parser.parse_known_args()
-    if status := cli.main(["compare", *FLAGS.split(), "--out", args.out, *flags]):
-        raise SystemExit(status)
-    print(summary(Comparison.load(args.out)))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--data", default="cifar100", help="As for cflat run.")
+    add("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    add("--options", type=json.loads, default={}, help='For all models: {"batch_size": 64}.')
+    add("--seeds", type=int, default=3)
+    add("--pytorch", nargs="?", const=sys.executable, help="A Python with torch and infty.")
+    args = parser.parse_args()
+    keep_scratch_memory()
+    for name in args.models:
+        print(measured(name, args), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

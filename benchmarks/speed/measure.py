@@ -4,18 +4,15 @@ import collections
 import contextlib
 import functools
 import itertools
-import json
-import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+import timeit
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
+import jax
 
+from benchmarks.speed.pytorch import pytorch_beside
 from benchmarks.speed.workloads import Stepper, Workload, optax_sam
-from cflat_jax.models.backbones import describe_backbone
 from cflat_jax.models.resnet import ResNet
 
 _ALWAYS, _NEVER, _LONG = -1e9, 1e9, 10**6
@@ -38,6 +35,7 @@ FIXED_RATES = {"looksam": {1: 0.8, 2: 0.2}, "ss-sam": {1: 0.5, 2: 0.5}}
 _SETTLING_STEPS = 30
 # The steps of one timed chunk, and of one timed run, by whether they are on a CPU.
 _CHUNK_STEPS, _LOOP_STEPS = {True: 1, False: 16}, {True: 3, False: 128}
+_MATRIX_SIDE = {True: 1024, False: 8192}
 
 
 def rates(work: Workload, optimizer: str, steps: int) -> dict[int, float]:
@@ -47,24 +45,11 @@ def rates(work: Workload, optimizer: str, steps: int) -> dict[int, float]:
     return {gradients: counts[gradients] / steps for gradients in sorted(counts)}
 
 
-@contextlib.contextmanager
-def _pytorch(python: str, work: Workload, steps: int) -> Iterator[Callable[[str], float]]:
-    settings = work.config.flat() | {"model": describe_backbone(work.backbone), "steps": steps}
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(file := Path(folder, "batch.npz"), **next(work.chunks()).turn(0).batch._asdict())
-        script = Path(__file__).with_name("pytorch_worker.py")
-        command = [python, str(script), json.dumps(settings), str(file)]
-        worker: Any
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
-
-            def timed(request: str) -> float:
-                worker.stdin.write(f"{request}\n".encode())
-                worker.stdin.flush()
-                if not (answer := worker.stdout.readline()):
-                    raise SystemExit(f"{python} needs torch and infty, or leave out --pytorch.")
-                return float(answer)
-
-            yield timed
+def _matrix_product(side: int) -> Callable[[], float]:
+    """Returns a function that times one. The fastest stands for the machine's peak."""
+    matrix = jax.random.normal(jax.random.key(0), (side, side))
+    product = jax.jit(jax.numpy.matmul)
+    return lambda: min(timeit.repeat(lambda: product(matrix, matrix).block_until_ready(), number=1))
 
 
 def measure(
@@ -88,12 +73,13 @@ def measure(
     if "sam" in optimizers:
         timers["optax.contrib.sam"] = optax_sam(work)
     timers["cflat run"] = functools.partial(work.whole_loop, _LOOP_STEPS[is_on_cpu])
+    timers["matrix product"] = _matrix_product(_MATRIX_SIDE[is_on_cpu])
     # The targets are finest for these, so they take more turns, side by side.
     close = ["vanilla 1", "turbo 1"]
 
     with contextlib.ExitStack() as stack:
         if pytorch:
-            ask = stack.enter_context(_pytorch(pytorch, work, _CHUNK_STEPS[is_on_cpu]))
+            ask = stack.enter_context(pytorch_beside(pytorch, work, _CHUNK_STEPS[is_on_cpu]))
             layouts = ["contiguous"] + ["channels-last"] * isinstance(work.backbone, ResNet)
             requests = map(" ".join, itertools.product(("vanilla", "cflat"), layouts))
             for request in [*requests] + ["vanilla compiled"] * compiled:
@@ -109,10 +95,12 @@ def measure(
             for key in itertools.chain(*(close + others[part::3] for part in range(3))):
                 seconds[key].append(round(timers[key](), 7))
 
+    peak = 2 * _MATRIX_SIDE[is_on_cpu] ** 3 / min(seconds.pop("matrix product"))
     gradient_flops = steppers["cflat"].flops - steppers["vanilla"].flops
     return {
         "batch_size": work.batch_size,
         "seconds": seconds,
+        "peak_flops": peak,
         "compile_seconds": {name: round(s.compile_seconds, 2) for name, s in steppers.items()},
         "peak_bytes": {optimizer: stepper.peak_bytes for optimizer, stepper in steppers.items()},
         "flops": {"vanilla": steppers["vanilla"].flops, "further gradient": gradient_flops / 3},

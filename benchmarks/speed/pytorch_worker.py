@@ -1,8 +1,8 @@
 """The same models in PyTorch, with SGD or Adam and with the authors' C-Flat from `infty`.
 
 It runs in a process of its own, which may have another Python: for each line "OPTIMIZER FORM" that
-it reads, it takes some steps and prints the seconds of one. Weights are random,
-which costs the same.
+it reads, it takes some steps and prints the seconds of one. For "features FORM SIZE", a step reads
+all the images, SIZE at a time. Weights are random, which costs the same.
 """
 
 import copy
@@ -48,11 +48,13 @@ class Residual(nn.Module):
 
 
 def resnet(model: dict[str, Any]) -> Any:
-    if model["bottleneck"] or model["stem"] != "cifar":
-        raise SystemExit("Only ResNets of basic blocks with CIFAR's stem exist in PyTorch here.")
+    if model["bottleneck"]:
+        raise SystemExit("Only ResNets of basic blocks exist in PyTorch here.")
     widths, projection = np.repeat(model["widths"], model["depths"]).tolist(), model["projection"]
     blocks = [Residual(a, b, projection) for a, b in zip(widths[:1] + widths, widths, strict=False)]
     stem = *conv_norm(3, widths[0], 3, 1), nn.ReLU(inplace=True)
+    if model["stem"] == "imagenet":
+        stem = *conv_norm(3, widths[0], 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], CLASSES)
     return nn.Sequential(*stem, *blocks, *head)
 
@@ -77,16 +79,17 @@ class Block(nn.Module):
 
 
 class ViT(nn.Module):
-    """With adapters, or with five of ten prompts, which a first pass chooses."""
+    """Plain; with adapters for "ease"; or for "l2p" with five prompts that a first pass chooses."""
 
-    def __init__(self, model: dict[str, Any], adapted: bool) -> None:
+    def __init__(self, model: dict[str, Any], method: str) -> None:
         super().__init__()
+        adapted = method == "ease"
         width, side = model["width"], model["patch_size"]
         self.patches = nn.Conv2d(3, width, side, side).requires_grad_(False)
         norm = nn.LayerNorm(width).requires_grad_(False)
         self.blocks = nn.Sequential(*(Block(model, adapted) for _ in range(model["depth"])), norm)
         self.head = nn.Linear(width, CLASSES)
-        self.prompts = None if adapted else nn.Parameter(torch.rand(10, 5, width))
+        self.prompts = nn.Parameter(torch.rand(10, 5, width)) if method == "l2p" else None
 
     def forward(self, images: Any) -> Any:
         tokens = functional.pad(self.patches(images).flatten(2).transpose(1, 2), (0, 0, 1, 0))
@@ -103,15 +106,18 @@ def main(settings: dict[str, Any], batch_file: str) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
     torch.backends.cudnn.benchmark = True
     shape, batch = settings["model"], np.load(batch_file)
-    original = ViT(shape, settings["method"] == "ease") if shape["kind"] == "vit" else resnet(shape)
+    original = ViT(shape, settings["method"]) if shape["kind"] == "vit" else resnet(shape)
     labels = torch.from_numpy(batch["labels"]).long().to(device)
 
     @functools.cache
-    def stepper(optimizer: str, form: str) -> Callable[[], Any]:
+    def stepper(optimizer: str, form: str, size: str = "") -> Callable[[], Any]:
         layout = torch.contiguous_format if form == "contiguous" else torch.channels_last
         model = copy.deepcopy(original).to(device, memory_format=layout)
         images = torch.from_numpy(batch["images"]).permute(0, 3, 1, 2)
         images = images.to(device).contiguous(memory_format=layout)
+        if optimizer == "features":
+            read = torch.inference_mode()(model.eval())
+            return lambda: [read(group) for group in images.split(int(size))]
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         fused = device == "cuda" or None
         base: Any = torch.optim.SGD(trained, 0.01, momentum=0.9, weight_decay=5e-4, fused=fused)

@@ -63,12 +63,14 @@ class Timings:
         compiling, peak = self.measured["compile_seconds"], self.measured["peak_bytes"]
         idle, allowed = time("turbo 1"), self.gradients("turbo") * vanilla
         theirs, authors = self._best("pytorch vanilla"), self._best("pytorch cflat")
+        rate, peak_rate = self.measured["flops"]["vanilla"] / vanilla, self.measured["peak_flops"]
         rows = [  # With the target on a CPU, and on an accelerator.
             ("Turbo's time ÷ (its gradients × vanilla's)", "≤ 1.05", "", turbo / allowed),
             ("Idle Turbo step's time ÷ vanilla's", "≤ 1.05", "", idle / vanilla),
             ("Turbo's speed ÷ our C-Flat's", "≥ 3.0", "", time("cflat") / turbo),
             ("Turbo's speed ÷ vanilla's", "≥ 0.75", "≥ 0.75", vanilla / turbo),
             ("Vanilla's speed ÷ PyTorch's best", "≥ 1.0", "≥ 1.0", theirs / vanilla),
+            ("Vanilla's share of the matrix product's rate", "", "", rate / peak_rate),
             ("Turbo's speed ÷ the authors' C-Flat's", "≥ 3.2", "≥ 4.0", authors / turbo),
             (
                 "`cflat run`'s speed ÷ the bare chunk's",
@@ -91,7 +93,8 @@ def tables(report: dict[str, Any]) -> str:
     models = {name: Timings(measured) for name, measured in report["models"].items()}
     parts = [f"jax {report['jax']} on {report['device']}; medians, with quartiles."]
     for name, timings in models.items():
-        parts += [f"{name}, batch {timings.measured['batch_size']}:", timings.table()]
+        size, peak = timings.measured["batch_size"], timings.measured["peak_flops"] / 1e9
+        parts += [f"{name}, batch {size}, at a peak of {peak:.0f} GFLOP/s:", timings.table()]
     ratios = [timings.ratios(report["device"] == "cpu") for timings in models.values()]
     rows = ([*key, *(f"{r[key]:.2f}".replace("nan", "") for r in ratios)] for key in ratios[0])
     return "\n\n".join([*parts, table([["", "Target", *models], *rows])])

@@ -56,7 +56,7 @@ class _CapturingTrainer(Trainer):
 class Workload:
     """The first task, of ten classes. Its programs have to be traced under `backend.active()`."""
 
-    def __init__(self, data: str, options: dict[str, Any]) -> None:
+    def __init__(self, data: object, options: dict[str, Any]) -> None:
         options = {"data": data, "max_classes": 10, "increment": 10, "test_per_class": 1} | options
         options["defaults"] = "published"
         plan = Planner(None, _QUIET).plan(options)
