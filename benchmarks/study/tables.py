@@ -115,7 +115,7 @@ def figure(found: Mapping[str, Arms]) -> Any:
         plain = _mean(arms[VANILLA])
         for number, arm in enumerate(ARMS):
             if arm in arms:
-                gain, mean, is_ours = _gain(arms, arm), _mean(arms[arm]), arm == STEADY
+                gain, mean, is_ours = _gain(arms, arm), _mean(arms[arm]), arm == STEERED
                 handles[arm] = axes.errorbar(
                     mean.gradients * mean.epochs / plain.epochs,
                     gain.mean,
