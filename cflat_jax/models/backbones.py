@@ -161,12 +161,12 @@ def initial_variables(backbone: Backbone, key: jax.Array, shape: Shape) -> Varia
 
 def features_of(backbone: Backbone, variables: Variables, images: ArrayLike) -> jax.Array:
     """Returns features in inference mode."""
+    options = () if isinstance(backbone, OwnBackbone) else backbone.layers.compiler_options
     # JAX takes compiler options only for a whole program. Within another, even a constant's
     # negative is traced.
-    is_within_another = is_traced((variables, images, jnp.negative(0.0)))
-    if is_within_another or isinstance(backbone, OwnBackbone):
-        return _feature_program(())(backbone, variables, images)
-    return _feature_program(backbone.layers.compiler_options)(backbone, variables, images)
+    if options and is_traced((variables, images, jnp.negative(0.0))):
+        options = ()
+    return _feature_program(options)(backbone, variables, images)
 
 
 @functools.cache

@@ -12,11 +12,12 @@ from cflat_jax.diagnostics.reuse import tally
 from cflat_jax.options import CommaSeparated, Options, Trait
 from cflat_jax.training.chunk import Chunk
 from cflat_jax.training.correction import correction_size
+from cflat_jax.training.optimizers import OptimizerOptions
 from cflat_jax.training.phases import Report
 from cflat_jax.training.step import Carry, Problem, Turn
 
 LANDSCAPE_OFFSETS = np.linspace(-0.5, 0.5, 11).round(2).tolist()
-_USUAL_RADIUS = 0.05
+_USUAL_RADIUS = OptimizerOptions.model_fields["rho"].default
 """For C-Flat's exact terms, where the optimizer sets its own."""
 Diagnosis = Literal["trace", "curvature", "terms"]
 
