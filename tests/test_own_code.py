@@ -9,8 +9,7 @@ import cflat_jax
 from cflat_jax import extend
 from cflat_jax.cli import main
 from cflat_jax.experiment import Comparison, ExperimentError, compare, run
-from cflat_jax.methods.core.classifier import TuningOptions
-from cflat_jax.methods.finetune import Finetune
+from cflat_jax.extend import Finetune, TuningOptions
 from tests.experiment.grid.test_grid import SMALL
 from tests.images import write_folder
 from tests.runs import losses
@@ -19,8 +18,7 @@ SOURCE = """
 from pathlib import Path
 import jax, optax
 from flax import nnx
-from cflat_jax.methods.core.classifier import TuningOptions
-from cflat_jax.methods.finetune import Finetune
+from cflat_jax.extend import Finetune, TuningOptions
 
 Path(__file__).with_suffix(".imported").touch()
 

@@ -26,6 +26,8 @@ METHODS: dict[str, dict[str, Any]] = {
     "probe, by the nearest mean": {"predict_by": "nearest-mean"},
     "simplecil": {"method": "simplecil"},
     "ranpac": {"method": "ranpac", "projection_size": 2000},
+    "fecam": {"method": "fecam"},
+    "anacp": {"method": "anacp"},
     "a linear head trained by SGD": {"method": "finetune"},
 }
 CLASSES, TESTS = 10, 15
@@ -76,13 +78,14 @@ def main() -> None:
     parser.add_argument("--data", nargs="+", required=True, help="Each as for cflat run.")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--backbones", nargs="+", default=BACKBONES)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     args = parser.parse_args()
     keep_scratch_memory()
     folders = [args.out / str(number) for number in range(len(args.data))]
     for data, folder in zip(args.data, folders, strict=True):
         sampled(data, folder)
 
-    cases = [(DEFAULT, method) for method in METHODS]
+    cases = [(DEFAULT, method) for method in args.methods]
     cases += [(backbone, next(iter(METHODS))) for backbone in args.backbones if backbone != DEFAULT]
     rows: list[list[str]] = [["Backbone", "Method", *map(str, SIZES), "Each data set, at 10"]]
     for backbone, method in cases:

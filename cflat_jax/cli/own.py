@@ -10,7 +10,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import cloudpickle
 from flax import nnx
 
 from cflat_jax.errors import ExperimentError, did_you_mean, reason_for
@@ -91,5 +90,4 @@ def _imported(file: Path) -> ModuleType:
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     sys.path.append(str(file.parent))
     spec.loader.exec_module(module)
-    cloudpickle.register_pickle_by_value(module)  # So workers need not import it.
     return module

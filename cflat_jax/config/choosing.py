@@ -5,6 +5,7 @@ docs/photos.md has the measurements behind these choices.
 
 from typing import Any
 
+from cflat_jax.config.protocols import is_online
 from cflat_jax.config.schema import SECTIONS, Values
 from cflat_jax.data.dataset import Dataset
 from cflat_jax.data.images.pipeline import SMALL_IMAGE
@@ -25,11 +26,14 @@ _ABOUT_TRAINING = {
 
 
 def choices(values: Values, dataset: Dataset) -> dict[str, Any]:
-    """Returns options that `values` lack. A benchmark gets none, nor does an experiment that names
-    another method, or a network to train from scratch.
+    """Returns options that `values` lack.
+
+    A benchmark gets none. Nor does an experiment that names another method, a protocol, or a
+    network to train from scratch.
     """
     is_experiment = values["method"] != _METHOD if "method" in values else _is_from_scratch(values)
-    if dataset.is_published or is_experiment:
+    has_protocol = is_online(values) or values.get("shots")
+    if dataset.is_published or is_experiment or has_protocol:
         return {}
     trains = "method" not in values and bool(_ABOUT_TRAINING & values.keys())
     chosen: dict[str, Any] = {

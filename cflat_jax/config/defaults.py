@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, get_args
 
+from cflat_jax.config import protocols
 from cflat_jax.config.checking import check_group, fields_for
 from cflat_jax.config.schema import Config, MethodChoice, Values
 from cflat_jax.data.dataset import Dataset
@@ -63,7 +64,7 @@ def task_defaults(values: Values, dataset: Dataset) -> dict[str, Any]:
         "increment": default_increment(classes, values.get("base_classes", 0)),
         "setting": "dil" if dataset.domains else "cil",
         "keep_copies": dataset.is_published,
-    }
+    } | protocols.stream_defaults(values)
 
 
 def resolve(
@@ -97,6 +98,7 @@ def resolve(
     values = {**values, **_fitted_to_the_rest(values, facts)}
     # Only now is the optimizer known, with whose options those of a user's method may collide.
     fields_for(values)
+    protocols.refuse_conflicts(values, method)
 
     config = Config(
         source=source,
@@ -192,6 +194,10 @@ def _implied_optimizer(values: Values, facts: _Facts) -> Values:
     return {"optimizer": "turbo" if of_turbo & values.keys() else "vanilla"}
 
 
+def _online(values: Values, facts: _Facts) -> Values:
+    return protocols.training_defaults(values, facts.backbone)
+
+
 def _implied_decay(values: Values, facts: _Facts) -> Values:
     base = values.get("base_optimizer", "sgd")
     if not isinstance(base, str):
@@ -261,6 +267,7 @@ _LAYERS: tuple[Callable[[Values, _Facts], Values], ...] = (
     _preprocessing,
     _implied_schedule,
     _implied_optimizer,
+    _online,
     _implied_decay,
     _gentle_recipe,
     _methods_recipe,

@@ -25,7 +25,7 @@ Values: TypeAlias = Mapping[str, Any]
 class MethodChoice(Options):
     method: Annotated[Literal[tuple(METHODS)], or_object(is_method), Trait.OF_THE_MODEL] = "icarl"  # type: ignore[valid-type]
     """The continual-learning method. Default: probe for your own data, unless an option asks for
-    training; otherwise icarl."""
+    training; er-ace for --online; otherwise icarl."""
     predict_by: Annotated[Literal["best", "classifier", "nearest-mean"], Trait.OBSERVING] = (
         "classifier"
     )
@@ -124,4 +124,6 @@ class Config:
             names = ["domains", "order_seed"]
         else:
             names = ["domains"]
+        if not self.stream.online:
+            names += ["tests_per_task", "hide_tasks", "blur"]
         return names if self.was_split else [*names, "test_fraction", "split_seed"]

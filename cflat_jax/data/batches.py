@@ -52,6 +52,7 @@ class Epochs:
     seed: tuple[int, ...] | None = None
     """None keeps the order, and takes test views."""
     extras: Extras = Extras((), None)  # noqa: RUF009  It is immutable.
+    is_shuffled: bool = True
 
     @property
     def steps_per_epoch(self) -> int:
@@ -81,7 +82,7 @@ class Epochs:
     def _order(self) -> Callable[[int], np.ndarray]:
         indices = np.asarray(self.indices)
         seed = self.seed
-        if seed is None:
+        if seed is None or not self.is_shuffled:
             return lambda epoch: indices
         return functools.lru_cache(2)(
             lambda epoch: np.random.default_rng([0, *seed, epoch]).permutation(indices)

@@ -10,7 +10,7 @@ import pydantic
 from cflat_jax.data.dataset import Dataset, Split, hold_out
 from cflat_jax.data.order import SORTED, ClassOrder, ordered_labels
 from cflat_jax.errors import ExperimentError
-from cflat_jax.options import Count, Index, Names, Options, Trait, split_commas
+from cflat_jax.options import Count, Index, Names, NonNegative, Options, Trait, split_commas
 
 
 def _sizes(value: Any) -> Any:
@@ -49,6 +49,19 @@ class StreamOptions(Options):
     keep_copies: Annotated[bool, Trait.OF_THE_DATA] = False
     """Score test images that are copies of training images too. Default: only for a published
     benchmark."""
+    shots: Annotated[Count | None, Trait.OF_THE_DATA] = None
+    """Few-shot learning: after the first task, a class has only this many training images."""
+    online: Annotated[bool, Trait.OF_THE_DATA] = False
+    """Online learning: show each training image once, and test within tasks too. Default: off,
+    unless one of the next three options is given."""
+    tests_per_task: Annotated[Count, Trait.OF_THE_DATA] = 5
+    """How many tests an online run makes in each task, at even intervals."""
+    hide_tasks: Annotated[bool, Trait.OF_THE_DATA] = False
+    """Do not tell the method or the optimizer where the tasks of an online run begin. Default: off,
+    unless there is --blur."""
+    blur: Annotated[NonNegative, Trait.OF_THE_DATA] = 0
+    """Let the tasks of an online run overlap. Each image arrives early or late by a random time,
+    whose standard deviation is this many tasks."""
 
 
 class Task(NamedTuple):
@@ -95,6 +108,7 @@ class TaskStream:
     """Test images that were found to be training images too."""
     is_cross_validated: bool = False
     """Whether the method measures its accuracy on the training images, rather than on `test`."""
+    is_few_shot: bool = False
 
     @classmethod
     def empty(cls) -> Self:
@@ -180,10 +194,28 @@ def default_increment(num_classes: int, base_classes: int, least: int | None = N
 
 def build_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
     stream = _whole_stream(dataset, options)
-    if not options.validation:
-        return stream
+    if options.validation:
+        stream = _with_validation_split(stream, options.validation)
+    if options.shots:  # Only now, so that validation takes none of the few images.
+        stream = _with_few_shots(stream, options.shots)
+    return stream
+
+
+def _with_few_shots(stream: TaskStream, shots: int) -> TaskStream:
+    if len(stream.tasks) < 2:
+        raise ExperimentError(
+            "--shots is for the tasks after the first, and there are none. Give --base-classes and "
+            "--increment."
+        )
     labels = stream.train.labels
-    sides = hold_out(labels, options.validation, seed=0)
+    rank_in_class = np.arange(len(labels)) - np.searchsorted(labels, labels)
+    is_kept = (labels < stream.tasks[0].stop) | (rank_in_class < shots)
+    return dataclasses.replace(stream, train=stream.train.where(is_kept), is_few_shot=True)
+
+
+def _with_validation_split(stream: TaskStream, share: float) -> TaskStream:
+    labels = stream.train.labels
+    sides = hold_out(labels, share, seed=0)
     train, held = (stream.train.subset(side, labels[side]) for side in sides)
     if not all(len(held.between(task.start, task.stop)) for task in stream.tasks):
         raise ExperimentError("A validation split needs two training images of a class. Add some.")

@@ -40,7 +40,7 @@ class Log:
         )
 
     def add_row(self, cost: Cost, row: Row) -> None:
-        """`cost` is that of the task under way."""
+        """`cost` is that of the training under way, which has not been added yet."""
         total = self._history.cost + cost
         task = len(self._history.stages)
         row = {"task": task, "steps": total.steps, "grad_evals": total.grad_evals} | row
@@ -48,14 +48,30 @@ class Log:
         for listener in self._listeners:
             listener(copy.deepcopy(row))
 
+    def add_cost(self, cost: Cost) -> None:
+        """Counts in work that is finished."""
+        self._history = self._history.model_copy(update={"cost": self._history.cost + cost})
+
+    @property
+    def online_tests(self) -> list[Row]:
+        return [row for row in self._rows if "arrived" in row]
+
+    def add_online_test(
+        self, cost: Cost, arrived: int, stage: Stage, nearest_mean: Stage | None
+    ) -> None:
+        row = {"arrived": arrived, "online_accuracy": stage.pooled}
+        if nearest_mean:
+            row["online_nearest_mean_accuracy"] = nearest_mean.pooled
+        self.add_row(cost, row)
+
     def end_task(self, cost: Cost, stage: Stage, nearest_mean: Stage | None) -> None:
         nearest_accuracy = nearest_mean.pooled if nearest_mean else None
         self.add_row(cost, {"accuracy": stage.pooled, "nearest_mean_accuracy": nearest_accuracy})
         before = self._history
         nearest = (nearest_mean,) if nearest_mean else ()
-        self._history = History(
-            stages=(*before.stages, stage),
-            nearest_mean_stages=before.nearest_mean_stages + nearest,
-            cost=before.cost + cost,
-            peak_device_bytes=before.peak_device_bytes,
+        self._history = before.model_copy(
+            update={
+                "stages": (*before.stages, stage),
+                "nearest_mean_stages": before.nearest_mean_stages + nearest,
+            }
         )

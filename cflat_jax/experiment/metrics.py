@@ -56,10 +56,11 @@ def score_later_stage(
     """A figure over tasks whose test images are not all there would flatter, so it is NaN."""
     stage = score_stage(best, labels, seen, stream.classes)
     untested = stream.untested
-    if not stream.earlier_tasks:
+    old_tasks = 1 if stream.is_few_shot else stream.earlier_tasks
+    if not old_tasks:
         return stage
     correct = best[:, 0] == stream.classes[labels]
-    is_old = labels < seen[stream.earlier_tasks - 1].stop
+    is_old = labels < seen[old_tasks - 1].stop
     lacks = [((task.start <= untested) & (untested < task.stop)).any() for task in seen]
     return stage.model_copy(
         update={
@@ -75,7 +76,8 @@ def percent(correct: np.ndarray) -> float:
     return round(100 * float(correct.mean()), 2) if len(correct) else math.nan
 
 
-def summarise(stages: Sequence[Stage]) -> Accuracy:
+def summarise(stages: Sequence[Stage], online_tests: Sequence[tuple[int, float]] = ()) -> Accuracy:
+    """`online_tests` are the images that had arrived at each, and its accuracy."""
     pooled = [s.pooled for s in stages]
     matrix = [s.by_task for s in stages]
     last = stages[-1]
@@ -84,7 +86,9 @@ def summarise(stages: Sequence[Stage]) -> Accuracy:
     # A task that only added images to known classes was never tested, and has nothing to forget.
     drops = [np.nanmax(column) - column[-1] for column in columns if not math.isnan(column[0])]
     gains = [stage.next_task - 100 / len(stage.by_class or [0]) for stage in stages[:-1]]
+    online = [accuracy for _, accuracy in online_tests]
     optional = {
+        "anytime": round(float(np.mean(online)), 2) if online else math.nan,
         "old_accuracy": last.old,
         "new_accuracy": last.new,
         "top5": last.top5,
@@ -96,6 +100,7 @@ def summarise(stages: Sequence[Stage]) -> Accuracy:
         forgetting=round(float(np.mean(drops)), 2) if drops else 0.0,
         stage_accuracy=pooled,
         accuracy_matrix=matrix,
+        online_tests=list(online_tests),
         class_accuracy=last.by_class,
         **{name: value for name, value in optional.items() if not math.isnan(value)},
     )

@@ -24,9 +24,15 @@ def results_of(plan: Plan, history: History, total_parameters: int) -> Results:
     tallies = [row["reuse"] for row in rows if "reuse" in row]
     corrections = [row["correction"] for row in rows if "correction" in row]
     paper = plan.paper_figures.get(plan.manifest.config["optimizer"])
+
+    def online_tests(key: str) -> list[tuple[int, float]]:
+        return [(row["arrived"], row[key]) for row in rows if key in row]
+
     return Results(
-        **dict(summarise(history.stages)),
-        nearest_mean=summarise(nearest) if nearest else None,
+        **dict(summarise(history.stages, online_tests("online_accuracy"))),
+        nearest_mean=summarise(nearest, online_tests("online_nearest_mean_accuracy"))
+        if nearest
+        else None,
         predicts_by=history.way(plan.config.predict_by),
         is_cross_validated=stream.is_cross_validated,
         changes=plan.revision.changes if plan.revision else None,

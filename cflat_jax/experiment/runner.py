@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import math
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,8 +10,9 @@ import optax
 
 from cflat_jax.backends.hosts import host_memory, is_first_host, on_all_hosts
 from cflat_jax.data.feeds import make_feed
-from cflat_jax.data.stream import Task
+from cflat_jax.data.online import taught_tasks
 from cflat_jax.errors import ExperimentError
+from cflat_jax.experiment.learning import Run
 from cflat_jax.experiment.log import Log
 from cflat_jax.experiment.outcome import results_of
 from cflat_jax.experiment.planning.plan import Plan
@@ -24,14 +23,12 @@ from cflat_jax.methods.simplecil import SimpleCIL
 from cflat_jax.models.backbones import Variables
 from cflat_jax.options import Options
 from cflat_jax.progress import Progress
-from cflat_jax.report.cells import Number
 from cflat_jax.storage.checkpoints import leaf_names
 from cflat_jax.storage.curves import Callback
-from cflat_jax.storage.results import Results, Stage
+from cflat_jax.storage.results import Results
 from cflat_jax.storage.run_folder import RunFolder
 from cflat_jax.training.inference import Reader
-from cflat_jax.training.phases import Cost, SavedPhase, Snapshot, total_cost
-from cflat_jax.training.trainer import Callbacks, Setup, Trainer
+from cflat_jax.training.trainer import Setup, Trainer
 
 
 def execute(
@@ -64,13 +61,15 @@ def _train(plan: Plan, folder: RunFolder, progress: Progress, callback: Callback
     log = Log(position.history, listeners, plan.backend, began)
     setup, scorer = _place_images(plan, progress)
 
-    run = _Run(plan, folder, log, setup, scorer)
-    state, history, saved, _ = position
+    run = Run(plan, folder, log, setup, scorer, position.state, position.phases)
     del position  # The checkpoint's arrays are let go after the next task.
-    for task in plan.stream.tasks[len(history.stages) :]:
-        state = run.learn(task, state, saved, jax.random.fold_in(key, task.number))
-        saved = ()
-        _check_layout(method, first_state, state, task.number + 1)
+    for task in plan.stream.tasks[len(log.history().stages) :]:
+        if plan.config.stream.online:
+            run.learn_online(task, first_state, key)
+        else:
+            run.learn(task, key)
+        _check_layout(method, first_state, run.state, task.number + 1)
+    state = run.state
 
     results = results_of(plan, log.history(), optax.tree.size(method.model_parameters(state)))
     if _is_cheap_to_compare(plan, results):
@@ -79,57 +78,6 @@ def _train(plan: Plan, folder: RunFolder, progress: Progress, callback: Callback
     learned = plan.learned_before.after(plan.stream, method.kept_images(state))
     folder.finish(results, learned, shape)
     return results
-
-
-@dataclasses.dataclass(frozen=True)
-class _Run:
-    """What stays the same from task to task."""
-
-    plan: Plan
-    folder: RunFolder
-    log: Log
-    setup: Setup
-    scorer: Scorer
-
-    def learn(self, task: Task, state: Any, saved: Sequence[SavedPhase], key: jax.Array) -> Any:
-        """Trains on the task, tests and saves. Returns the method's new state."""
-        trainer = self._trainer(task, state, saved)
-        if task in self.plan.stream.new_tasks:
-            state = self.plan.method.learn(self._placed(state), trainer, key)
-        state = jax.block_until_ready(self._placed(state))
-
-        began = time.perf_counter()
-        stage, nearest_mean = self.scorer(state, task)
-        testing = Cost(eval_seconds=time.perf_counter() - began)
-        self.log.end_task(total_cost(trainer.finished) + testing, stage, nearest_mean)
-        self.folder.save_checkpoint(self.log.history(), state)
-        self.setup.progress.note(self._outcome(task, stage))
-        return state
-
-    def _trainer(self, task: Task, state: Any, saved: Sequence[SavedPhase]) -> Trainer:
-        def save(phases: Sequence[Snapshot]) -> None:
-            self.folder.save_checkpoint(self.log.history(), state, phases)
-
-        callbacks = Callbacks(self.log.add_row, save, self.folder.checkpoint_seconds)
-        stream = self.plan.stream
-        if task.number != stream.earlier_tasks:
-            return Trainer(task, self.setup, callbacks, saved)
-        from_earlier = stream.revisited, stream.earlier_counts, stream.withdrawn
-        return Trainer(task, self.setup, callbacks, saved, *from_earlier)
-
-    def _placed(self, state: Any) -> Any:
-        """Puts the state on the devices. NumPy arrays stay on the host."""
-        place = self.plan.backend.devices.place
-        return jax.tree.map(lambda x: place(x) if isinstance(x, jax.Array) else x, state)
-
-    def _outcome(self, task: Task, stage: Stage) -> str:
-        stream = self.plan.stream
-        if stream.earlier_tasks and not math.isnan(stage.new):
-            found = f"new {Number(stage.new, suffix='%')}, old {Number(stage.old, suffix='%')}"
-        else:
-            classes = {*stream.label_names[: task.stop]} - {None}
-            found = f"{Number(stage.pooled, suffix='%')} on {len(classes)} classes"
-        return f"  task {task.number + 1}/{len(stream.tasks)}: {found}"
 
 
 def _introduction(plan: Plan) -> str:
@@ -175,7 +123,7 @@ def _place_images(plan: Plan, progress: Progress) -> tuple[Setup, Scorer]:
         jax.block_until_ready((train.feed.stored, test.feed.stored))
 
     setup = Setup(
-        num_tasks=len(stream.tasks),
+        num_tasks=len(taught_tasks(stream.tasks, config.stream)),
         reader=train,
         recipe=recipe,
         optimizer=config.optimizer,

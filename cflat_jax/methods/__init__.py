@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeGuard
 
+from cflat_jax.methods.anacp import AnaCP
 from cflat_jax.methods.coda_prompt import CodaPrompt
 from cflat_jax.methods.core.base import Method
 from cflat_jax.methods.der import Der
@@ -10,7 +11,9 @@ from cflat_jax.methods.derpp import DerPP
 from cflat_jax.methods.dualprompt import DualPrompt
 from cflat_jax.methods.duct import Duct
 from cflat_jax.methods.ease import Ease
+from cflat_jax.methods.er_ace import ErAce
 from cflat_jax.methods.ewc import EWC
+from cflat_jax.methods.fecam import FeCAM
 from cflat_jax.methods.finetune import Finetune
 from cflat_jax.methods.foster import Foster
 from cflat_jax.methods.icarl import ICaRL
@@ -34,11 +37,14 @@ METHODS: dict[str, type[Method]] = {
     "icarl": ICaRL,
     "wa": WeightAlignment,
     "derpp": DerPP,
+    "er-ace": ErAce,
     "der": Der,
     "foster": Foster,
     "memo": Memo,
     "simplecil": SimpleCIL,
     "probe": Probe,
+    "fecam": FeCAM,
+    "anacp": AnaCP,
     "l2p": L2P,
     "dualprompt": DualPrompt,
     "coda-prompt": CodaPrompt,

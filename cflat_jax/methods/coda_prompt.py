@@ -102,6 +102,7 @@ class CodaPrompt(ViTMethod[State]):
     least_depth = _BLOCKS
     needs_rivals = True
     learns_later = "new classes"
+    learns_online = "with tasks"
     fixed_options = ("pool_size", "prompt_length")
 
     @property

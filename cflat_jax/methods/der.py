@@ -5,7 +5,7 @@ This is PyCIL's and C-Flat's version, without the paper's masks and pruning.
 
 import jax
 
-from cflat_jax.methods.core.branches import Branching, BranchObjective, State
+from cflat_jax.methods.core.branches import Branching, State
 from cflat_jax.methods.core.memory import MemoryOptions
 from cflat_jax.training.trainer import Trainer
 
@@ -19,6 +19,5 @@ class Der(Branching):
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
         indices = state.memory.with_new_images(trainer)
-        objective = self.objective(BranchObjective)
-        network = self.extended(state.network, trainer, indices, key, objective)
+        network = self.extended(state.network, trainer, indices, key, self.objective)
         return self.ended(state, network, trainer, self.options.weight_alignment)

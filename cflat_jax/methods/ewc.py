@@ -65,6 +65,7 @@ def _mixed(old: Weights, new: Weights, cap: float, task: Task) -> Weights:
 
 class EWC(OneNetwork):
     options_type = EWCOptions
+    objective_type = PenalisedObjective
     pretrained_recipe: ClassVar = Finetune.pretrained_recipe
     needs_rivals = True
     learns_later = "new classes"
@@ -78,11 +79,10 @@ class EWC(OneNetwork):
         indices = trainer.new_indices
         fit_key, measuring_key = jax.random.split(key)
         anchor = state.network.params, optax.tree.scale(options.ewc_weight, state.importance)
-        network = self.objective(PenalisedObjective).fit(
-            state.network, trainer, indices, fit_key, options, frozen=anchor
-        )
+        network = self.objective.fit(state.network, trainer, indices, fit_key, frozen=anchor)
+        unpenalised = SeenClassesObjective(self.backbone, options)
         squares = trainer.mean_over_gradients(
-            jnp.square, self.objective(SeenClassesObjective), *network, None, indices, measuring_key
+            jnp.square, unpenalised, network.params, network.stats, None, indices, measuring_key
         )
         return State(
             network, _mixed(state.importance, squares, options.importance_cap, trainer.task)

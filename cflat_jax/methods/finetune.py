@@ -4,7 +4,9 @@ from typing import ClassVar
 
 import jax
 
+from cflat_jax.methods.core.base import LearnsOnline
 from cflat_jax.methods.core.classifier import (
+    ClassifierObjective,
     Network,
     NewClassesObjective,
     OneNetwork,
@@ -14,10 +16,12 @@ from cflat_jax.training.trainer import Trainer
 
 
 class Finetune(OneNetwork):
+    objective_type: ClassVar[type[ClassifierObjective]] = NewClassesObjective
     # PILOT's batch. Smaller ones take more steps, and forget more.
     pretrained_recipe: ClassVar = OneNetwork.pretrained_recipe | {"batch_size": 128}
     needs_rivals = True
     learns_later = "new classes"
+    learns_online: ClassVar[LearnsOnline] = "without tasks"
 
     def init(self, variables: Variables, key: jax.Array) -> Network:
         return Network.of(self, variables)
@@ -26,5 +30,4 @@ class Finetune(OneNetwork):
         return state
 
     def learn(self, state: Network, trainer: Trainer, key: jax.Array) -> Network:
-        objective = self.objective(NewClassesObjective)
-        return objective.fit(state, trainer, trainer.new_indices, key, self.options)
+        return self.objective.fit(state, trainer, trainer.new_indices, key)

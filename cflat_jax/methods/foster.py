@@ -79,12 +79,15 @@ class CompressionObjective(classifier.ClassifierObjective):
         # At temperature 2, this multiplies the teacher's probabilities by the weights.
         return teacher.head.logits(features) + 2 * jnp.log(weights)
 
-    def logit_loss(self, logits: jax.Array, prepared: Any, batch: Batch, task: Task) -> jax.Array:
-        return distillation(logits, prepared, batch, task.stop)
+    def output_loss(
+        self, outputs: classifier.Outputs, prepared: Any, batch: Batch, task: Task
+    ) -> jax.Array:
+        return distillation(outputs.logits, prepared, batch, task.stop)
 
 
 class Foster(Branching):
     options_type = FosterOptions
+    objective_type = BoostingObjective
 
     def init(self, variables: Variables, key: jax.Array) -> State:
         network, memory = super().init(variables, key)
@@ -100,7 +103,7 @@ class Foster(Branching):
         old = state.student
         boosting_key, compression_key = jax.random.split(key)
         if task.number == 0:
-            new = self.extended(old, trainer, indices, key, self.objective(BranchObjective))
+            new = self.extended(old, trainer, indices, key, BranchObjective(self.backbone, options))
             return self.ended(state._replace(student=new), new, trainer, aligns=False)
 
         counts = np.bincount(trainer.labels[indices], minlength=self.num_classes)
@@ -109,18 +112,17 @@ class Foster(Branching):
             trainer,
             indices,
             boosting_key,
-            self.objective(BoostingObjective),
+            self.objective,
             (self.num_classes, task.stop),
             old.head,
             class_weights(counts, task.stop, options.boosting_balance),
         )
         (branch,) = old.branches
-        (params, head), stats = self.objective(CompressionObjective).fit(
+        (params, head), stats = CompressionObjective(self.backbone, options).fit(
             classifier.Network(classifier.Weights(branch.params, old.head), branch.stats),
             trainer,
             indices,
             compression_key,
-            options,
             frozen=(boosted, class_weights(counts, task.stop, options.compression_balance)),
             epochs=options.compression_epochs,
             weight_decay=0,

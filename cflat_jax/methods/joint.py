@@ -29,6 +29,7 @@ class State(NamedTuple):
 
 class Joint(OneNetwork):
     options_type = JointOptions
+    objective_type = SeenClassesObjective
     learns_later = "any classes"
     fixed_options = ("restart_weights",)
 
@@ -40,8 +41,8 @@ class Joint(OneNetwork):
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
         images = np.concatenate([trainer.new_indices, state.images])
         known = 0 if state.first else trainer.task.start
-        network = self.objective(SeenClassesObjective).fit(
-            state.first or state.network, trainer, images, key, self.options, known=known
+        network = self.objective.fit(
+            state.first or state.network, trainer, images, key, known=known
         )
         return State(network, images, state.first)
 

@@ -18,6 +18,7 @@ class L2POptions(PromptOptions):
 
 class L2P(Prompting):
     options_type = L2POptions
+    learns_online = "without tasks"
     recipe: ClassVar = RECIPE | {"lr": 0.001875, "batch_size": 16}
     # Each further token costs a backbone some of its accuracy, if it was trained without any.
     gentle_recipe: ClassVar = Prompting.gentle_recipe | {"prompt_length": 1}

@@ -1,5 +1,6 @@
 """MEMO (Zhou et al., ICLR 2023): one shared trunk, and a new last stage for each task."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.core.branches import Branching, BranchObjective, Part, State
+from cflat_jax.methods.core.branches import Branching, Part, State
 from cflat_jax.methods.core.memory import MemoryOptions
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.resnet import ResNet
@@ -65,7 +66,7 @@ class Memo(Branching):
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
         trains_trunk = trainer.task.number == 0 or self._keeps_training_trunk
-        objective = self.objective(BranchObjective, "branch", trains_trunk)
+        objective = dataclasses.replace(self.objective, part="branch", trains_trunk=trains_trunk)
         indices = state.memory.with_new_images(trainer)
         network = self.extended(state.network, trainer, indices, key, objective)
         return self.ended(state, network, trainer, self.options.weight_alignment)

@@ -30,7 +30,7 @@ _ROWS_AT_A_TIME = 4096
 
 class RanPacOptions(AdapterOptions):
     projection_size: Count = 10_000
-    """Number of random features."""
+    """The number of random features. Default: 10,000 for ranpac, and 5,000 for anacp."""
     cosine_scores: bool = True
     """Normalise each class's weights, as PILOT does and the original code does not."""
 

@@ -110,6 +110,7 @@ def align(
 
 class Slca(OneNetwork):
     options_type = SlcaOptions
+    objective_type = SlowObjective
     recipe: ClassVar = {
         "epochs": 20,
         "lr": 0.01,
@@ -137,9 +138,7 @@ class Slca(OneNetwork):
         task = trainer.task
         indices = trainer.new_indices
         fit_key, key = jax.random.split(key)
-        network = self.objective(SlowObjective).fit(
-            state.network, trainer, indices, fit_key, self.options
-        )
+        network = self.objective.fit(state.network, trainer, indices, fit_key)
         # Only weight decay has reached the old rows.
         head = _rows_before(task.start, state.network.params.head, network.params.head)
         state = State(network.with_head(head), head, state.means.copy(), state.factors.copy())

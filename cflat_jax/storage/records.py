@@ -16,12 +16,13 @@ class NewerFormat(ExperimentError):
 
 
 class Record(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True)
+    model_config = pydantic.ConfigDict(frozen=True, use_attribute_docstrings=True)
 
 
 class Saved(Record):
     file_name: ClassVar[str]
     format_version: int = 1
+    """The version of the file's format. Older files are converted as they are read."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

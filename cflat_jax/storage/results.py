@@ -1,6 +1,7 @@
 """What a run and a comparison measured."""
 
 import math
+import statistics
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -51,27 +52,34 @@ class Stage(Record):
 
 
 class Accuracy(Record):
-    """One way of predicting, followed through the tasks. All in percent."""
+    """One way of predicting, followed through the tasks. Accuracies are in percent."""
 
     avg: Percent
-    """The mean of `stage_accuracy`."""
+    """The mean of `stage_accuracy`. Tables call it Avg."""
     last: Percent
+    """The accuracy after the last task. Tables call it Last."""
     forgetting: Percent
-    """How far earlier tasks end below their best accuracy, on average."""
+    """How far a task ends below its best accuracy, averaged over all tasks but the last."""
     stage_accuracy: list[Percent]
-    """After each task, on the test images of all classes seen by then."""
+    """The accuracy after each task, on the test images of all classes so far."""
     accuracy_matrix: list[list[Percent]]
-    """[t][i]: after task t, on the test images of task i ≤ t."""
+    """Row t has the accuracy after task t on the test images of each task so far."""
+    anytime: float | None = None
+    """The mean accuracy over all the tests of an online run."""
+    online_tests: list[tuple[int, Percent]] = []
+    """For each test of an online run, how many images had arrived, and the accuracy."""
     old_accuracy: float | None = None
-    """In the end, on the test images that there are of the tasks before `learn`."""
+    """The final accuracy on the first task of a few-shot run, or on the tasks before `learn`. It is
+    null if one of those classes has no test images."""
     new_accuracy: float | None = None
-    """And on those of the tasks that it added."""
+    """The final accuracy on the tasks after those."""
     top5: float | None = None
-    """In the end, how often the right class is among the best five."""
+    """How often the right class is among the best five, after the last task."""
     class_accuracy: list[Percent] = []
-    """In the end, for each class in the order of learning."""
+    """The final accuracy on each class, in the order of `class_names`."""
     forward_transfer: float | None = None
-    """How far above chance a domain is just before it is learned, on average."""
+    """How far above chance a domain is just before it is learned, averaged over all domains but the
+    first. It is null for new classes, which have no outputs until they are learned."""
 
     @pydantic.computed_field  # type: ignore[prop-decorator]
     @property
@@ -82,8 +90,24 @@ class Accuracy(Record):
     @pydantic.computed_field  # type: ignore[prop-decorator]
     @property
     def backward_transfer(self) -> Percent:
-        """How far earlier tasks end above their accuracy just after learning, on average."""
+        """How far a task ends above its accuracy just after it was learned, averaged over all tasks
+        but the last.
+        """
         return self._mean_over_tasks(lambda first, final: final - first, -1)
+
+    @pydantic.computed_field  # type: ignore[prop-decorator]
+    @property
+    def performance_drop(self) -> Percent:
+        """The accuracy after the first task minus that after the last, as few-shot papers give."""
+        return round(self.stage_accuracy[0] - self.last, 2)
+
+    @pydantic.computed_field  # type: ignore[prop-decorator]
+    @property
+    def harmonic_mean(self) -> float | None:
+        """The harmonic mean of `old_accuracy` and `new_accuracy`. It is low if either is."""
+        if self.old_accuracy is None or self.new_accuracy is None:
+            return None
+        return round(statistics.harmonic_mean([self.old_accuracy, self.new_accuracy]), 2)
 
     def _mean_over_tasks(self, term: Callable[[float, float], float], stop: int) -> float:
         matrix = self.accuracy_matrix
@@ -107,67 +131,87 @@ class Results(Accuracy, Saved):
     format_version: int = 2
 
     nearest_mean: Accuracy | None
-    """By the nearest mean of the exemplars' features, for methods that keep exemplars."""
+    """The same accuracies when an image gets the class whose mean feature is nearest. It is null
+    unless the method keeps exemplars, or is `probe`."""
     predicts_by: By = "classifier"
-    """Which of the two the saved model uses, unless it is told otherwise."""
+    """Whether the saved model uses the classifier or the nearest mean, unless told otherwise."""
     is_cross_validated: bool = False
     """Whether the accuracies come from the training images, each scored by a model without it."""
     class_order: list[int]
-    """The data set's labels, in the order of learning."""
+    """The data set's labels, in the order of learning. After `learn`, they simply count up."""
     class_names: list[str]
-    """Their names, in the same order."""
+    """The names of the classes, in the same order."""
     task_sizes: list[int]
+    """The number of classes in each task."""
     earlier_tasks: int = 0
-    """Those of the run that `learn` continued. Costs and losses are of the later ones alone."""
+    """How many tasks came before `learn`. Costs and losses are those of the later tasks alone."""
     changes: Changes | None = None
     """What `learn` found in its data, or what `forget` removed."""
     untested_classes: list[str] = []
-    """Earlier ones whose test images were not found."""
+    """The earlier classes for which `learn` found no test images."""
     class_means_last: float | None = None
-    """What the untouched pretrained backbone's class means score, if that was cheap to know."""
+    """The last accuracy of SimpleCIL with the same pretrained weights. It is measured only if that
+    adds at most a ninth to the work of training."""
     final_loss: list[float] = []
     """For each task that took steps, the mean training loss of its last epoch."""
     grad_evals_per_step: float
+    """`grad_evals` divided by `steps`. It is 0 for a method that takes no steps."""
     images_per_second: float
-    """`images` / `train_seconds`."""
+    """`images` divided by `train_seconds`."""
     images: int
+    """The images that training went through, without padding and without those that are replayed
+    from a reservoir."""
     steps: int
+    """The number of training steps."""
     grad_evals: int
+    """The number of gradients that those steps took. EWC's measuring pass is not counted."""
     train_seconds: float
-    """In the training loop, with loading and augmentation; without compilation and evaluation."""
+    """The time in the training loop. It includes loading and augmentation, but not compilation,
+    checkpoints, herding or tests."""
     compile_seconds: float
-    """Compiling the training step. A later run in the same process may reuse it."""
+    """The time spent compiling the training step."""
     eval_seconds: float | None = None
-    """Testing after each task. This and the next five are None in files that predate them."""
+    """The time spent on tests."""
     wall_seconds: float | None = None
-    """From building the network to the last test, over all parts of a resumed run."""
+    """The time from building the network to the last test, over all parts of a resumed run."""
     peak_device_bytes: int | None = None
-    """The most that the process has held on one device, earlier runs in it included."""
+    """The most memory that the process has held on one device. It includes earlier runs in the same
+    process, so compare optimizers by `step_bytes`."""
     step_bytes: int | None = None
-    """What XLA reserves on a device for this run's largest training program."""
+    """The memory that XLA reserves on a device for the run's largest training program."""
     total_parameters: int | None = None
-    """Of the final model."""
+    """The number of parameters in the final model."""
     trained_parameters: int | None = None
-    """The most that the optimizer trained at once."""
+    """The most parameters that the optimizer trained at once."""
     correction: float | None = None
-    """The correction's length as a multiple of the gradient's, in the median epoch."""
+    """How long the optimizer's correction is, as a multiple of the gradient, in the median epoch.
+    It is estimated from a sample of the weights, and is null for `vanilla` and `msam`."""
     reuse: ReuseSummary | None = None
-    """For Turbo."""
+    """For Turbo, how often it reused its caches, and how good they were."""
     curvature: list[dict[str, Any]] = []
-    """After each task, if asked for."""
+    """With `--diagnose curvature`, an entry for each `task`. It has `sharpness`, `flatness`,
+    `top_eigenvalue`, `hessian_trace`, `hessian_trace_error`, and the `landscape` at 11 offsets from
+    −0.5 to 0.5."""
     prompt_use: list[float] | None = None
-    """For each prompt of a pool, the percentage of test images that choose it in the end."""
+    """For L2P and DualPrompt, the percentage of test images that choose each prompt in the end."""
     data_checksum: int | None = None
+    """A checksum of the images in use, in their order."""
     config: dict[str, Any]
+    """Every option that had an effect, with defaults filled in. `run(**config)` repeats the run."""
     preset: str | None = None
+    """The name of the preset, if there was one."""
     paper: PaperFigures | None = None
-    """Set when the preset has figures for this optimizer, and nothing was overridden."""
+    """The published `avg` and `last`, if the run is a preset's experiment unchanged."""
     weights_sha256: str | None = None
-    """Of a pretrained backbone's file."""
+    """The checksum of the pretrained weights."""
     versions: dict[str, str]
+    """The versions of Python and of the libraries."""
     device: str
+    """The kind of device that trained."""
     num_devices: int = 1
+    """How many devices trained."""
     feed: str = "host"
+    """Whether the images stayed on the `device`, or were streamed by the `host`."""
 
 
 class Evaluation(Saved):
@@ -176,20 +220,25 @@ class Evaluation(Saved):
     file_name = "evaluation.json"
 
     by: str
+    """Whether the classifier or the nearest mean predicted."""
     accuracy: Percent
+    """The accuracy on all images. Those of classes that the model lacks do not count."""
     class_names: list[str]
+    """The model's classes."""
     class_accuracy: list[Percent]
+    """The accuracy on each of them."""
     confusion: list[list[int]]
-    """[i][j]: the images of class i that were taken for class j."""
+    """Row i counts the images of class i that were taken for each class."""
     confidence: float | None = None
-    """The mean probability of the predicted class. This and the rest need a calibrated model."""
+    """The mean probability of the predicted class, which should be near the accuracy."""
     calibration_error: float | None = None
-    """The mean gap between that probability and the accuracy, in ten bins."""
+    """The mean gap between that probability and the accuracy, in ten bins of probability."""
     known_rejected: float | None = None
-    """The images of the model's classes that it takes for unknown."""
+    """How many images of the model's classes `--reject` takes for unknown."""
     unknown_rejected: float | None = None
-    """And those of other classes, if the data has any."""
+    """How many images of other classes it takes for unknown, if the data has any."""
     notes: list[str]
+    """Remarks, such as which images were left out."""
 
 
 class Trial(Record):
@@ -251,13 +300,20 @@ class Comparison(Saved):
     format_version: int = 2
 
     runs: dict[str, list[Results]]
-    """For each arm, its finished runs by order and seed. An arm is called like its optimizer, or
-    "method/optimizer" if there are several methods."""
+    """The finished runs of each row of the table, by class order and seed. A row is named like its
+    optimizer, or "method/optimizer" if there are several methods."""
     arms: dict[str, Arm] = {}
+    """For each row, its `method`, its `optimizer`, and the `folders` of its runs."""
     trials: list[Trial] = []
+    """For each try of a sweep, its row as `optimizer`, its `setting`, and its `runs`. One that
+    diverged has no runs."""
     controls: dict[str, list[Results]] = {}
-    """For an arm, vanilla's runs with about as many gradients."""
+    """With `--control`, the runs of the base optimizer that take as many gradients as a row."""
     failures: list[Failure] = []
+    """For each run that failed, its row as `arm`, its folder as `run`, and the `message`."""
     reproduces: Reproduction | None = None
+    """After `cflat reproduce`, the table's `title`, the `paper`'s figures, and the rows that are
+    `departures` from the paper."""
     planned: list[Planned] = pydantic.Field(default=[], exclude=True)
-    """All that a dry run gives."""
+    """After a dry run, each `run` with its `steps` and whether it `is_finished`. It is not
+    saved."""

@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from cflat_jax.backends.base import Backend, reserved_bytes
 from cflat_jax.data.batches import Batch, Epochs, Extras
 from cflat_jax.data.stream import Task, Withdrawn
+from cflat_jax.errors import ExperimentError
 from cflat_jax.progress import Progress
 from cflat_jax.training.chunk import add_gradients
 from cflat_jax.training.inference import Reader
@@ -78,6 +80,8 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.finished: list[Snapshot] = []
+        self.paused: list[Snapshot] = []
+        self._arrived: np.ndarray | None = None
         self._timer = CheckpointTimer(self.callbacks.checkpoint_seconds)
         self._feed = self.setup.reader.feed
         self._devices = self.setup.backend.devices
@@ -99,9 +103,21 @@ class Trainer:
 
     @property
     def new_indices(self) -> np.ndarray:
-        """The task's own training images, and the revisited ones."""
+        """The indices of the task's training images. Online, only those that have arrived."""
+        if self._arrived is not None:
+            return self._arrived
         of_task = self._feed.split.between(self.task.start, self.task.stop)
         return np.concatenate([of_task, self.revisited])
+
+    def receive(self, arrived: np.ndarray) -> None:
+        """Readies it for a further `learn` on an online stream, of which more has `arrived`."""
+        self._arrived = arrived
+        self.finished = []
+        if self.paused:
+            ((phase, carry),) = self.paused
+            # The steps overwrite what they are given, and the last state still has these arrays.
+            copy = jax.tree.map(jnp.copy, carry)
+            self.saved = [SavedPhase(phase, lambda like: copy)]
 
     @property
     def _phase_number(self) -> int:
@@ -141,6 +157,8 @@ class Trainer:
         `rate_scales` multiplies its learning rate for subtrees of `params`. `plain` takes the base
         optimizer alone. `extras` are made for these `batches`, and arrive in each one.
         """
+        if self._arrived is not None and (self.finished or (epochs or 1) > 1):
+            raise ExperimentError("With --online, a method may call `fit` once, for one epoch.")
         saved = self.saved[self._phase_number] if self._phase_number < len(self.saved) else None
         if saved and saved.phase.is_finished:
             phase = saved.phase
@@ -192,7 +210,7 @@ class Trainer:
         recipe = self.setup.recipe
         count = len(recipe.learning_rates(self.task.number, count))
         seed = recipe.seed, self.task.number, self._phase_number
-        return Epochs(indices, recipe.batch_size, count, seed)
+        return Epochs(indices, recipe.batch_size, count, seed, is_shuffled=self._arrived is None)
 
     def _problem(
         self,
@@ -247,18 +265,21 @@ class Trainer:
                 carry = self._restored(saved, loop, carry)
             carry = self._devices.place(carry)
             program = loop.compile(jax.block_until_ready(carry))
+        phase = saved.phase if saved else Phase()
         preparation = Cost(
-            images=0 if saved else epochs.count * len(epochs.indices),
+            images=epochs.count * len(epochs.indices) - phase.cost.images,
             compile_seconds=time.perf_counter() - began,
             trained_parameters=optax.tree.size(params),
             step_bytes=reserved_bytes(program),
         )
-        phase = saved.phase if saved else Phase()
         phase = dataclasses.replace(phase, cost=phase.cost + preparation)
 
         title = f"task {self.task.number + 1}/{self.num_tasks}"
         with setup.progress.bar(title, epochs.steps - phase.cost.steps) as advance:
             end = loop.run(program, phase, carry, advance)
+        if self._arrived is not None:
+            unfinished = dataclasses.replace(end.phase, is_finished=False)
+            self.paused = [Snapshot(unfinished, loop.to_saved(end.carry))]
         if "curvature" in setup.diagnostics.diagnose and self._phase_number == 0:
             with setup.progress.bar("  measuring curvature", None):
                 curvature = diagnostics.curvature(end.carry, self._feed, epochs)

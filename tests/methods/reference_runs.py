@@ -110,6 +110,17 @@ def _derpp(state, seen):
     return _network(state.network, None) | stored
 
 
+def _er_ace(state, seen):
+    (backbone, head), stats = state.network
+    network = {"backbone": backbone, "statistics": stats, "head": head.weight}
+    return network | {"exemplars": state.reservoir.images}
+
+
+def _anacp(state, seen):
+    fitted = state.discriminant
+    return {"projections": fitted.projections, "head": fitted.weights[:, :seen]}
+
+
 def _slca(state, seen):
     covariances = state.factors[:seen] @ state.factors[:seen].swapaxes(1, 2)
     gaussians = {"means": state.means[:seen], "covariances": covariances}
@@ -148,6 +159,18 @@ CASES = {
         _derpp,
         {"memory": 12},
         ALIKE | {"momentum": 0, "milestone_factor": 0.2},
+    ),
+    "er-ace": Case(
+        "er-ace",
+        RESNET,
+        _er_ace,
+        {"memory": 12},
+        {"momentum": 0, "weight_decay": 0, "first_weight_decay": 0, "schedule": "constant"},
+    ),
+    "fecam": Case("fecam", RESNET, lambda state, seen: {}),
+    # With 24 random features, some regressions have fewer rows than that, and some more.
+    "anacp": Case(
+        "anacp", RESNET, _anacp, {"projection_size": 24, "samples_per_class": 5, "ridge": 0.5}
     ),
     "der": Case("der", RESNET, _branching, BUDGET),
     "foster": Case(

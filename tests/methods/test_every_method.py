@@ -29,6 +29,8 @@ COMMON = {"image_size": 8, "augment": "none", "batch_size": 16, "epochs": 10, "p
 # Methods do not know their optimizer. Between them, these runs use most of the simpler ones.
 CASES = {
     "simplecil": {},
+    "fecam": {},
+    "anacp": {"projection_size": 300, "ridge": 1, "samples_per_class": 20},
     "icarl": {"optimizer": "vanilla"},
     "memo": {"optimizer": "vanilla", "weight_alignment": True, "random_branch": True},
     "memo-resnet": {"optimizer": "vanilla", "backbone": "resnet4", "first_epochs": 10, "epochs": 4},
@@ -48,6 +50,7 @@ CASES = {
     "ewc": {"optimizer": "vanilla", "backbone": "vit1", "setting": "til", "feed": "host"},
     "wa": {"optimizer": "vanilla"},
     "derpp": {"optimizer": "gsam", "backbone": "vit1", "memory": 80, "feed": "host"},
+    "er-ace": {"optimizer": "sam", "share": 0.25, "backbone": "vit1", "memory": 80},
     "der": {"optimizer": "vanilla", "backbone": "vit1", "epochs": 4},
     "foster": {"optimizer": "sam", "backbone": "vit1", "epochs": 4, "compression_epochs": 6},
     "slca": {"optimizer": "vanilla", "backbone": "vit1", "alignment_epochs": 2},
@@ -282,7 +285,8 @@ def test_saved_model_has_features_and_exports(watch, case, tmp_path):
 def test_run_stopped_within_a_task_resumes_to_the_same_bits(watch, case, tmp_path):
     """DUCT and FOSTER stop in their second phase, and RanPAC in the only task that it trains."""
     whole, save = watch(case), checkpoints.save
-    stops = {"ranpac": (0, 1, 4), "duct": (3, 2, 25), "foster": (3, 2, 40), "simplecil": (3, 0, 4)}
+    stops = {"ranpac": (0, 1, 4), "duct": (3, 2, 25), "foster": (3, 2, 40)}
+    stops |= dict.fromkeys(("simplecil", "fecam", "anacp"), (3, 0, 4))
     stop_task, stop_phases, stop_step = stops.get(case, (3, 1, 4))
 
     def is_due(timer):

@@ -6,7 +6,7 @@ import pytest
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.core.classifier import NewClassesObjective, SeenClassesObjective
+from cflat_jax.methods.core.classifier import NewClassesObjective, Outputs, SeenClassesObjective
 from cflat_jax.methods.icarl import DistillationObjective
 
 LOGITS, TEACHER = np.random.default_rng(0).normal(0, 3, (2, 4, 6)).astype("f")
@@ -37,7 +37,11 @@ DISTILLED = (
     ids=["finetune", "replay", "icarl", "icarl-first-task"],
 )
 def test_loss_and_where_its_gradient_reaches(objective, task, expected, columns):
-    loss, gradient = jax.value_and_grad(objective(None).logit_loss)(LOGITS, TEACHER, BATCH, task)
+    def loss_of(logits):
+        teacher = Outputs(None, TEACHER)
+        return objective(None, None).output_loss(Outputs(None, logits), teacher, BATCH, task)
+
+    loss, gradient = jax.value_and_grad(loss_of)(LOGITS)
     np.testing.assert_allclose(loss, expected, rtol=1e-5)
     assert np.isfinite(gradient).all()
     assert np.flatnonzero(gradient.any(0)).tolist() == columns

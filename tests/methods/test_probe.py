@@ -5,7 +5,7 @@ import scipy.spatial
 
 from cflat_jax.methods.core.bank import Bank
 from cflat_jax.methods.core.discriminant import Discriminant
-from cflat_jax.methods.probe import folds_of
+from cflat_jax.methods.core.refitting import folds_of
 
 
 def test_scores_are_mahalanobis_distances_under_the_shrunk_covariance():

@@ -15,6 +15,7 @@ import cloudpickle
 from cflat_jax.backends.compilation_cache import reusing_compiled_programs
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.grid.jobs import Job, Outcome
+from cflat_jax.experiment.grid.pickling import with_own_code
 from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.experiment.runner import execute
 from cflat_jax.progress import Progress
@@ -87,7 +88,10 @@ class _Parcel:
 
     @functools.cached_property
     def _packed(self) -> bytes:
-        return cloudpickle.dumps([getattr(self, field.name) for field in dataclasses.fields(self)])
+        fields = [getattr(self, field.name) for field in dataclasses.fields(self)]
+        values = [value for order in self.orders.values() for value in order.job.options.values()]
+        callbacks = [order.callback for order in self.orders.values()]
+        return with_own_code(fields, [*values, *callbacks])
 
 
 @functools.lru_cache(maxsize=1)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cflat_jax.config.protocols import is_online
 from cflat_jax.config.schema import Values
 from cflat_jax.data.changes import survey
 from cflat_jax.data.dataset import Dataset, Split
@@ -43,6 +44,11 @@ class Tasks(NamedTuple):
 
 def later_tasks(earlier: Earlier, values: Values, given: Values, dataset: Dataset) -> Tasks:
     """`values` are the earlier run's options under those `given`. To forget, no data is given."""
+    if is_online(given) or given.get("shots"):
+        raise ExperimentError(
+            "--online and --shots are protocols of a single run. For few images of each later "
+            "class, give --train-per-class."
+        )
     values = {
         "keep_copies": dataset.is_published,
         "data": earlier.run.manifest.config["data"],

@@ -12,6 +12,7 @@ from cflat_jax.config.presets import Preset
 from cflat_jax.config.schema import Config, as_json
 from cflat_jax.data.changes import Changes
 from cflat_jax.data.dataset import Dataset
+from cflat_jax.data.online import taught_tasks
 from cflat_jax.data.reading import Reading
 from cflat_jax.data.stream import TaskStream
 from cflat_jax.experiment.planning.earlier import Earlier
@@ -67,7 +68,7 @@ class Plan:
         counts = np.bincount(self.stream.train.labels, minlength=len(self.stream.classes))
         return sum(
             math.ceil(images / recipe.batch_size) * len(recipe.learning_rates(task.number, epochs))
-            for task in self.stream.tasks
+            for task in taught_tasks(self.stream.tasks, self.config.stream)
             for images, epochs in self.method.phases(task, counts)
         )
 

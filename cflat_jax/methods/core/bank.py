@@ -8,7 +8,15 @@ import numpy as np
 from cflat_jax.training.trainer import Trainer
 
 
+def unit_rows(rows: np.ndarray) -> np.ndarray:
+    """Scales each row to unit length, in float64. A row of zeros stays as it is."""
+    rows = rows.astype(np.float64)
+    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+
+
 class Bank(NamedTuple):
+    """The frozen features of every image learned, each with its label."""
+
     features: np.ndarray
     labels: np.ndarray
     fingerprints: np.ndarray
@@ -22,6 +30,9 @@ class Bank(NamedTuple):
 
     def stripped(self) -> Self:
         return self.empty(self.features.shape[1], is_whole=False)
+
+    def unit_features(self) -> np.ndarray:
+        return unit_rows(self.features)
 
     def rows(self, chosen: np.ndarray) -> Self:
         return self._replace(

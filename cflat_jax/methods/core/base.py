@@ -19,6 +19,7 @@ from cflat_jax.options import Options
 from cflat_jax.training.trainer import Trainer
 
 State = TypeVar("State")
+LearnsOnline: TypeAlias = Literal["with tasks", "without tasks"] | None
 Once: TypeAlias = Callable[[Hashable, Callable[[], Any]], Any]
 """`once(name, compute)` is a frozen network's output for a batch, which a run computes only once.
 
@@ -75,6 +76,13 @@ class Method(abc.ABC, Generic[State]):
     """What --defaults gentle changes in either, on a pretrained backbone."""
     learns_later: ClassVar[Literal["new classes", "any classes"] | None] = None
     """What a finished run may be given. With any classes, `trainer.new_indices` has known ones."""
+    learns_online: ClassVar[LearnsOnline] = None
+    """Whether it can take one pass over a stream, and whether it then has to be told the tasks.
+
+    For each test within a task, `learn` is called anew with the images so far, and `fit` skips
+    the steps that it has taken. So `learn` may call `fit` only once, on `trainer.new_indices`, and
+    what it passes there must not depend on images that come later.
+    """
     cross_validates: ClassVar[bool] = False
     """Whether it defines `cross_validated`, and so needs no test images."""
     fixed_options: ClassVar[tuple[str, ...]] = ()

@@ -88,7 +88,7 @@ class BranchObjective:
     """Its auxiliary head tells the new classes apart, and from all old ones."""
 
     backbone: Backbone
-    train: bool = True
+    options: Any
     part: str | None = None
     """What a branch is of the backbone, if not all of it."""
     trains_trunk: bool = False
@@ -108,8 +108,9 @@ class BranchObjective:
         self, params: Trained, stats: Any, prepared: Any, batch: Batch, key: jax.Array
     ) -> tuple[list[Any], Any]:
         """Returns every branch's features, and the new statistics."""
+        train = not self.options.freeze_statistics
         run = functools.partial(
-            train_features, self.backbone, valid=batch.valid, key=key, train=self.train
+            train_features, self.backbone, valid=batch.valid, key=key, train=train
         )
         trunk_stats, branch_stats = stats
         if self.trains_trunk:
@@ -134,6 +135,8 @@ class BranchObjective:
 
 class Branching(WithMemory):
     """Its state has a `Network` called `network`. Before the first task its head has no columns."""
+
+    objective_type = BranchObjective
 
     def init(self, variables: Variables, key: jax.Array) -> Any:
         network = Network(None, (Part.of(variables),), LinearHead.zeros(self.num_classes, 0))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -18,11 +18,11 @@ from cflat_jax.models.heads import LinearHead
 from cflat_jax.options import NonNegative, Options
 from cflat_jax.training.trainer import Trainer
 
-T = TypeVar("T")
-
 
 class TuningOptions(HeadOptions):
     backbone_lr_scale: NonNegative = 1.0
+    """The backbone's learning rate, as a multiple of --lr. Default: 1; but 0.01 for slca and duct,
+    and for pretrained weights under --defaults gentle."""
     freeze_statistics: bool = False
     """Train the backbone in inference mode, with BatchNorm's statistics as they are. Those of a few
     classes would undo its pretraining. Default: under --defaults gentle, for pretrained weights."""
@@ -48,23 +48,31 @@ class Tuning(Method):
         "epochs": 5,
     }
 
-    def objective(self, kind: Callable[..., T], *more: Any) -> T:
-        """Makes an objective from the backbone, whether that is in training mode, and `more`."""
-        return kind(self.backbone, not self.options.freeze_statistics, *more)
+    objective_type: ClassVar[Callable[..., Any]]
+    """The class of what it minimises. Replace it in a subclass to change the loss."""
+
+    @property
+    def objective(self) -> Any:
+        return type(self).objective_type(self.backbone, self.options)
 
 
 class Weights(NamedTuple):
+    """What a `Network` trains: the backbone's parameters, and the head."""
+
     backbone: Any
     head: LinearHead
 
 
 class Network(NamedTuple):
+    """The arrays of a backbone and its linear head."""
+
     params: Weights
     stats: Any
     """BatchNorm's running statistics."""
 
     @classmethod
     def of(cls, method: Method, variables: Variables) -> Self:
+        """Returns the backbone's first weights under a head of zeros."""
         head = LinearHead.zeros(method.num_classes, method.backbone.feature_size)
         return cls(Weights(variables["params"], head), variables.get("batch_stats", {}))
 
@@ -72,12 +80,21 @@ class Network(NamedTuple):
         return self._replace(params=self.params._replace(head=head))
 
 
+class Outputs(NamedTuple):
+    """What a network gives for a batch."""
+
+    features: jax.Array
+    """(B, features)."""
+    logits: jax.Array
+    """(B, classes), with columns for the classes of later tasks too."""
+
+
 @functools.partial(jax.jit, static_argnames="backbone")
-def infer(backbone: Backbone, network: Network, images: jax.Array) -> tuple[jax.Array, jax.Array]:
+def infer(backbone: Backbone, network: Network, images: jax.Array) -> Outputs:
     """Returns features and logits in inference mode."""
     variables = {"params": network.params.backbone, "batch_stats": network.stats}
     features: Any = backbone.apply(variables, images)
-    return features, network.params.head.logits(features)
+    return Outputs(features, network.params.head.logits(features))
 
 
 def started(
@@ -93,32 +110,45 @@ def started(
         return network.params
     new = indices[trainer.labels[indices] >= known]
     head = network.params.head
-    head = imprinted(head, trainer, lambda b: infer(backbone, network, b.images)[0], new)
+    head = imprinted(head, trainer, lambda b: infer(backbone, network, b.images).features, new)
     return network.params._replace(head=head)
 
 
 @dataclasses.dataclass(frozen=True)
 class ClassifierObjective:
-    """Runs the network in training mode. A subclass says what loss its logits incur."""
+    """Runs a `Network` in training mode. A subclass says what loss its outputs incur.
+
+    Attributes:
+        backbone: The method's backbone.
+        options: The method's options.
+    """
 
     backbone: Backbone
-    train: bool = True
-    """Otherwise it runs in inference mode."""
+    options: Any
 
     def prepare(self, frozen: Any, batch: Batch, task: Task) -> Any:
-        """`frozen` is the network as the previous task left it, unless `fit` is given another."""
+        """Returns what the loss needs of `frozen`, the network that the previous task left."""
         return None
 
-    def logit_loss(self, logits: jax.Array, prepared: Any, batch: Batch, task: Task) -> jax.Array:
+    def output_loss(self, outputs: Outputs, prepared: Any, batch: Batch, task: Task) -> jax.Array:
+        """Returns the batch's loss. `prepared` is what `prepare` returned."""
         raise NotImplementedError
 
     def loss(
         self, params: Weights, stats: Any, prepared: Any, batch: Batch, task: Task, key: jax.Array
     ) -> tuple[jax.Array, Any]:
+        outputs, stats = self.outputs(params, stats, batch, key)
+        return self.output_loss(outputs, prepared, batch, task), stats
+
+    def outputs(
+        self, params: Weights, stats: Any, batch: Batch, key: jax.Array
+    ) -> tuple[Outputs, Any]:
+        """Runs the network on a batch. It returns BatchNorm's new statistics too."""
+        train = not self.options.freeze_statistics
         features, stats = train_features(
-            self.backbone, params.backbone, stats, batch.images, batch.valid, key, train=self.train
+            self.backbone, params.backbone, stats, batch.images, batch.valid, key, train=train
         )
-        return self.logit_loss(params.head.logits(features), prepared, batch, task), stats
+        return Outputs(features, params.head.logits(features)), stats
 
     def new_rows(self, head: LinearHead, task: Task, key: jax.Array) -> LinearHead:
         return head.grow(key, task.start, task.stop)
@@ -129,7 +159,6 @@ class ClassifierObjective:
         trainer: Trainer,
         indices: np.ndarray,
         key: jax.Array,
-        options: TuningOptions,
         *,
         frozen: Any = None,
         known: int | None = None,
@@ -137,28 +166,32 @@ class ClassifierObjective:
     ) -> Network:
         """Adds the classes from `known`, by default the task's, to the head, and trains.
 
-        `phase` is for `Trainer.fit`.
+        `frozen` takes the place of `network` in `prepare`, and `phase` is for `Trainer.fit`.
         """
         added = trainer.task if known is None else trainer.task._replace(start=known)
         head_key, fit_key = jax.random.split(key)
         head = self.new_rows(network.params.head, added, head_key)
         params = started(
-            self.backbone, network.with_head(head), trainer, indices, options, added.start
+            self.backbone, network.with_head(head), trainer, indices, self.options, added.start
         )
         frozen = network if frozen is None else frozen
-        phase["rate_scales"] = options.rate_scales
+        phase["rate_scales"] = self.options.rate_scales
         return Network(*trainer.fit(self, params, network.stats, frozen, indices, fit_key, **phase))
 
 
 class NewClassesObjective(ClassifierObjective):
-    def logit_loss(self, logits: jax.Array, prepared: Any, batch: Batch, task: Task) -> jax.Array:
+    """Cross-entropy among the task's own classes, as in fine-tuning."""
+
+    def output_loss(self, outputs: Outputs, prepared: Any, batch: Batch, task: Task) -> jax.Array:
         # As in PILOT, old logits are left out: their rows receive only weight decay.
-        return cross_entropy(logits, batch, task.start, task.stop)
+        return cross_entropy(outputs.logits, batch, task.start, task.stop)
 
 
 class SeenClassesObjective(ClassifierObjective):
-    def logit_loss(self, logits: jax.Array, prepared: Any, batch: Batch, task: Task) -> jax.Array:
-        return cross_entropy(logits, batch, 0, task.stop)
+    """Cross-entropy among all the classes so far, as in replay."""
+
+    def output_loss(self, outputs: Outputs, prepared: Any, batch: Batch, task: Task) -> jax.Array:
+        return cross_entropy(outputs.logits, batch, 0, task.stop)
 
 
 class OneNetwork(Tuning):
@@ -168,10 +201,10 @@ class OneNetwork(Tuning):
         return state.network
 
     def predict(self, state: Any, batch: Batch, task: Task) -> Scores:
-        return Scores(infer(self.backbone, self.network(state), batch.images)[1])
+        return Scores(infer(self.backbone, self.network(state), batch.images).logits)
 
     def represent(self, state: Any, batch: Batch) -> jax.Array:
-        return infer(self.backbone, self.network(state), batch.images)[0]
+        return infer(self.backbone, self.network(state), batch.images).features
 
     def model_parameters(self, state: Any) -> Any:
         return self.network(state).params

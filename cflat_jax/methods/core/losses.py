@@ -12,17 +12,24 @@ _EXCLUDED_LOGIT = -1e30
 _TEMPERATURE = 2.0
 
 
+def among(logits: jax.Array, is_allowed: jax.Array) -> jax.Array:
+    """Gives the classes that are not allowed no probability and no gradient."""
+    return jnp.where(is_allowed, logits, _EXCLUDED_LOGIT)
+
+
 def restrict(logits: jax.Array, start: ArrayLike, stop: ArrayLike) -> jax.Array:
-    """Gives the classes outside [start, stop) no probability and no gradient."""
+    """Allows only the classes from `start` to before `stop`."""
     classes = jnp.arange(logits.shape[-1])
-    return jnp.where((classes >= start) & (classes < stop), logits, _EXCLUDED_LOGIT)
+    return among(logits, (classes >= start) & (classes < stop))
 
 
 def batch_mean(values: jax.Array, batch: Batch) -> jax.Array:
+    """Returns the mean of a value for each image, without the batch's padding."""
     return jnp.mean(values, where=batch.valid)
 
 
 def cross_entropy(logits: jax.Array, batch: Batch, start: ArrayLike, stop: ArrayLike) -> jax.Array:
+    """Returns the batch's mean cross-entropy among the classes from `start` to before `stop`."""
     logits = restrict(logits, start, stop)
     return batch_mean(optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels), batch)
 

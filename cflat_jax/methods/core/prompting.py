@@ -13,7 +13,7 @@ import optax
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.core.base import Scores, ViTMethod, afresh
+from cflat_jax.methods.core.base import LearnsOnline, Scores, ViTMethod, afresh
 from cflat_jax.methods.core.losses import batch_mean, cross_entropy
 from cflat_jax.methods.core.prototypes import HeadOptions, imprinted
 from cflat_jax.models.backbones import Variables
@@ -89,6 +89,7 @@ class Prompting(ViTMethod[State]):
 
     needs_rivals = True
     learns_later = "new classes"
+    learns_online: ClassVar[LearnsOnline] = "with tasks"
     fixed_options = ("prompt_length",)
     unbatched_options: ClassVar = {"prompt_choice": "image"}
     gentle_recipe: ClassVar = {"head_init": "means", "prompt_scale": 0.1}

@@ -1,13 +1,13 @@
 """What replay, iCaRL and WA share: a classifier that trains on new images and exemplars."""
 
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.core.base import Scores
-from cflat_jax.methods.core.classifier import ClassifierObjective, Network, OneNetwork, infer
+from cflat_jax.methods.core.classifier import Network, OneNetwork, infer
 from cflat_jax.methods.core.memory import Memory, WithMemory
 from cflat_jax.models.backbones import Variables
 from cflat_jax.training.trainer import Trainer
@@ -19,7 +19,7 @@ class RehearsalState(NamedTuple):
 
 
 class Rehearsal(WithMemory, OneNetwork):
-    objective_type: ClassVar[type[ClassifierObjective]]
+    """Trains one network on the task's images and the exemplars, and then herds new exemplars."""
 
     def init(self, variables: Variables, key: jax.Array) -> RehearsalState:
         memory = Memory.empty(self.num_classes, self.backbone.feature_size)
@@ -27,10 +27,11 @@ class Rehearsal(WithMemory, OneNetwork):
 
     def learn(self, state: RehearsalState, trainer: Trainer, key: jax.Array) -> RehearsalState:
         indices = state.memory.with_new_images(trainer)
-        objective = self.objective(self.objective_type)
-        network = objective.fit(state.network, trainer, indices, key, self.options)
+        network = self.objective.fit(state.network, trainer, indices, key)
         memory = state.memory.rebuild(
-            trainer, self.options, lambda batch: infer(self.backbone, network, batch.images)[0]
+            trainer,
+            self.options,
+            lambda batch: infer(self.backbone, network, batch.images).features,
         )
         return RehearsalState(network, memory)
 

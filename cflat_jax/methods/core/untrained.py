@@ -1,21 +1,22 @@
-"""What SimpleCIL and the probe share: a classifier that is computed from a frozen backbone."""
+"""What the methods share whose classifier is computed from a frozen backbone's features."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.core.base import UNTOUCHED, Method, State
+from cflat_jax.methods.core.base import UNTOUCHED, LearnsOnline, Method, State
 from cflat_jax.models.backbones import features_of
 
 
 class Untrained(Method[State]):
-    """Its state has the backbone's variables as `backbone`."""
+    """A method that trains nothing. Its state has the backbone's variables as `backbone`."""
 
     wants_pretrained = True
     learns_later = "any classes"
+    learns_online: ClassVar[LearnsOnline] = "without tasks"
 
     def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
         return []

@@ -26,6 +26,8 @@ _IMPLIED_BEFORE_FORMAT_4 = {
     "stretch": False,
     "test_crop_share": 224 / 256,
     "interpolation": "bicubic",
+    "online": False,
+    "shots": None,
 }
 _RULE_AS_OPTION = ("pixel_range", "format-1")
 """How format 2 said that work which began in format 1 scales each image by itself."""

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import jax
 import pytest
@@ -66,8 +67,9 @@ def test_killed_process_takes_only_its_own_run(alone, tmp_path, monkeypatch):
     assert_same(compare(out=out, resume=True, **GRID), out, alone)
 
 
-@pytest.mark.slow
-def test_dask_cluster_loses_a_worker(alone, tmp_path):
+@contextlib.contextmanager
+def dask_cluster(tmp_path, workers):
+    """Yields its address and its processes."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     address = f"tcp://127.0.0.1:{port}"
@@ -83,17 +85,26 @@ def test_dask_cluster_loses_a_worker(alone, tmp_path):
         "--local-directory",
         tmp_path,
     ]
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {
+        "JAX_NUM_CPU_DEVICES": "1",
+        "PYTHONPATH": str(Path(__file__).parents[3]),
+    }
     with contextlib.ExitStack() as stack, (log := tmp_path / "log").open("w") as file:
         processes = []
-        for words in (["scheduler", "--port", str(port)], worker, worker):
+        for words in (["scheduler", "--port", str(port)], *[worker] * workers):
             command = [sys.executable, "-m", "dask", *words, *local]
             process = subprocess.Popen(command, env=environment, stderr=file, cwd=tmp_path)
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
-        while log.read_text().count("Registered to") < 2:
+        while log.read_text().count("Registered to") < workers:
             assert all(process.poll() is None for process in processes), log.read_text()
             time.sleep(0.1)
+        yield address, processes
+
+
+@pytest.mark.slow
+def test_dask_cluster_loses_a_worker(alone, tmp_path):
+    with dask_cluster(tmp_path, workers=2) as (address, processes):
         out, marker = tmp_path / "out", tmp_path / "died"
         found = compare(out=out, scheduler=address, callback=dying_once(marker), **GRID)
         assert [p.pid for p in processes if p.poll() is not None] == [int(marker.read_text())]
