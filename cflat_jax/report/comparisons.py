@@ -6,15 +6,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cflat_jax.report.cells import Number, Table
+from cflat_jax.report.cells import Name, Number, Table, mark_best
 from cflat_jax.report.differences import Estimate, order_of, pairs
+from cflat_jax.report.names import method_name, named_runs, optimizer_name
 from cflat_jax.report.tables import (
+    LOWER_IS_BETTER,
     METRICS,
     MORE_METRICS,
     describe,
     diagnostic_tables,
     figure_of,
     has_collapsed,
+    main_metrics,
     remarks,
     speed,
 )
@@ -34,10 +37,12 @@ def comparison_tables(
         scored = [_beside_the_paper(comparison, paper)] if accurate else []
         others = [] if accurate else [_memory(comparison, paper)]
     else:
-        scored = [_accuracy(comparison), *[_transfer(comparison)] * in_full]
+        scored = [_accuracy(comparison)]
+        if in_full:
+            scored.append(_transfer(comparison))
         scored += [_grid(comparison, metric) for metric in ("avg", "last")]
         scored += [_differences(comparison), _trials(comparison)]
-        others = diagnostic_tables(comparison.runs)
+        others = diagnostic_tables(named_runs(comparison))
     tables = [*(table._replace(by=by) for table in scored), *others, _failures(comparison)]
     return [table.without_empty_columns() for table in tables if table.rows]
 
@@ -62,39 +67,57 @@ def _repeats(comparison: Comparison) -> tuple[str, str]:
     return f"{len(runs)} runs in {orders} class orders", "class orders, each a mean over its seeds"
 
 
+def _about_deviations(comparison: Comparison) -> list[str]:
+    if all(len(runs) < 2 for runs in comparison.runs.values()):
+        return []
+    return [f"Mean ± standard deviation over {_repeats(comparison)[0]}."]
+
+
 def _accuracy(comparison: Comparison) -> Table:
-    arms = comparison.runs
+    arms = named_runs(comparison)
+    metrics = main_metrics(max(arms.values(), key=len)[0])
     is_uneven = len({len(runs) for runs in arms.values()}) > 1 or bool(comparison.failures)
     rows = [
         [
             name,
             *([str(len(runs))] if is_uneven else []),
-            *(_mean(runs, metric) for metric in METRICS),
+            *(_mean(runs, metric) for metric in metrics),
             _mean(runs, "grad_evals_per_step", deviation=False),
             speed(runs) if runs else _FAILED,
         ]
         for name, runs in arms.items()
     ]
+    _mark_columns(rows, list(metrics), first=2 if is_uneven else 1)
+    said = []
     if any(len(runs) > 1 for runs in arms.values()):
         up_to = "up to " if is_uneven else ""
         notes = [f"Mean ± standard deviation over {up_to}{_repeats(comparison)[0]}."]
     else:
-        notes = ["One seed: differences in accuracy may be chance. Try --seeds 3."]
+        notes = ["One seed: differences in accuracy may be chance."]
+        said.append("Try --seeds 3.")
     has_methods = any(comparison.arms[name].method for name in arms)
     for name, runs in arms.items():
-        notes += [f"{name}: {remark}" for run in runs[:1] for remark in remarks(run)]
+        said += [f"{name}: {remark}" for run in runs[:1] for remark in remarks(run)]
         if len(runs) > 1 and (count := sum(map(has_collapsed, runs))):
-            notes.append(f"{name}: Training collapsed in {count} of {len(runs)} runs.")
-    head = ["Method/optimizer" if has_methods else "Optimizer"]
+            said.append(f"{name}: Training collapsed in {count} of {len(runs)} runs.")
+    head = [Name("Method/optimizer", "Method") if has_methods else "Optimizer"]
     if is_uneven:
         head.append("Runs")
-    head += ["Avg %", "Last %", "Forgetting", "Grads/step", "Images/s"]
-    return Table("accuracy", title_of(comparison), head, rows, notes)
+    head += [text if name in LOWER_IS_BETTER else f"{text} %" for name, text in metrics.items()]
+    head += ["Grads/step", "Images/s"]
+    return Table("accuracy", title_of(comparison), head, rows, notes, remarks=said)
+
+
+def _mark_columns(rows: list[list[str]], metrics: list[str], first: int = 1) -> None:
+    for column, metric in enumerate(metrics, first):
+        mark_best((row[column] for row in rows), min if metric in LOWER_IS_BETTER else max)
 
 
 def _transfer(comparison: Comparison) -> Table:
-    rows = [[n, *(_mean(runs, m) for m in MORE_METRICS)] for n, runs in comparison.runs.items()]
-    notes = ["Mean ± standard deviation."]
+    arms = named_runs(comparison)
+    rows = [[name, *(_mean(runs, m) for m in MORE_METRICS)] for name, runs in arms.items()]
+    _mark_columns(rows, list(MORE_METRICS))
+    notes = _about_deviations(comparison)
     return Table("transfer", "Further metrics, %", ["", *MORE_METRICS.values()], rows, notes)
 
 
@@ -106,21 +129,33 @@ def _grid(comparison: Comparison, metric: str) -> Table:
         cell = Estimate.over(runs, values).cell(".2f") if runs else _FAILED
         cells.setdefault(arm.method, {})[arm.optimizer] = cell
     columns = list(dict.fromkeys(optimizer for row in cells.values() for optimizer in row))
-    rows = [[method, *(row.get(c, "") for c in columns)] for method, row in cells.items() if method]
+    rows = [
+        [method_name(method), *(row.get(column, "") for column in columns)]
+        for method, row in cells.items()
+        if method
+    ]
+    if len(columns) == 1:
+        _mark_columns(rows, [metric])
+    for row in rows:
+        mark_best(row)
     notes = [f"Mean and 95% interval over {_repeats(comparison)[1]}."]
     if comparison.failures:
         notes.append("Failed runs are left out, which may flatter the rest of their cell.")
-    return Table(metric, f"{METRICS[metric]} %", ["Method", *columns], rows, notes)
+    head = ["Method", *map(optimizer_name, columns)]
+    table = Table(metric, f"{METRICS[metric]} %", head, rows, notes)
+    if len(columns) == 1:
+        return table
+    return table._replace(bold_means="The best optimizer for each method is in bold.")
 
 
 def _differences(comparison: Comparison) -> Table:
     rows = []
     arms = {name: comparison.arms[name] for name in comparison.runs}
-    for name, runs in comparison.runs.items():
+    for name, runs in named_runs(comparison).items():
         row = {arm.optimizer: n for n, arm in arms.items() if arm.method == arms[name].method}
         first = "vanilla" if "vanilla" in row else next(iter(row))
         baselines = {
-            first: comparison.runs[row[first]],
+            optimizer_name(first): comparison.runs[row[first]],
             "control": comparison.controls.get(name, []),
         }
         for label, baseline in baselines.items():
@@ -132,14 +167,19 @@ def _differences(comparison: Comparison) -> Table:
                 )
                 ratio = Number(ours / theirs if theirs else None, absent="", suffix="×")
                 verdicts = ["collapsed"] * 2 if _collapses(paired) else [avg.verdict, last.verdict]
-                rows.append([f"{name} − {label}", ratio, avg.cell(), last.cell(), *verdicts])
-    note = f"Over {_repeats(comparison)[1]}. " + (
-        "A control is vanilla with more epochs."
-        if comparison.controls
-        else "--control adds vanilla at the same number of gradients."
-    )
+                rows.append(
+                    [Name.joined(name, " − ", label), ratio, avg.cell(), last.cell(), *verdicts]
+                )
+    notes = [f"The intervals are over {_repeats(comparison)[1]}."]
+    said = []
+    if comparison.controls:
+        notes.append("A control is the base optimizer with more epochs.")
+    elif any(arm.optimizer == "vanilla" for arm in arms.values()):
+        said.append("--control adds vanilla at the same number of gradients.")
     head = ["", "Gradients", "Avg", "Last", "Avg is", "Last is"]
-    return Table("differences", "Paired differences, with 95% intervals", head, rows, [note])
+    return Table(
+        "differences", "Paired differences, with 95% intervals", head, rows, notes, remarks=said
+    )
 
 
 def _collapses(paired: Sequence[tuple[Results, Results]]) -> bool:
@@ -151,18 +191,21 @@ def _collapses(paired: Sequence[tuple[Results, Results]]) -> bool:
 def _trials(comparison: Comparison) -> Table:
     rows = []
     diverged = [Number(None, absent="diverged"), ""]
+    names = {name: name for name in named_runs(comparison)}
     for trial in comparison.trials:
         measured = [_mean(trial.runs, "avg"), speed(trial.runs)] if trial.runs else diverged
         finals = comparison.runs.get(trial.optimizer, [])[:1]
         is_chosen = any(trial.setting.items() <= run.config.items() for run in finals)
-        rows.append([trial.optimizer, trial.label, *measured, "chosen" if is_chosen else ""])
+        rows.append([names[trial.optimizer], trial.label, *measured, "chosen" if is_chosen else ""])
     head = ["Optimizer", "Setting", "Avg %", "Images/s", ""]
     return Table("sweep", "The sweep, on the validation split", head, rows)
 
 
 def _failures(comparison: Comparison) -> Table:
     rows = [[failure.run, failure.message] for failure in comparison.failures]
-    return Table("failures", "Failed runs", ["Run", "Cause"], rows, ["Resuming tries them again."])
+    return Table(
+        "failures", "Failed runs", ["Run", "Cause"], rows, remarks=["Resuming tries them again."]
+    )
 
 
 def _planned(planned: Sequence[Planned]) -> Table:
@@ -181,12 +224,12 @@ def _departures(paper: Reproduction) -> list[str]:
 
 
 def _label(name: str, paper: Reproduction) -> str:
-    return f"{name} *" if name in paper.departures else name
+    return Name.joined(name, " *") if name in paper.departures else name
 
 
 def _beside_the_paper(comparison: Comparison, paper: Reproduction) -> Table:
     rows = []
-    for name, runs in comparison.runs.items():
+    for name, runs in named_runs(comparison).items():
         rows.append([_label(name, paper)])
         for metric, published in zip(("avg", "last"), paper.paper[name], strict=True):
             is_comparable = runs and name not in paper.departures
@@ -197,15 +240,14 @@ def _beside_the_paper(comparison: Comparison, paper: Reproduction) -> Table:
             rows[-1] += [_mean(runs, metric), Number(published, absent=""), gap]
         rows[-1] += [_mean(runs, "grad_evals_per_step", False), speed(runs) if runs else _FAILED]
     head = [f"{m}{part}" for m in ("Avg", "Last") for part in (" %", ": paper", " − paper")]
-    notes = [f"Mean ± standard deviation over {_repeats(comparison)[0]}."]
-    notes = notes * any(len(runs) > 1 for runs in comparison.runs.values()) + _departures(paper)
+    notes = _about_deviations(comparison) + _departures(paper)
     return Table("paper", paper.title, ["", *head, "Grads/step", "Images/s"], rows, notes)
 
 
 def _memory(comparison: Comparison, paper: Reproduction) -> Table:
     measures = {"trained_parameters": 1e6, "total_parameters": 1e6, "peak_device_bytes": 2**30}
     rows = []
-    for name, runs in comparison.runs.items():
+    for name, runs in named_runs(comparison).items():
         ours = [
             max((getattr(run, measure) or math.nan for run in runs), default=math.nan) / unit
             for measure, unit in (measures | {"step_bytes": 2**30}).items()

@@ -1,4 +1,4 @@
-"""Writes a table for the terminal, or as Markdown, CSV, LaTeX or HTML. Users' text stays text."""
+"""Writes a table for the terminal, or as Markdown, CSV or HTML. Users' text stays text."""
 
 import csv
 import html
@@ -10,23 +10,7 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from cflat_jax.report.cells import Number, Table
-
-_LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": "$<$",
-    ">": "$>$",
-    "[": "{[}",
-    "±": r"$\pm$",
-    "×": r"$\times$",
-    "÷": r"$\div$",
-    "−": "$-$",
-    "|": r"\textbar{}",
-    "*": "{*}",
-    "\n": " ",
-}
+from cflat_jax.report.cells import Number, Table, is_best, printed
 
 
 def terminal(table: Table) -> rich.console.Group:
@@ -37,16 +21,21 @@ def terminal(table: Table) -> rich.console.Group:
         grid.add_column(header, justify="right" if position else "left", overflow="fold")
     for row in table.rows:
         grid.add_row(*map(Text, row))
-    return rich.console.Group("", Text(table.title, style="bold"), grid, *map(Text, table.notes))
+    below = map(Text, [*table.notes, *table.remarks])
+    return rich.console.Group("", Text(table.title, style="bold"), grid, *below)
 
 
 def markdown(table: Table) -> str:
     def plain(text: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", " ".join(text.split()))
 
-    head, *rows = (f"| {' | '.join(map(plain, row))} |" for row in [table.head, *table.rows])
+    def cell(text: str) -> str:
+        return f"**{plain(text)}**" if is_best(text) else plain(text)
+
+    head, *rows = (f"| {' | '.join(map(cell, row))} |" for row in [table.head, *table.rows])
     grid = "\n".join([head, "|---" + "|--:" * (len(table.head) - 1) + "|", *rows])
-    return "\n\n".join([f"### {plain(table.title)}", grid, *map(plain, table.notes)]) + "\n"
+    below = map(plain, [*table.caption, *table.remarks])
+    return "\n\n".join([f"### {plain(table.title)}", grid, *below]) + "\n"
 
 
 def inert(text: str) -> str:
@@ -70,29 +59,17 @@ def comma_separated(table: Table) -> str:
     return text.getvalue()
 
 
-def latex(table: Table) -> str:
-    """It needs the booktabs package."""
-
-    def plain(text: str) -> str:
-        return text.translate(str.maketrans(_LATEX))
-
-    head, *rows = (" & ".join(map(plain, row)) + r" \\" for row in [table.head, *table.rows])
-    lines = [
-        r"\begin{table}",
-        r"\centering",
-        rf"\caption{{{plain(' '.join([f'{table.title}.', *table.notes]))}}}",
-        rf"\begin{{tabular}}{{l{'r' * (len(table.head) - 1)}}}",
-        *(r"\toprule", head, r"\midrule", *rows, r"\bottomrule"),
-        r"\end{tabular}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines) + "\n"
-
-
 def hypertext(table: Table) -> str:
-    def row(cells: list[str], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+    def cell(text: str, tag: str) -> str:
+        shown = html.escape(printed(text))
+        shown = f"<strong>{shown}</strong>" if is_best(text) else shown
+        kind = ' class="number"' if isinstance(text, Number) else ""
+        return f"<{tag}{kind}>{shown}</{tag}>"
 
+    def row(cells: list[str], tag: str) -> str:
+        return "<tr>" + "".join(cell(text, tag) for text in cells) + "</tr>"
+
+    title = html.escape(printed(table.title))
     rows = "\n".join([row(table.head, "th"), *(row(cells, "td") for cells in table.rows)])
-    notes = "".join(f"<p>{html.escape(note)}</p>" for note in table.notes)
-    return f"<h2>{html.escape(table.title)}</h2>\n<div><table>\n{rows}\n</table></div>\n{notes}"
+    below = "".join(f"<p>{html.escape(note)}</p>" for note in [*table.caption, *table.remarks])
+    return f"<h2>{title}</h2>\n<div><table>\n{rows}\n</table></div>\n{below}"

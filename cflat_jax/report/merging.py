@@ -81,6 +81,7 @@ def merge(roots: Sequence[Path]) -> Merged:
 def _protocol(run: Results) -> dict[str, Any]:
     facts = {name: run.config.get(name) for name in sorted(_PROTOCOL - _TOLD_BY_TASK_SIZES)}
     facts["keep_copies"] = run.config.get("keep_copies", True)  # As results from before it did.
+    facts["online"] = run.config.get("online", False)
     return facts | {"task_sizes": run.task_sizes, "earlier_tasks": run.earlier_tasks}
 
 

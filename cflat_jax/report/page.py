@@ -1,17 +1,19 @@
-"""One HTML page that needs no other file, and the same tables for papers and spreadsheets."""
+"""One HTML page that needs no other file, and its tables and figures as files of their own."""
 
 import base64
 import html
 import os
+from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from cflat_jax.errors import ExperimentError, some_of, trusting
 from cflat_jax.paths import user_path
-from cflat_jax.report import formats, plots
-from cflat_jax.report.cells import Table
+from cflat_jax.report import formats, latex, plots
+from cflat_jax.report.cells import Name, Table, printed
 from cflat_jax.report.comparisons import comparison_tables, title_of
 from cflat_jax.report.merging import Merged, merge
+from cflat_jax.report.names import named_runs
 from cflat_jax.report.tables import run_tables
 from cflat_jax.report.training_plots import training_figures
 from cflat_jax.storage import curves, products
@@ -28,8 +30,11 @@ h2 { font-size: 1.15rem; margin: 2rem 0 .5rem }
 div { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .75rem; text-align: right; border-bottom: 1px solid #ddd }
-th:first-child, td:first-child { text-align: left; padding-left: 0 }
-img { display: block; max-width: 100%; margin: 2rem auto }
+th:first-child, td:first-child { text-align: left; padding-left: 0; min-width: 8rem }
+.number { white-space: nowrap }
+p { margin: .5rem 0; color: #444; font-size: .9rem }
+figure { margin: 2.5rem 0; text-align: center }
+img { max-width: 100% }
 """
 
 
@@ -39,7 +44,9 @@ def report(
     out: str | os.PathLike[str] | None = None,
     by: str = "classifier",
 ) -> Path:
-    """Writes an HTML page, and its tables as Markdown, LaTeX and CSV. Returns the page's path.
+    """Writes a report on finished work, and returns the path of its HTML page.
+
+    Beside the page are its tables as LaTeX, Markdown and CSV, and its figures as PDF and SVG.
 
     Args:
         run: The folder of a run or a comparison, or one that has such folders below it.
@@ -50,17 +57,54 @@ def report(
     """
     roots = [user_path(place) for place in (run, *more)]
     with trusting(f"the results and curves in {some_of([*map(str, roots)])}"):
-        parts = _parts(roots, checked_by(by))
-        tables = [part for part in parts if isinstance(part, Table) and part.name]
-        files = {
-            "index.html": _page(tables[0].title, parts),
-            "tables.md": "\n".join(map(formats.markdown, tables)),
-            "tables.tex": "\n".join(map(formats.latex, tables)),
-        } | {f"{table.name}.csv": formats.comma_separated(table) for table in tables}
+        files = _files(_parts(roots, checked_by(by)))
     default = Path("report") if more else roots[0] / "report"
     target = user_path(out) if out else default
-    products.write(target, "report", {name: text.encode() for name, text in files.items()})
+    products.write(target, "report", files)
     return target / "index.html"
+
+
+class _Picture(NamedTuple):
+    name: str
+    caption: str
+    inches: float
+    pdf: bytes
+    svg: bytes
+
+
+def _picture(figure: "Figure", name: str) -> _Picture:
+    """Takes the title out of the figure, since a paper has it as a caption."""
+    caption = f"{figure.get_suptitle()}."
+    figure.suptitle("").set_visible(False)
+    pdf, svg = plots.vector(figure, "pdf"), plots.vector(figure, "svg")
+    return _Picture(name, caption, figure.get_figwidth(), pdf, svg)
+
+
+def _files(parts: list[Part]) -> dict[str, bytes]:
+    tables = []
+    pictures = []
+    body = []
+    counts: Counter[str] = Counter()
+    for part in parts:
+        if isinstance(part, Table):
+            tables += [part] if part.name else []
+            body.append(formats.hypertext(part))
+        else:
+            name = str(part.get_label())
+            counts[name] += 1
+            pictures.append(_picture(part, name if counts[name] == 1 else f"{name}-{counts[name]}"))
+            body.append(_image(pictures[-1]))
+    texts = {
+        "index.html": _page(printed(tables[0].title), body),
+        "tables.md": "\n".join(map(formats.markdown, tables)),
+        "tables.tex": "\n".join(map(latex.table, tables)),
+        "figures.tex": "\n".join(latex.figure(p.name, p.caption, p.inches) for p in pictures),
+        "preview.tex": latex.PREVIEW,
+    } | {f"{table.name}.csv": formats.comma_separated(table) for table in tables}
+    files = {name: text.encode() for name, text in texts.items()}
+    for picture in pictures:
+        files |= {f"{picture.name}.pdf": picture.pdf, f"{picture.name}.svg": picture.svg}
+    return files
 
 
 def _parts(roots: list[Path], by: str) -> list[Part]:
@@ -78,10 +122,13 @@ def _parts(roots: list[Path], by: str) -> list[Part]:
     parts: list[Part] = []
     for number, comparison in enumerate((_scored(each, by) for each in comparisons), 1):
         tables = comparison_tables(comparison, by, in_full=True)
-        tables[0] = tables[0]._replace(notes=[*notes, *tables[0].notes])
+        tables[0] = tables[0]._replace(remarks=[*notes, *tables[0].remarks])
         if len(comparisons) > 1:
             tables = [
-                t._replace(name=f"{t.name}-{number}", subject=f"Protocol {number}: {t.subject}")
+                t._replace(
+                    name=f"{t.name}-{number}",
+                    subject=Name.joined(f"Protocol {number}: ", t.subject),
+                )
                 for t in tables
             ]
         parts += tables + ([] if comparison.reproduces else _illustrations(comparison, root, by))
@@ -111,15 +158,18 @@ def _scored(comparison: Comparison, by: str) -> Comparison:
 
 
 def _illustrations(comparison: Comparison, root: Path, by: str) -> list[Part]:
-    figures = [plots.comparison_figure(comparison, by), plots.matrix_figure(comparison, by)]
-    figures += [plots.sweep_figure(comparison)] if comparison.trials else []
-    firsts = {n: comparison.arms[n].folders[0] for n, runs in comparison.runs.items() if runs}
-    figures += training_figures({name: curves.read(root / run) for name, run in firsts.items()})
-    return [*figures, _settings(comparison)]
+    arms = {name: runs for name, runs in named_runs(comparison).items() if runs}
+    figures = [plots.accuracy_figure(comparison, by), plots.matrix_figure(comparison, by)]
+    if sum(runs[0].steps > 0 for runs in arms.values()) > 1:
+        figures.append(plots.cost_figure(comparison, by))
+    if comparison.trials:
+        figures.append(plots.sweep_figure(comparison))
+    rows = {name: curves.read(root / comparison.arms[name].folders[0]) for name in arms}
+    return [*figures, *training_figures(rows), _settings(comparison)]
 
 
 def _settings(comparison: Comparison) -> Table:
-    firsts = {name: runs[0] for name, runs in comparison.runs.items() if runs}
+    firsts = {name: runs[0] for name, runs in named_runs(comparison).items() if runs}
     facts = [run.config | run.versions | {"device": run.device} for run in firsts.values()]
     names = dict.fromkeys(name for of_arm in facts for name in of_arm)
     rows = [[name, *(str(of_arm.get(name, "")) for of_arm in facts)] for name in names]
@@ -128,19 +178,18 @@ def _settings(comparison: Comparison) -> Table:
         "Settings",
         ["", *firsts],
         rows,
-        ["These and the training curves are of each arm's first run."],
+        ["These and the training curves are those of each column's first run."],
     )
 
 
-def _image(figure: "Figure") -> str:
-    data = base64.b64encode(plots.png(figure)).decode()
-    title = html.escape(figure.get_suptitle())
-    width = round(90 * figure.get_figwidth())
-    return f'<img alt="{title}" width="{width}" src="data:image/png;base64,{data}">'
+def _image(picture: _Picture) -> str:
+    source = "data:image/svg+xml;base64," + base64.b64encode(picture.svg).decode()
+    caption = html.escape(picture.caption)
+    image = f'<img alt="{caption}" width="{round(105 * picture.inches)}" src="{source}">'
+    return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"
 
 
-def _page(title: str, parts: list[Part]) -> str:
-    body = (formats.hypertext(part) if isinstance(part, Table) else _image(part) for part in parts)
+def _page(title: str, body: list[str]) -> str:
     return (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'

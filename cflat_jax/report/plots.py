@@ -1,12 +1,16 @@
 """Plots of accuracy and cost."""
 
 import io
-from typing import TYPE_CHECKING, Any
+import math
+import textwrap
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from cflat_jax.report.cells import printed
 from cflat_jax.report.comparisons import title_of
 from cflat_jax.report.labels import axis_labels
+from cflat_jax.report.names import named_runs
 from cflat_jax.report.tables import evaluation_table
 from cflat_jax.storage.results import Comparison, Evaluation, Results
 
@@ -15,17 +19,24 @@ if TYPE_CHECKING:
 
 
 def new_figure(
-    title: str, columns: int, rows: int = 1, **sharing: Any
+    name: str, title: str, columns: int, rows: int = 1, **sharing: Any
 ) -> tuple["Figure", list[Any]]:
+    """Returns the figure and its panels. `name` is for its file."""
     # Slow to import. A bare Figure needs no display and leaves pyplot's state alone.
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(min(11, 5.5 * columns), 0.5 + 3.2 * rows), layout="constrained")
-    figure.suptitle(title, parse_math=False)
+    figure = Figure(figsize=(min(9, 4.8 * columns), 0.5 + 2.8 * rows), layout="constrained")
+    figure.set_label(name)
+    figure.suptitle(printed(title), parse_math=False)
     panels = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
     for axes in panels:
         axes.grid(alpha=0.3)
     return figure, panels
+
+
+def plain(name: str) -> str:
+    """Returns a name as it is printed, in a form that Matplotlib does not take for a formula."""
+    return printed(name).replace("$", r"\$")
 
 
 def whole_ticks(axis: Any) -> None:
@@ -38,48 +49,110 @@ def png(figure: "Figure") -> bytes:
     return image.getvalue()
 
 
+def vector(figure: "Figure", kind: Literal["pdf", "svg"]) -> bytes:
+    """The same figure gives the same bytes. Publishers refuse Matplotlib's usual Type 3 fonts."""
+    import matplotlib
+
+    undated = {"CreationDate": None} if kind == "pdf" else {"Date": None}
+    image = io.BytesIO()
+    with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "cflat"}):
+        figure.savefig(image, format=kind, dpi=200, metadata=undated)
+    return image.getvalue()
+
+
 def _finished(comparison: Comparison) -> dict[str, list[Results]]:
-    """Returns the finished runs, by labels that Matplotlib does not take for formulas."""
-    return {name.replace("$", r"\$"): runs for name, runs in comparison.runs.items() if runs}
+    return {plain(name): runs for name, runs in named_runs(comparison).items() if runs}
 
 
 def _by(by: str) -> str:
     return f"by the {by.replace('-', ' ')}"
 
 
-def comparison_figure(comparison: Comparison, by: str = "classifier") -> "Figure":
-    """Plots accuracy through the tasks, and accuracy against cost."""
-    arms = _finished(comparison)
-    first = max(comparison.runs.values(), key=len)
-    figure, (curves, speed, cost) = new_figure(f"{title_of(comparison)}, {_by(by)}", 3)
-    by_domain = first[0].config["setting"] == "dil"
-    for position, (name, runs) in enumerate(arms.items()):
-        style = {"color": f"C{position}", "marker": "osD^vP*"[position % 7]}
-        classes = np.cumsum(np.ones_like(runs[0].task_sizes) if by_domain else runs[0].task_sizes)
-        accuracy = np.array([run.stage_accuracy for run in runs])
-        curves.plot(classes, accuracy.mean(0), label=name, **style)
-        low = accuracy.min(0)
-        high = accuracy.max(0)
-        curves.fill_between(classes, low, high, color=style["color"], alpha=0.15, lw=0)
-        speed.scatter([run.images_per_second for run in runs], [run.avg for run in runs], **style)
-        cost.scatter([run.grad_evals for run in runs], [run.avg for run in runs], **style)
+def _style(position: int) -> dict[str, Any]:
+    """Markers tell the lines apart in black and white too."""
+    return {"color": f"C{position}", "marker": "osD^vP*"[position % 7], "markersize": 5}
+
+
+def _accuracy_curve(run: Results) -> tuple[Any, Any, str]:
+    """Returns the places of a run's tests, its accuracies, and what the places count."""
+    if run.online_tests:
+        arrived, accuracies = zip(*run.online_tests, strict=True)
+        return arrived, accuracies, "Images seen"
+    if run.config["setting"] == "dil":
+        return range(1, len(run.task_sizes) + 1), run.stage_accuracy, "Domains seen"
+    return np.cumsum(run.task_sizes), run.stage_accuracy, "Classes seen"
+
+
+def _draw_accuracy(axes: Any, comparison: Comparison) -> None:
+    for position, (name, runs) in enumerate(_finished(comparison).items()):
+        places, _, unit = _accuracy_curve(runs[0])
+        # With classes of unequal size, each class order has its online tests at other places.
+        curves = np.array([np.interp(places, *_accuracy_curve(run)[:2]) for run in runs])
+        mean = curves.mean(0)
+        axes.plot(places, mean, label=name, **_style(position))
+        if len(runs) > 1:
+            spread = curves.std(0, ddof=1)
+            band = mean - spread, mean + spread
+            axes.fill_between(places, *band, color=f"C{position}", alpha=0.15, linewidth=0)
+    axes.set(xlabel=unit, ylabel="Accuracy (%)")
+    whole_ticks(axes.xaxis)
+
+
+def _draw_costs(speed: Any, gradients: Any, comparison: Comparison) -> None:
+    for position, (name, runs) in enumerate(_finished(comparison).items()):
+        style = _style(position) | {"linestyle": ""}
+        averages = [run.avg for run in runs]
+        speed.plot([run.images_per_second for run in runs], averages, **style)
+        gradients.plot([run.grad_evals for run in runs], averages, label=name, **style)
     if controls := [run for runs in comparison.controls.values() for run in runs]:
         points = [run.grad_evals for run in controls], [run.avg for run in controls]
-        cost.scatter(*points, color="C0", facecolors="none", label="vanilla, more epochs")
-        cost.legend()
-
-    band = f"Mean and range of {len(first)} runs" if len(first) > 1 else "One seed"
-    curves.set(
-        xlabel=f"{'Domains' if by_domain else 'Classes'} seen", ylabel="Accuracy (%)", title=band
-    )
-    whole_ticks(curves.xaxis)
-    figure.legend(*curves.get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    figure.set_figheight(figure.get_figheight() + 0.25 * -(-len(arms) // 4))
-    for axes, label in ((speed, "Training images a second"), (cost, "Gradients in all")):
+        gradients.scatter(*points, color="C0", facecolors="none", label="Control")
+    for axes, label in ((speed, "Training images a second"), (gradients, "Gradients in all")):
         axes.margins(0.15)
-        axes.set(xlabel=label, ylabel="Avg accuracy (%)", title="Each run")
+        axes.set(xlabel=label, ylabel="Avg accuracy (%)")
         axes.set_xlim(left=0)
         axes.locator_params(axis="x", nbins=4)
+
+
+def add_legend(figure: "Figure", axes: Any) -> None:
+    """Puts it below the panels, in as many columns as fit."""
+    handles, labels = axes.get_legend_handles_labels()
+    entry_inches = 0.6 + 0.07 * max(map(len, labels))
+    columns = max(1, int(figure.get_figwidth() / entry_inches))
+    figure.legend(
+        handles, labels, loc="outside lower center", ncols=columns, fontsize=9, frameon=False
+    )
+    figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(labels) / columns))
+
+
+def _band(comparison: Comparison) -> str:
+    count = max(map(len, comparison.runs.values()))
+    return f"Mean ± standard deviation of {count} runs" if count > 1 else "One run"
+
+
+def comparison_figure(comparison: Comparison) -> "Figure":
+    """Plots accuracy through the tasks, and accuracy against cost."""
+    figure, (curves, speed, gradients) = new_figure("comparison", title_of(comparison), 3)
+    _draw_accuracy(curves, comparison)
+    curves.set_title(_band(comparison), fontsize=9)
+    _draw_costs(speed, gradients, comparison)
+    add_legend(figure, gradients)
+    return figure
+
+
+def accuracy_figure(comparison: Comparison, by: str) -> "Figure":
+    title = f"{printed(title_of(comparison))}: accuracy {_by(by)}. {_band(comparison)}"
+    figure, (axes,) = new_figure("accuracy", title, 1)
+    _draw_accuracy(axes, comparison)
+    add_legend(figure, axes)
+    return figure
+
+
+def cost_figure(comparison: Comparison, by: str) -> "Figure":
+    title = f"Each run's accuracy {_by(by)}, against its cost"
+    figure, (speed, gradients) = new_figure("cost", title, 2)
+    _draw_costs(speed, gradients, comparison)
+    add_legend(figure, gradients)
     return figure
 
 
@@ -87,7 +160,7 @@ def matrix_figure(comparison: Comparison, by: str) -> "Figure":
     arms = _finished(comparison)
     columns = min(len(arms), 4)
     figure, panels = new_figure(
-        f"Accuracy on each task (%), {_by(by)}", columns, -(-len(arms) // columns)
+        "tasks", f"Accuracy on each task (%), {_by(by)}", columns, -(-len(arms) // columns)
     )
     for axes in panels[len(arms) :]:
         axes.set_visible(False)
@@ -101,7 +174,8 @@ def matrix_figure(comparison: Comparison, by: str) -> "Figure":
             value = matrix[row, column]
             look = {"color": "black" if value > 55 else "white", "fontsize": 9 - size // 3}
             axes.text(column + 1, row + 1, f"{value:.0f}", ha="center", va="center", **look)
-        axes.set(title=name, xlabel="Tested task", ylabel="After task")
+        axes.set(xlabel="Tested task", ylabel="After task")
+        axes.set_title(textwrap.fill(name, 26), fontsize=9)
         axes.grid(False)
         whole_ticks(axes.xaxis)
         whole_ticks(axes.yaxis)
@@ -110,7 +184,7 @@ def matrix_figure(comparison: Comparison, by: str) -> "Figure":
 
 
 def confusion_figure(evaluation: Evaluation) -> "Figure":
-    figure, (axes,) = new_figure(evaluation_table(evaluation).title, 1)
+    figure, (axes,) = new_figure("confusion", evaluation_table(evaluation).title, 1)
     counts = np.array(evaluation.confusion)
     size = len(evaluation.class_names)
     figure.set_size_inches(np.clip(2.5 + 0.14 * size, 6, 17) * np.array([1.1, 1]))
@@ -132,11 +206,12 @@ def confusion_figure(evaluation: Evaluation) -> "Figure":
 
 def sweep_figure(comparison: Comparison) -> "Figure":
     """Plots the first swept option, with a line for each value of the others (Figures 5 and 6)."""
-    figure, panels = new_figure("The sweep, on the validation split", 2)
+    figure, panels = new_figure("sweep", "The sweep, on the validation split", 2)
     lines: dict[str, list[Any]] = {}
+    names = {name: printed(name) for name in named_runs(comparison)}
     for trial in (trial for trial in comparison.trials if trial.runs):
         (name, value), *others = trial.setting.items()
-        label = " ".join([trial.optimizer, *(f"{key}={other}" for key, other in others)])
+        label = " ".join([names[trial.optimizer], *(f"{key}={other}" for key, other in others)])
         speed = np.mean([run.images_per_second for run in trial.runs])
         lines.setdefault(label, []).append((f"{name}={value}", trial.mean_avg, speed))
     for label, points in lines.items():
@@ -147,5 +222,5 @@ def sweep_figure(comparison: Comparison) -> "Figure":
             )
     panels[0].set(ylabel="Avg accuracy (%)")
     panels[1].set(ylabel="Training images a second", ylim=(0, None))
-    panels[0].legend(fontsize="small")
+    add_legend(figure, panels[0])
     return figure

@@ -7,10 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from cflat_jax.data.changes import Changes
 from cflat_jax.errors import some_of
 from cflat_jax.methods import depends_on_batch
-from cflat_jax.report.cells import Number, Table
+from cflat_jax.report.cells import Name, Number, Table
+from cflat_jax.report.names import backbone_name, method_name, optimizer_name
 from cflat_jax.storage.results import Accuracy, Evaluation, Results
 
 METRICS = {"avg": "Avg", "last": "Last", "forgetting": "Forgetting"}
+_ONLINE_METRICS = {"anytime": "Anytime"}
+_FEW_SHOT_METRICS = {
+    "old_accuracy": "First task",
+    "new_accuracy": "Later tasks",
+    "harmonic_mean": "Harmonic mean",
+    "performance_drop": "Drop",
+}
+LOWER_IS_BETTER = ("forgetting", "performance_drop")
 MORE_METRICS = {
     "task_mean": "Task mean",
     "backward_transfer": "Backward transfer",
@@ -36,8 +45,15 @@ def describe(results: Results, method: bool = True) -> str:
     tasks = len(results.task_sizes)
     unit = "domain" if config["setting"] == "dil" else "task"
     units = f"{unit}s" if tasks > 1 else unit
-    text = f"{config['method']} on {config['backbone']}, " if method else ""
-    text += f"{len(results.class_order)} classes in {tasks} {units}"
+    text = f"{len(results.class_order)} classes in {tasks} {units}"
+    if config.get("shots"):
+        text += f", {config['shots']}-shot after the first"
+    if config.get("online"):
+        text += ", online"
+    if config.get("blur"):
+        text += f" with a blur of {config['blur']:g}"
+    elif config.get("hide_tasks"):
+        text += " with hidden tasks"
     if config["setting"] == "til":
         text += ", task known at test time"
     if method and depends_on_batch(config):
@@ -46,7 +62,17 @@ def describe(results: Results, method: bool = True) -> str:
         text += ", cross-validated"
     elif config.get("validation"):
         text += ", on a validation split"
-    return text
+    if not method:
+        return text
+    backbone = backbone_name(config["backbone"])
+    return Name.joined(method_name(config["method"]), " on ", backbone, ", ", text)
+
+
+def main_metrics(run: Results) -> dict[str, str]:
+    """Returns the fields that sum up a run of this protocol, each with its heading."""
+    online = _ONLINE_METRICS if run.config.get("online") else {}
+    few_shot = _FEW_SHOT_METRICS if run.config.get("shots") else {}
+    return online | METRICS | few_shot
 
 
 def _rivals(run: Results) -> int:
@@ -129,8 +155,9 @@ def speed(runs: Sequence[Results]) -> Number:
 
 def _summarising_metrics(run: Results) -> dict[str, str]:
     if len(run.task_sizes) == 1:  # All the others would repeat its accuracy.
-        return {"top5": MORE_METRICS["top5"]}
-    metrics = METRICS | MORE_METRICS
+        online = _ONLINE_METRICS if run.config.get("online") else {}
+        return online | {"top5": MORE_METRICS["top5"]}
+    metrics = main_metrics(run) | MORE_METRICS
     if 0 < run.earlier_tasks < len(run.task_sizes):
         metrics["old_accuracy"] = "Old tasks"
         metrics |= {"new_accuracy": "New tasks"} if any(run.task_sizes[run.earlier_tasks :]) else {}
@@ -157,10 +184,12 @@ def run_tables(run: Results, in_full: bool = False) -> list[Table]:
         f"{run.grad_evals_per_step:.2f} gradients a step, {speed([run])} images a second, "
         f"{run.compile_seconds:.1f} s of compilation."
     )
-    title = describe(run) + (f", with {run.config['optimizer']}" if run.steps else "")
-    notes = [cost if run.steps else "No gradient steps.", *remarks(run)]
-    tables = [Table("accuracy", title, ["After task", "Classes", *columns], rows, notes)]
-    tables += diagnostic_tables({run.config["optimizer"]: [run]})
+    title = describe(run)
+    if run.steps:
+        title = Name.joined(title, ", with ", optimizer_name(run.config["optimizer"]))
+    said = [cost if run.steps else "No gradient steps.", *remarks(run)]
+    tables = [Table("accuracy", title, ["After task", "Classes", *columns], rows, remarks=said)]
+    tables += diagnostic_tables({optimizer_name(run.config["optimizer"]): [run]})
     if in_full and run.class_accuracy:
         cells_by_class = zip(
             run.class_names, *(c.class_accuracy for c in columns.values()), strict=True
@@ -198,7 +227,7 @@ def _trust(evaluation: Evaluation) -> Iterator[str]:
 
 def diagnostic_tables(arms: Mapping[str, Sequence[Results]]) -> list[Table]:
     has_several = any(len(runs) > 1 for runs in arms.values())
-    notes = ["Of the first seed."] if has_several else []
+    notes = ["The figures are those of the first seed."] if has_several else []
     firsts = {name: runs[0] for name, runs in arms.items() if runs}
     reuse: list[list[str]] = []
     curvature: list[list[str]] = []
@@ -208,7 +237,8 @@ def diagnostic_tables(arms: Mapping[str, Sequence[Results]]) -> list[Table]:
             term = getattr(run.reuse, label)
             rates = term.trigger_rate, term.refresh_rate, term.reuse_rate
             fits = (Number(value, absent="") for value in (term.cosine, term.relative_size))
-            reuse.append([f"{name}, {label}", *(Number(100 * r, ".1f") for r in rates), *fits])
+            percentages = (Number(100 * rate, ".1f") for rate in rates)
+            reuse.append([Name.joined(name, f", {label}"), *percentages, *fits])
         for row in run.curvature:
             names = ("sharpness", "flatness", "top_eigenvalue", "hessian_trace")
             curvature.append([name, str(row["task"] + 1), *(Number(row[n], ".3g") for n in names)])

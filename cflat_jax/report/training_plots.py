@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cflat_jax.diagnostics.terms import RATIO_EDGES
-from cflat_jax.report.plots import new_figure, whole_ticks
+from cflat_jax.report.cells import printed
+from cflat_jax.report.plots import add_legend, new_figure, plain, whole_ticks
 from cflat_jax.training.probes import LANDSCAPE_OFFSETS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Rows = Sequence[Mapping[str, Any]]
+_MANY_POINTS: dict[str, Any] = {"markersize": 4, "rasterized": True}
+"""As shapes, a marker for every step would take megabytes."""
 _FOLLOWED = ("g", "g_0", "v_s", "v_f")
 
 
@@ -40,24 +43,24 @@ def training_figures(arms: Mapping[str, Rows]) -> Iterator["Figure"]:
 def _mark_tasks(panels: Sequence[Any], rows: Rows) -> None:
     ends = list({row["task"]: row["steps"] for row in rows}.values())
     for axes in panels:
-        axes.set_xlabel("Step; dotted lines end tasks")
+        axes.set_xlabel("Step (dotted lines end tasks)")
         for end in ends[:-1]:
             axes.axvline(end, color="grey", linestyle=":", linewidth=1)
 
 
 def _convergence(arms: Mapping[str, Rows]) -> "Figure":
-    figure, panels = new_figure("Training loss by epoch", 2, sharey=True)
+    figure, panels = new_figure("loss", "Training loss by epoch", 2, sharey=True)
     for name, rows in arms.items():
         for axes, unit in zip(panels, ("steps", "grad_evals"), strict=True):
-            axes.plot([row[unit] for row in rows], [row["loss"] for row in rows], label=name)
+            axes.plot([row[unit] for row in rows], [row["loss"] for row in rows], label=plain(name))
     panels[0].set(xlabel="Steps", ylabel="Loss")
     panels[1].set(xlabel="Gradients")
-    panels[0].legend()
+    add_legend(figure, panels[0])
     return figure
 
 
 def _reuse(name: str, rows: Rows) -> "Figure":
-    figure, panels = new_figure(f"{name}: triggers and caches, by epoch", 3)
+    figure, panels = new_figure("reuse", f"{printed(name)}: triggers and caches, by epoch", 3)
     for term in ("sharpness", "flatness"):
         ratios = [("fired", "steps"), ("cosine", f"{term}_compared"), ("size", f"{term}_refreshed")]
         for axes, (total, count) in zip(panels, ratios, strict=True):
@@ -65,7 +68,7 @@ def _reuse(name: str, rows: Rows) -> "Figure":
             means = [row["reuse"][f"{term}_{total}"] / row["reuse"][count] for row in counted]
             axes.plot([row["steps"] for row in counted], means, ".", label=term)
     panels[0].set(title="Share of steps that fire", ylim=(-0.03, 1.03))
-    panels[1].set(title="Cosine of cache and true direction", ylim=(-1, 1))
+    panels[1].set(title="Cosine of cache and truth", ylim=(-1, 1))
     panels[2].set(title="True size ÷ gradient's", ylim=(0, None))
     panels[0].legend()
     _mark_tasks(panels, rows)
@@ -84,8 +87,8 @@ def _steps(rows: Rows, counts: Sequence[int]) -> np.ndarray:
 
 
 def _trace(name: str, rows: Rows) -> "Figure":
-    figure, panels = new_figure(f"{name}: every step", 1, 2, sharex=True)
-    figure.set_size_inches(11, 5)
+    figure, panels = new_figure("steps", f"{printed(name)}: every step", 1, 2, sharex=True)
+    figure.set_size_inches(9, 5)
     steps = _steps(rows, [len(row["trace"]["loss"]) for row in rows])
     watched = {"sharpness": ("gradient_norm", "‖g‖"), "flatness": ("proxy_gradient_norm", "‖g_0‖")}
     for axes, (term, (key, symbol)) in zip(panels, watched.items(), strict=True):
@@ -98,7 +101,7 @@ def _trace(name: str, rows: Rows) -> "Figure":
             (refreshed, "o", "refreshed"),
             (fired & ~refreshed, "x", "reused"),
         ):
-            axes.plot(steps[chosen], norms[chosen], marker, markersize=4, label=f"{term} {label}")
+            axes.plot(steps[chosen], norms[chosen], marker, **_MANY_POINTS, label=f"{term} {label}")
         axes.set(ylabel=symbol)
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     _mark_tasks(panels, rows)
@@ -108,7 +111,8 @@ def _trace(name: str, rows: Rows) -> "Figure":
 
 def _quantiles(name: str, rows: Rows) -> "Figure":
     """The trigger assumes that squared norms are roughly normal (Figure 4)."""
-    figure, panels = new_figure(f"{name}: squared norms against a normal distribution", 2)
+    title = f"{printed(name)}: squared norms against a normal distribution"
+    figure, panels = new_figure("norms", title, 2)
     for axes, key, symbol in zip(
         panels, ("gradient_norm", "proxy_gradient_norm"), ("‖g‖²", "‖g_0‖²"), strict=True
     ):
@@ -121,6 +125,7 @@ def _quantiles(name: str, rows: Rows) -> "Figure":
                 normal,
                 (values - values.mean()) / (values.std() or 1),
                 ".",
+                **_MANY_POINTS,
                 label=f"task {task + 1}",
             )
         axes.axline((0, 0), slope=1, color="grey", linewidth=1)
@@ -130,22 +135,23 @@ def _quantiles(name: str, rows: Rows) -> "Figure":
 
 
 def _curvature(arms: Mapping[str, Rows]) -> "Figure":
-    figure, panels = new_figure("Curvature after each task, on one training batch", 4)
+    figure, panels = new_figure("curvature", "Curvature after each task, on one training batch", 4)
     for name, rows in arms.items():
         for axes, key in zip(panels, ("sharpness", "flatness", "top_eigenvalue"), strict=False):
             values = [row["curvature"][key] for row in rows]
-            axes.plot([row["task"] + 1 for row in rows], values, "o-", label=name)
+            axes.plot([row["task"] + 1 for row in rows], values, "o-", label=plain(name))
             axes.set(xlabel="Task", title=key.replace("_", " ").capitalize())
             whole_ticks(axes.xaxis)
         panels[3].plot(LANDSCAPE_OFFSETS, rows[-1]["curvature"]["landscape"])
     panels[3].set(xlabel="Along a random direction", title="Final loss")
-    panels[0].legend()
+    add_legend(figure, panels[0])
     return figure
 
 
 def _terms(name: str, rows: Rows) -> "Figure":
     """Figures 3, 4 and 7, with cosines beside the distances."""
-    figure, panels = new_figure(f"{name}: C-Flat's exact terms along the way", 3, 2)
+    title = f"{printed(name)}: C-Flat's exact terms along the way"
+    figure, panels = new_figure("terms", title, 3, 2)
     probed = [step for row in rows for step in row["terms"]]
     steps = _steps(rows, [len(row["terms"]) for row in rows])
     titles = {

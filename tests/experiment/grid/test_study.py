@@ -1,24 +1,18 @@
 """Sweeps, controls, diagnostics and the report, on one small comparison."""
 
 import csv
-import io
-import re
-from html.parser import HTMLParser
-from unittest import mock
 
 import flax.linen as nn
 import numpy as np
 import pytest
 
 from cflat_jax.cli import main
-from cflat_jax.experiment import Comparison, ExperimentError, compare, report, run
+from cflat_jax.experiment import Comparison, compare
 from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.progress import Progress
-from cflat_jax.report import formats
-from cflat_jax.report.cells import Number, Table
 from cflat_jax.report.comparisons import comparison_tables
 from cflat_jax.report.differences import Estimate
-from tests.runs import curves, saved_checksums
+from tests.test_report import Page
 
 
 class Small(nn.Module):
@@ -95,81 +89,16 @@ def test_paired_interval(gaps, text, verdict):
     assert (Estimate.of(gaps).cell(), Estimate.of(gaps).verdict) == (text, verdict)
 
 
-class Page(HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(text)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
-
-
 @pytest.mark.slow
 def test_report_is_self_contained(study, capsys):
     assert main(["report", str(study[1])]) == 0
     folder, avg = study[1] / "report", np.mean([run.avg for run in study[0].runs["turbo"]])
     page = Page((folder / "index.html").read_text("utf-8"))
     links = [v for _, attrs in page.tags for k, v in attrs.items() if k in ("src", "href")]
-    assert len(links) == 5 and all(link.startswith("data:image/png") for link in links)
+    assert len(links) == 6 and all(link.startswith("data:image/svg+xml") for link in links)
     assert f"{avg:.2f}" in page.text and "diverged" in page.text
     rows = list(csv.DictReader((folder / "accuracy.csv").open(encoding="utf-8")))
     assert float(rows[1]["Avg %"]) == pytest.approx(avg, abs=0.0051)
     assert all(
         f"{avg:.2f}" in (folder / name).read_text("utf-8") for name in ("tables.md", "tables.tex")
     )
-
-
-def test_users_text_stays_text():
-    texts = ["<script>alert(1)</script>", "=cmd|x", r"\input{a}_1 & 5%", Number(-1.5, ".1f")]
-    table = Table("t", texts[0], ["name"], [[text] for text in texts], texts)
-    page = Page(formats.hypertext(table))
-    assert all(text in page.text for text in texts) and "script" not in dict(page.tags)
-    cells = [row[0] for row in csv.reader(io.StringIO(formats.comma_separated(table)))]
-    assert cells[1:] == [texts[0], "'=cmd|x", texts[2], "-1.5"]
-    assert r"\textbackslash{}input\{a\}\_1 \& 5\%" in formats.latex(table)
-    assert not re.search(r"[^\\]<|cmd\|", formats.markdown(table))
-
-
-@pytest.mark.slow
-def test_diagnostics_change_nothing_and_reach_the_report(tmp_path):
-    options = SMALL | {"trigger": None, "beta": 0.8, "lr": 0.02}
-    plain = run(out=tmp_path / "plain", **options)
-    results = run(out=tmp_path / "all", diagnose="trace,curvature,terms", **options)
-    assert saved_checksums(tmp_path / "plain") == saved_checksums(tmp_path / "all")
-    assert plain.reuse == results.reuse and not plain.curvature
-    sharpness, flatness = plain.reuse.sharpness, plain.reuse.flatness
-    extra = sharpness.trigger_rate + sharpness.refresh_rate + flatness.refresh_rate
-    assert 1 + extra == pytest.approx(plain.grad_evals_per_step)
-
-    epoch = curves(tmp_path / "all")[1]
-    probed = [step["g_norm"] for step in epoch["terms"]]
-    np.testing.assert_allclose(probed, epoch["trace"]["gradient_norm"], rtol=1e-5)
-    for row in results.curvature:
-        assert (
-            0 < row["top_eigenvalue"] < row["hessian_trace"] and row["sharpness"] <= row["flatness"]
-        )
-    assert report(tmp_path / "all").read_text("utf-8").count("<img") == 8
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"sweep": "rho"}, "like rho=0.02,0.05"),
-        ({"sweep": "roh=1,2"}, "Did you mean rho"),
-        ({"sweep": "rho=1,-2"}, "--rho cannot be '-2'"),
-        ({"sweep": "seed=1,2"}, "pick luck"),
-        ({"sweep": "k=1,2", "k": 3}, "either one value"),
-        ({"sweep": "k=1,2", "train_per_class": 1}, "two training images"),
-        ({"control": True, "optimizers": "sam"}, "needs vanilla"),
-    ],
-)
-def test_refused_before_training(options, message):
-    with (
-        mock.patch("cflat_jax.experiment.grid.attempt.execute", side_effect=AssertionError),
-        pytest.raises(ExperimentError, match=message),
-    ):
-        compare(**options)

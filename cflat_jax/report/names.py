@@ -1,0 +1,87 @@
+"""Methods, optimizers and backbones by the names that their papers give them."""
+
+import re
+from collections.abc import Mapping
+
+from cflat_jax.options import OWN_PREFIX
+from cflat_jax.report.cells import Name, printed
+from cflat_jax.storage.results import Arm, Comparison, Results
+
+METHOD_NAMES = {
+    "finetune": "Fine-tuning",
+    "joint": "Joint training",
+    "lwf": "LwF",
+    "ewc": "EWC",
+    "replay": "Replay",
+    "icarl": "iCaRL",
+    "wa": "WA",
+    "derpp": "DER++",
+    "er-ace": "ER-ACE",
+    "der": "DER",
+    "foster": "FOSTER",
+    "memo": "MEMO",
+    "simplecil": "SimpleCIL",
+    "probe": "Linear discriminant",
+    "fecam": "FeCAM",
+    "anacp": "AnaCP",
+    "l2p": "L2P",
+    "dualprompt": "DualPrompt",
+    "coda-prompt": "CODA-Prompt",
+    "ranpac": "RanPAC",
+    "ease": "EASE",
+    "slca": "SLCA",
+    "duct": "DUCT",
+}
+OPTIMIZER_NAMES = {
+    "vanilla": "Base optimizer",
+    "sam": "SAM",
+    "looksam": "LookSAM",
+    "ae-sam": "AE-SAM",
+    "ss-sam": "SS-SAM",
+    "gsam": "GSAM",
+    "msam": "Momentum-SAM",
+    "gam": "GAM",
+    "cflat": "C-Flat",
+    "cflat-pp": "C-Flat++",
+    "turbo": "C-Flat Turbo",
+    "steady": "Steady Turbo",
+}
+_SYMBOLS = {"rho": "ρ", "lam": "λ", "beta": "β", "alpha": "α", "gamma": "γ"}
+
+
+def _name(label: str, names: Mapping[str, str]) -> Name:
+    """Prints "turbo:beta=auto:k=9" as "C-Flat Turbo (β = auto, k = 9)"."""
+    choice, *options = re.split(r":(?=[\w-]+=)", label)
+    text = names.get(choice, choice.removeprefix(OWN_PREFIX))
+    pairs = (option.split("=", 1) for option in options)
+    settings = [f"{_SYMBOLS.get(name, name.replace('_', ' '))} = {value}" for name, value in pairs]
+    return Name(label, f"{text} ({', '.join(settings)})" if settings else text)
+
+
+def method_name(label: str) -> Name:
+    return _name(label, METHOD_NAMES)
+
+
+def optimizer_name(label: str) -> Name:
+    return _name(label, OPTIMIZER_NAMES)
+
+
+def backbone_name(typed: str) -> Name:
+    text = re.sub(r"^resnet(?=\d+$)", "ResNet-", typed.removeprefix(OWN_PREFIX))
+    return Name(typed, re.sub(r"^vit(?=-[a-z]+$)", "ViT", text))
+
+
+def _arm_name(label: str, arm: Arm) -> Name:
+    """A method with the base optimizer alone goes by its own name."""
+    optimizer = printed(optimizer_name(arm.optimizer))
+    if not arm.method:
+        return Name(label, optimizer)
+    method = printed(method_name(arm.method))
+    return Name(label, method if arm.optimizer == "vanilla" else f"{method} + {optimizer}")
+
+
+def named_runs(comparison: Comparison) -> dict[str, list[Results]]:
+    """Returns `comparison.runs`, with keys that know how they are printed."""
+    return {
+        _arm_name(label, comparison.arms[label]): runs for label, runs in comparison.runs.items()
+    }
