@@ -8,10 +8,11 @@ import argparse
 from pathlib import Path
 
 from benchmarks.study import scores
-from benchmarks.study.protocol import study
+from benchmarks.study.protocol import Study
 from benchmarks.study.settings import SETTINGS
 from benchmarks.study.tables import figure, tables
 from cflat_jax.backends.cpu import keep_scratch_memory
+from cflat_jax.data.dataset import Dataset
 from cflat_jax.data.sources import SourceOptions, load_dataset
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.grid.workers import WorkerOptions
@@ -20,18 +21,31 @@ from cflat_jax.report.formats import markdown
 from cflat_jax.report.plots import png
 
 
+def _datasets(args: argparse.Namespace, name: str) -> dict[str, Dataset]:
+    datasets = {}
+    for source in SETTINGS[name].images.sources:
+        data = "digits" if source == "digits" else getattr(args, source)
+        if data is None:
+            raise ExperimentError(f"{name} needs --{source}.")
+        datasets[source] = load_dataset(SourceOptions(data=data), Progress())
+    return datasets
+
+
 def _run(args: argparse.Namespace) -> None:
-    (where := WorkerOptions(workers=args.workers, scheduler=args.scheduler)).prepare(None)
+    where = WorkerOptions(workers=args.workers, scheduler=args.scheduler)
+    where.prepare(None)
     keep_scratch_memory()
     with where.opened(None) as executor:
         for name in args.settings:
-            kind = SETTINGS[name].images.source
-            if (source := getattr(args, kind)) is None:
-                raise ExperimentError(f"{name} needs --{kind}.")
-            dataset = load_dataset(SourceOptions(data=source), Progress())
+            study = Study(SETTINGS[name], _datasets(args, name), args.out / name, executor)
+            if args.step_times:
+                print(name, study.step_times())
+                continue
             file = args.results / f"{name}.csv"
-            known = scores.read(file) if args.only_missing and file.exists() else {}
-            scores.write(file, study(SETTINGS[name], dataset, args.out / name, executor, known))
+            arms = scores.read(file) if args.only_missing and file.exists() else {}
+            for arm, tested in study.further_arms(dict(arms)):
+                arms[arm] = tested
+                scores.write(file, arms)
 
 
 def main() -> None:
@@ -43,12 +57,14 @@ def main() -> None:
     add("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     add("--results", type=Path, default=Path(__file__).with_name("results"))
     add("--only-missing", action="store_true", help="Run only what the saved scores lack.")
+    add("--step-times", action="store_true", help="Only time a step of each optimizer.")
     add("--workers", type=int, help="As for cflat compare.")
     add("--scheduler", help="Likewise.")
     add("--plot", type=Path, help="A PNG file for accuracy against cost.")
     args = parser.parse_args()
     try:
-        _run(args) if args.out else None
+        if args.out:
+            _run(args)
     except ExperimentError as error:
         parser.error(str(error))
     files = {name: args.results / f"{name}.csv" for name in SETTINGS}

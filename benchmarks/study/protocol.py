@@ -1,104 +1,106 @@
-"""Tunes on validation images, and then scores each choice once on the test images."""
+"""Tunes each optimizer on validation images, and then scores its choice once on the test images."""
 
 import concurrent.futures
-import itertools
+import dataclasses
 import math
-import statistics
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
+from benchmarks.study.arms import ARMS, SGD
 from benchmarks.study.images import Purpose
-from benchmarks.study.scores import Arms, Score
-from benchmarks.study.settings import (
-    ARMS,
-    CFLAT,
-    MATCHED,
-    SHORTER,
-    STEERED,
-    TURBO,
-    VANILLA,
-    Setting,
-)
+from benchmarks.study.scores import Arms, Score, Tested
+from benchmarks.study.settings import Setting
+from benchmarks.study.tuning import Point, climb
 from cflat_jax.data.dataset import Dataset
-from cflat_jax.experiment import Results, compare
+from cflat_jax.experiment import Results, compare, run
 from cflat_jax.experiment.grid.axes import Variant
+from cflat_jax.training.loop import Diverged
 
 _FIRST_TUNING_SEED = 1000
 
 
-def study(
-    setting: Setting,
-    dataset: Dataset,
-    out: Path,
-    executor: concurrent.futures.Executor | None,
-    known: Arms,
-) -> Arms:
-    """It goes on with the runs that `out` holds. The `known` arms and their choices stand."""
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """One setting's runs. It goes on with those that `out` holds."""
 
-    def runs(purpose: Purpose, variants: list[Variant]) -> list[list[Results]]:
+    setting: Setting
+    datasets: Mapping[str, Dataset]
+    out: Path
+    executor: concurrent.futures.Executor | None = None
+
+    def further_arms(self, known: Arms) -> Iterator[tuple[str, Tested]]:
+        """Yields each arm that is not `known`, once it is tested."""
+        if SGD in known:
+            of_sgd = known[SGD].options
+        else:
+            of_sgd = self._tuned(SGD, {}, self.setting.tuned_by_sgd)
+        for arm in self.setting.arms:
+            if arm == SGD and arm not in known:
+                yield arm, self._tested(arm, of_sgd)
+            elif arm not in known:
+                names = ARMS[arm].tunes + self.setting.tuned_by_all
+                yield arm, self._tested(arm, self._tuned(arm, of_sgd, names))
+
+    def step_times(self, rounds: int = 3) -> dict[str, float]:
+        """Measures each arm's time for a step ÷ SGD's, in short runs that take turns."""
+        setting = self.setting
+        data = setting.images.of(self.datasets, "validation", setting.options["increment"])
+        short = setting.options | {"epochs": max(1, setting.ladders["epochs"].start // 20)}
+        seconds: dict[str, list[float]] = {arm: [] for arm in (SGD, *setting.step_times)}
+        short |= {"data": data, "defaults": "published", "progress": False}
+        for arm in [*seconds] * rounds:
+            optimizer, fixed = Variant.of(ARMS[arm].optimizer)
+            timed = run(optimizer=optimizer, **short, **fixed)
+            seconds[arm].append(timed.train_seconds)
+        return {arm: min(times) / min(seconds[SGD]) for arm, times in seconds.items()}
+
+    def _tuned(self, arm: str, inherited: Point, names: tuple[str, ...]) -> Point:
+        setting = self.setting
+        ladders = {name: setting.ladders[name] for name in names if name in setting.ladders}
+        start = {name: ladder.start for name, ladder in ladders.items()} | inherited
+
+        def score(point: Point) -> float:
+            runs = self._runs("validation", arm, point)
+            if len(runs) < setting.tuning_seeds:
+                return -math.inf
+            return sum(getattr(one, setting.metric) for one in runs)
+
+        return climb(start, ladders, score)
+
+    def _tested(self, arm: str, point: Point) -> Tested:
+        by_seed = {one.config["seed"]: Score.of(one) for one in self._runs("test", arm, point)}
+        scores = [by_seed.get(seed, Score()) for seed in range(self.setting.seeds)]
+        return Tested(self._options(arm, point), scores)
+
+    def _options(self, arm: str, point: Point) -> Point:
+        """Puts the ladders' values into this arm's terms."""
+        options = dict(point)
+        if "rho" in point:
+            options["rho"] = round(ARMS[arm].radius_scale * point["rho"], 6)
+        if arm in self.setting.step_times:
+            options["epochs"] = int(point["epochs"] / self.setting.step_times[arm])
+        return options
+
+    def _runs(self, purpose: Purpose, arm: str, point: Point) -> list[Results]:
+        """Leaves out the runs that fail."""
+        setting = self.setting
+        optimizer, fixed = Variant.of(ARMS[arm].optimizer)
+        variant = Variant(optimizer, fixed | self._options(arm, point))
         is_test = purpose == "test"
-        found = compare(
-            out=out / purpose,
-            resume=True,
-            checkpoints=False,
-            executor=executor,
-            data=setting.images.of(dataset, purpose, setting.options["increment"]),
-            class_order="sorted",
-            defaults="published",
-            optimizers=list({variant.label: variant for variant in variants}.values()),
-            seed=0 if is_test else _FIRST_TUNING_SEED,
-            seeds=setting.seeds if is_test else setting.tuning_seeds,
-            **setting.options,
-        )
-        return [found.runs[variant.label] for variant in variants]
-
-    def best(arm: str, **values: tuple[float, ...]) -> Variant:
-        name, options = Variant.of(ARMS[arm])
-        if arm in known:
-            values = {option: (getattr(known[arm][0], option),) for option in values}
-        points = (
-            dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())
-        )
-        candidates = [Variant(name, options | point) for point in points]
-        if len(candidates) == 1:
-            return candidates[0]
-        totals = [sum(run.avg for run in own) for own in runs("validation", candidates)]
-        return candidates[totals.index(max(totals))]
-
-    vanilla = best(VANILLA, lr=setting.rates)
-    rate = (vanilla.options["lr"],)
-    cflat = best(CFLAT, lr=rate if setting.shares_rate else setting.rates, rho=setting.radii)
-    rho = cflat.options["rho"]
-    # The others take C-Flat's radius. MSAM's lies along the momentum, and has to be larger.
-    grids: dict[str, dict[str, Any]] = {
-        "MSAM": {"rho": (round(3 * rho, 6), round(10 * rho, 6))},
-        "GAM": {"rho": (rho,), "rho_probe": (rho,)},
-        STEERED: {},
-        SHORTER: {"epochs": setting.fewer_epochs},
-    }
-    chosen = {
-        arm: {VANILLA: vanilla, CFLAT: cflat}.get(arm)
-        or best(arm, lr=rate, **grids.get(arm, {"rho": (rho,)}))
-        for arm in setting.arms
-        if arm != MATCHED and arm not in known
-    }
-    if not chosen:
-        return known
-    tested = dict(zip(chosen, runs("test", list(chosen.values())), strict=True))
-    if MATCHED in setting.arms and TURBO in tested:
-        longer = round(rate[0] * statistics.mean(map(step_length, tested[TURBO])), 6)
-        (tested[MATCHED],) = runs("test", [best(MATCHED, lr=(longer,))])
-    by_seed = {arm: {r.config["seed"]: Score.of(r) for r in own} for arm, own in tested.items()}
-    seeds = range(setting.seeds)
-    return known | {arm: [own.get(n, Score()) for n in seeds] for arm, own in by_seed.items()}
-
-
-def step_length(turbo: Results) -> float:
-    """Relative to the gradient's, on average: what reuse at the fixed β makes of it.
-
-    Sharpness adds β across the gradient. Flatness adds λ along it, and λ·β across.
-    """
-    assert turbo.reuse
-    beta, lam, reuse = turbo.config["beta"], turbo.config["lam"], turbo.reuse
-    sharpness, flatness = math.hypot(1, beta) - 1, math.hypot(1 + lam, lam * beta) - 1
-    return 1 + reuse.sharpness.reuse_rate * sharpness + reuse.flatness.reuse_rate * flatness
+        try:
+            comparison = compare(
+                out=self.out / purpose / variant.folder,
+                resume=True,
+                checkpoints=False,
+                executor=self.executor,
+                data=setting.images.of(self.datasets, purpose, setting.options["increment"]),
+                class_order="sorted",
+                defaults="published",
+                optimizers=[variant],
+                seed=0 if is_test else _FIRST_TUNING_SEED,
+                seeds=setting.seeds if is_test else setting.tuning_seeds,
+                **setting.options,
+            )
+        except Diverged:
+            return []
+        return comparison.runs[variant.label]

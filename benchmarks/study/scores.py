@@ -1,9 +1,10 @@
 """What is kept of each test run: a line in its setting's CSV file."""
 
 import csv
+import json
 import math
 from pathlib import Path
-from typing import NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from cflat_jax.experiment import Results
 
@@ -11,9 +12,6 @@ from cflat_jax.experiment import Results
 class Score(NamedTuple):
     """All NaN for a run that failed."""
 
-    lr: float = math.nan
-    rho: float = math.nan
-    epochs: float = math.nan
     seed: float = math.nan
     avg: float = math.nan
     last: float = math.nan
@@ -26,26 +24,38 @@ class Score(NamedTuple):
 
     @classmethod
     def of(cls, run: Results) -> Self:
-        term = run.reuse and run.reuse.sharpness
-        values = [run.config.get(name) for name in ("lr", "rho", "epochs", "seed")]
-        values += [run.avg, run.last, run.grad_evals_per_step]
-        values += [term.cosine, term.relative_size] if term else []
-        return cls(*(value if isinstance(value, int | float) else math.nan for value in values))
+        score = cls(run.config["seed"], run.avg, run.last, run.grad_evals_per_step)
+        if not run.reuse:
+            return score
+        term = run.reuse.sharpness
+        return score._replace(cosine=term.cosine or math.nan, size=term.relative_size or math.nan)
 
 
-Arms: TypeAlias = dict[str, list[Score]]
-"""A score for each seed."""
+class Tested(NamedTuple):
+    options: dict[str, Any]
+    """What tuning chose."""
+    scores: list[Score]
+    """One for each seed."""
+
+
+Arms: TypeAlias = dict[str, Tested]
 
 
 def write(file: Path, arms: Arms) -> None:
-    rows = [[arm, *(f"{v:.4g}" for v in score)] for arm, own in arms.items() for score in own]
+    rows = [
+        [arm, json.dumps(tested.options), *(f"{value:.4g}" for value in score)]
+        for arm, tested in arms.items()
+        for score in tested.scores
+    ]
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("w", newline="", encoding="utf-8") as lines:
-        csv.writer(lines, lineterminator="\n").writerows([["arm", *Score._fields], *rows])
+        header = ["arm", "options", *Score._fields]
+        csv.writer(lines, lineterminator="\n").writerows([header, *rows])
 
 
 def read(file: Path) -> Arms:
     arms: Arms = {}
-    for arm, *values in csv.reader(file.read_text("utf-8").splitlines()[1:]):
-        arms.setdefault(arm, []).append(Score(*map(float, values)))
+    for arm, options, *values in csv.reader(file.read_text("utf-8").splitlines()[1:]):
+        tested = arms.setdefault(arm, Tested(json.loads(options), []))
+        tested.scores.append(Score(*map(float, values)))
     return arms

@@ -1,141 +1,137 @@
 """What the study found, as tables and a plot."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from benchmarks.study.scores import Arms, Score
-from benchmarks.study.settings import ARMS, CFLAT, STEADY, STEERED, TURBO, VANILLA
+from benchmarks.study.arms import ARMS, CFLAT, FITTED, SGD, STEERED, UNTRIGGERED
+from benchmarks.study.scores import Arms, Score, Tested
+from benchmarks.study.settings import SAME_TIME, SETTINGS
 from cflat_jax.report.cells import Number, Table
 from cflat_jax.report.differences import Estimate
 from cflat_jax.report.plots import new_figure
 
+Found = Mapping[str, Arms]
+"""By the names of the settings."""
+_MARKS = {"better": " ▲", "worse": " ▼"}
 
-def _mean(scores: list[Score]) -> Score:
+
+def _mean(tested: Tested) -> Score:
     """A run that failed leaves its arm without figures, rather than with flattering ones."""
-    return Score(*np.mean(scores, 0))
+    return Score(*np.mean(tested.scores, 0))
 
 
-def _gain(arms: Arms, name: str) -> Estimate:
-    return Estimate.of([a.avg - b.avg for a, b in zip(arms[name], arms[VANILLA], strict=True)])
+def _gain(setting: str, arms: Arms, arm: str) -> Estimate:
+    metric = SETTINGS[setting].metric
+    pairs = zip(arms[arm].scores, arms[SGD].scores, strict=True)
+    return Estimate.of([getattr(ours, metric) - getattr(plain, metric) for ours, plain in pairs])
 
 
-def _cell(arms: Arms, name: str) -> str:
-    if name not in arms:
+def _cell(setting: str, arms: Arms, arm: str) -> str:
+    if arm not in arms:
         return ""
-    if name == VANILLA:
-        return Number(_mean(arms[name]).avg)
-    if math.isnan((gain := _gain(arms, name)).mean):
+    if arm == SGD:
+        return Number(getattr(_mean(arms[arm]), SETTINGS[setting].metric), ".1f")
+    gain = _gain(setting, arms, arm)
+    if math.isnan(gain.mean):
         return "diverged"
-    return gain.cell() + {"better": " ▲", "worse": " ▼"}.get(gain.verdict, "")
+    return gain.cell("+.1f") + _MARKS.get(gain.verdict, "")
 
 
-def _costs(found: Mapping[str, Arms], name: str) -> str:
-    costs = [_mean(arms[name]).gradients for arms in found.values() if name in arms]
+def _costs(found: Found, arm: str) -> str:
+    costs = [_mean(arms[arm]).gradients for arms in found.values() if arm in arms]
     return "–".join(dict.fromkeys(f"{cost:.2f}" for cost in (np.nanmin(costs), np.nanmax(costs))))
 
 
-def _compared(found: Mapping[str, Arms]) -> dict[str, Arms]:
-    return {name: arms for name, arms in found.items() if TURBO in arms}
-
-
-def _optimizers(found: Mapping[str, Arms]) -> Table:
+def _gains(title: str, found: Found, settings: Sequence[str]) -> Table:
+    shown = {name: found[name] for name in settings if name in found}
     rows = [
-        [arm, _costs(found, arm), *(_cell(arms, arm) for arms in found.values())]
+        [arm, _costs(shown, arm), *(_cell(name, arms, arm) for name, arms in shown.items())]
         for arm in ARMS
-        if any(arm in arms for arms in found.values())
+        if any(arm in arms for arms in shown.values())
     ]
-    return Table("optimizers", "Against SGD", ["", "Gradients a step", *found], rows)
+    return Table("gains", title, ["", "Gradients a step", *shown], rows)
 
 
-def _shares(found: Mapping[str, Arms]) -> Table:
-    def share(arms: Arms, arm: str) -> str:
-        return f"{_gain(arms, arm).mean / _gain(arms, CFLAT).mean:.0%}" if arm in arms else ""
+def _same_time(found: Found) -> Table:
+    rows = []
+    for name in filter(found.__contains__, SAME_TIME):
+        arms = found[name]
+        for arm, tested in arms.items():
+            time = SETTINGS[name].step_times.get(arm, 1.0)
+            chosen = ", ".join(f"{option} {value}" for option, value in tested.options.items())
+            chosen = chosen.replace("_", " ")
+            setting = name if arm == SGD else ""
+            rows.append([setting, arm, _cell(name, arms, arm), Number(time), chosen])
+    head = ["Problem", "Optimizer", "Accuracy", "A step's time ÷ SGD's", "What tuning chose"]
+    return Table("time", "Clean labels, in the same time", head, rows)
 
-    with_cflat = {name: arms for name, arms in found.items() if {VANILLA, CFLAT} <= arms.keys()}
-    gaining = {n: arms for n, arms in with_cflat.items() if _gain(arms, CFLAT).verdict == "better"}
-    rows = [
-        [arm, *(share(arms, arm) for arms in gaining.values())]
-        for arm in ARMS
-        if arm.startswith(("Turbo", STEADY, STEERED))
-        if any(arm in arms for arms in gaining.values())
-    ]
-    return Table("shares", "Share of C-Flat's gain", ["", *gaining], rows)
 
-
-def _further(found: Mapping[str, Arms]) -> Table:
-    shown = [VANILLA, CFLAT, STEERED]
-    rows = [
-        [name, *(_cell(arms, arm) for arm in shown)]
+def _radii(found: Found) -> Table:
+    tuned = {
+        name: arms
         for name, arms in found.items()
-        if VANILLA in arms and TURBO not in arms
-    ]
-    return Table("further", "Further settings", ["Setting", *shown], rows)
+        if name not in SAME_TIME and CFLAT in arms and len(SETTINGS[name].ladders["rho"].rungs) > 1
+    }
+
+    def radius(arms: Arms, arm: str) -> str:
+        return str(arms[arm].options.get("rho", "")) if arm in arms else ""
+
+    rows = [[arm, *(radius(arms, arm) for arms in tuned.values())] for arm in ARMS]
+    return Table("radii", "Each optimizer's best ρ", ["", *tuned], [r for r in rows if any(r[1:])])
 
 
-def _chosen(found: Mapping[str, Arms]) -> Table:
-    def value(arms: Arms, arm: str, name: str) -> str:
-        return f"{getattr(arms[arm][0], name):g}" if arm in arms else ""
-
-    columns = {"Rate": (VANILLA, "lr"), "ρ": (CFLAT, "rho"), "MSAM's ρ": ("MSAM", "rho")}
-    columns |= {"Fewer epochs": ("SGD, fewer epochs", "epochs")}
-    columns |= {"Matched rate": ("SGD, Turbo's step length", "lr")}
-    rows = [
-        [name, str(len(arms[VANILLA])), *(value(arms, *column) for column in columns.values())]
+def _caches(found: Found) -> Table:
+    means = {
+        name: _mean(arms[arm])
         for name, arms in found.items()
-    ]
-    return Table("chosen", "What was chosen", ["Setting", "Seeds", *columns], rows)
-
-
-def _caches(found: Mapping[str, Arms]) -> Table:
-    rows = [
-        [name, Number(mean.cosine), Number(mean.size)]
-        for name, arms in found.items()
-        for arm in ("Turbo, auto", "Turbo, auto, no trigger")
+        for arm in (FITTED, UNTRIGGERED)
         if arm in arms
-        for mean in [_mean(arms[arm])]
+    }
+    rows = [[name, Number(mean.cosine), Number(mean.size)] for name, mean in means.items()]
+    return Table("caches", "How well the cache predicts", ["Problem", "Cosine", "Size"], rows)
+
+
+_WRONG_LABELS = "wrong-labels", "wrong-labels-tasks", "fashion-noise-long"
+_CLEAN_LABELS = "fashion", "fashion-few-exemplars", "cifar-memo", "cifar-ease", "cifar-resnet18"
+
+
+def tables(found: Found) -> list[Table]:
+    made = [
+        _same_time(found),
+        _gains("Wrong labels", found, _WRONG_LABELS),
+        _gains("Clean labels", found, _CLEAN_LABELS),
+        _radii(found),
+        _caches(found),
     ]
-    return Table("caches", "How well the cache predicts", ["Setting", "Cosine", "Size"], rows)
+    return [table for table in made if table.rows]
 
 
-def tables(found: Mapping[str, Arms]) -> list[Table]:
-    compared = _compared(found)
-    made = _optimizers(compared), _shares(found), _further(found), _caches(found)
-    return [table for table in (*made, _chosen(compared)) if table.rows]
-
-
-def figure(found: Mapping[str, Arms]) -> Any:
-    """Each optimizer's gain over SGD against its cost, with 95% intervals."""
-    compared = _compared(found)
-    whole, panels = new_figure("Accuracy against cost", 3, -(-len(compared) // 3))
+def figure(found: Found) -> Any:
+    """Plots each optimizer's gain over SGD against its cost, with 95% intervals."""
+    names = [name for name in (*_WRONG_LABELS, "fashion") if name in found]
+    whole, panels = new_figure("study", "Accuracy against cost", 2, math.ceil(len(names) / 2))
     handles = {}
-    for axes, (name, arms) in zip(panels, compared.items(), strict=False):
-        plain = _mean(arms[VANILLA])
+    for axes, name in zip(panels, names, strict=False):
+        arms = found[name]
+        epochs = SETTINGS[name].options["epochs"]
         for number, arm in enumerate(ARMS):
             if arm in arms:
-                gain, mean, is_ours = _gain(arms, arm), _mean(arms[arm]), arm == STEERED
-                handles[arm] = axes.errorbar(
-                    mean.gradients * mean.epochs / plain.epochs,
-                    gain.mean,
-                    gain.margin,
-                    fmt="*" if is_ours else "osD^v"[number % 5],
-                    color="black" if is_ours else f"C{number % 9}",
-                    markersize=13 if is_ours else 6,
-                    elinewidth=0.6,
-                    zorder=3 + is_ours,
-                )
+                gain = _gain(name, arms, arm)
+                length = arms[arm].options.get("epochs", epochs) / epochs
+                cost = _mean(arms[arm]).gradients * length
+                look = _look(number, is_advised=arm == STEERED)
+                handles[arm] = axes.errorbar(cost, gain.mean, gain.margin, elinewidth=0.6, **look)
         axes.axhline(0, color="grey", linewidth=1)
-        axes.set(
-            title=name, xlabel="Gradients ÷ SGD's", ylabel="Avg − SGD's, points", xlim=(0, 4.3)
-        )
-    for axes in panels[len(compared) :]:
-        axes.axis("off")
-    panels[-1].legend(
-        [handles[a] for a in ARMS if a in handles],
-        [a for a in ARMS if a in handles],
-        loc="center",
-        fontsize="small",
-    )
+        axes.set(title=name, xlabel="Gradients ÷ SGD's", ylabel="Points above SGD", xlim=(0, 4.3))
+    shown = [arm for arm in ARMS if arm in handles]
+    whole.legend([handles[arm] for arm in shown], shown, loc="outside right center", fontsize=9)
     return whole
+
+
+def _look(number: int, is_advised: bool) -> dict[str, Any]:
+    if is_advised:
+        return {"fmt": "*", "color": "black", "markersize": 13, "zorder": 4}
+    return {"fmt": "osD^v"[number % 5], "color": f"C{number % 9}", "markersize": 6, "zorder": 3}
