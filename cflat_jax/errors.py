@@ -24,6 +24,11 @@ def some_of(names: Sequence[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def counted(number: int, noun: str) -> str:
+    """Returns "1 task" or "2 tasks"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def extra(name: str) -> str:
     """Returns a clause that says how to get an optional dependency."""
     return f"install cflat_jax with its {name} extra: pip install '.[{name}]'"

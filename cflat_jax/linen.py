@@ -35,6 +35,9 @@ def train_step(
 
     `apply_gradients` cannot: its keywords never reach the optimizer. Call this inside `jax.jit`.
 
+    `share` and the five arguments after it split the batch, as in `cflat_jax.value_and_grad`. The
+    batch is the first of `args`.
+
     Args:
         state: A `TrainState`, or a subclass, with any Optax optimizer.
         loss_fn: `loss_fn(params, *args)` returns the loss, or `(loss, aux)`. It is evaluated up to
@@ -42,8 +45,6 @@ def train_step(
         *args: Further arguments of `loss_fn`, such as the batch.
         task: The task's index from 0, if the optimizer is to know it.
         has_aux: Whether `loss_fn` returns `(loss, aux)`. Return new BatchNorm statistics this way.
-        share, accumulate, shards, weight, reduction, aux_reduction: How the batch is taken in
-            parts, as for `cflat_jax.value_and_grad`. The batch is the first of `args`.
         extra_args: Further keywords for the optimizer, which also gets the loss as `value`.
 
     Returns:

@@ -38,6 +38,9 @@ def train_step(
     The model and the optimizer change in place. BatchNorm statistics and random streams advance
     once, and all passes of the step share their dropout masks. Call this inside `nnx.jit`.
 
+    `share` and the five arguments after it split the batch, as in `cflat_jax.value_and_grad`. The
+    batch is the first of `args`.
+
     Args:
         model: The model. The variables that `optimizer.wrt` selects are trained.
         optimizer: An `nnx.Optimizer` with any Optax optimizer.
@@ -45,8 +48,6 @@ def train_step(
         *args: Further arguments of `loss_fn`: the batch, and any `nnx.Rngs` or other modules.
         task: The task's index from 0, if the optimizer is to know it.
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
-        share, accumulate, shards, weight, reduction, aux_reduction: How the batch is taken in
-            parts, as for `cflat_jax.value_and_grad`. The batch is the first of `args`.
         extra_args: Further keywords for the optimizer, which also gets the loss as `value`.
 
     Returns:

@@ -1,25 +1,24 @@
-"""Runs the Python examples of the README, the docs and the docstrings."""
+"""Runs the examples of the manual and of the docstrings. MkDocs checks the rest as it builds."""
 
 import doctest
 import importlib
 import inspect
 import re
+import shutil
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 
 import cflat_jax
-from cflat_jax.cli.parser import FIELDS
-from cflat_jax.experiment import Results
-from cflat_jax.options import flag
+from cflat_jax import experiment
+from cflat_jax.cli import main
+from cflat_jax.cli.parser import parse
+from cflat_jax.config.checking import check_options
+from cflat_jax.config.presets import load_preset
+from cflat_jax.config.schema import FIELDS
+from tests.manual import PAGES, ROOT, blocks, has_placeholder, without_figures
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLES = {
-    page.name: blocks
-    for page in PAGES
-    if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
-}
 MODULES = [
     "cflat_jax",
     "cflat_jax.linen",
@@ -34,19 +33,76 @@ PUBLIC = {
     for module in [importlib.import_module(name)]
     for member in module.__all__
 }
+PHOTO_TUTORIAL = "docs/tutorials/photos.md"
+NEED_THE_HUB = ["README.md", PHOTO_TUTORIAL]
+NEED_A_MODEL = ["docs/how-to/models.md", "docs/how-to/learning-later.md"]
+FEW_DIGITS = ["--train-per-class", "10", "--test-per-class", "4"]
 
 
-def page(name):
-    return (ROOT / "docs" / name).read_text("utf-8")
+def runnable(block):
+    return [w for w in block.commands if w[0] in ("cflat", "mv") and not has_placeholder(w)]
+
+
+WITH_EXAMPLES = [
+    page for page in PAGES if any(b.language == "python" or runnable(b) for b in blocks(page))
+]
+
+
+def draw_the_tutorials_photos():
+    (program,) = (block.code for block in blocks(PHOTO_TUTORIAL) if block.language == "python")
+    namespace = {}
+    exec(program, namespace)
+    for shape in ("triangle", "square"):
+        namespace["draw"](shape, f"holiday/{shape}", count=3)
+
+
+def type_in(words):
+    command, *arguments = words
+    if command == "mv":
+        shutil.move(*arguments)
+        return
+    trains_on_digits = arguments[0] in ("run", "compare") and "--data" not in arguments
+    assert main(arguments + FEW_DIGITS if trains_on_digits else arguments) == 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_examples_of_a_page_run_in_order(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", WITH_EXAMPLES)
+def test_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": __name__}
-    for block in EXAMPLES[name]:
-        exec(compile(block, name, "exec"), namespace)
+    if page in NEED_THE_HUB:
+        try:
+            huggingface_hub.hf_hub_download("facebook/dinov2-small", "model.safetensors")
+        except OSError:
+            pytest.skip("The default backbone cannot be downloaded.")
+    if page in ("README.md", *NEED_A_MODEL):
+        draw_the_tutorials_photos()
+    if page in NEED_A_MODEL:
+        small = {"method": "probe", "backbone": "resnet8", "image_size": 16}
+        experiment.run(data="photos", increment="all", out="runs/january", **small)
+
+    namespace, printed = {"__name__": __name__}, []
+    for block in blocks(page):
+        if block.language == "text" and "tutorials" in page:
+            assert [line for line in without_figures(block.code) if line not in printed] == []
+            continue
+        if block.language == "python":
+            exec(compile(block.code, page, "exec"), namespace)
+        for words in runnable(block):
+            type_in(words)
+        printed = without_figures("\n".join(capsys.readouterr()))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_examples_that_cannot_run_here_have_valid_options(page, tmp_path):
+    for block in blocks(page):
+        if block.language == "toml":
+            (tmp_path / "own.toml").write_text(block.code, "utf-8")
+            assert load_preset(tmp_path / "own.toml").options
+        for words in block.commands:
+            if words[0] == "cflat" and has_placeholder(words) and "FILE" not in " ".join(words):
+                _, options = parse(words[1:])
+                check_options({n: v for n, v in options.items() if n in FIELDS and n != "data"})
+                assert "preset" not in options or load_preset(options["preset"]).options
 
 
 @pytest.mark.parametrize("name", [name for name in PUBLIC if ">>>" in (PUBLIC[name].__doc__ or "")])
@@ -55,25 +111,14 @@ def test_docstring_example(name):
     assert doctest.DocTestRunner().run(example).failed == 0
 
 
-def test_reference_pages_are_complete():
-    reference = page("api.md") + page("extending.md") + page("diagnostics.md")
-    # A name counts where it is defined: before its arguments, or alone between backticks.
-    prose = re.sub(r"^```python\n.*?^```", "", reference, flags=re.M | re.S)
-    defined = re.findall(r"(?:^|`)(?:\w+\.)*(\w+)[(`]", prose, re.M)
-    assert [name for name in PUBLIC if name.split(".")[-1] not in defined] == []
-    options = "".join(path.read_text("utf-8") for path in PAGES)
-    assert [name for name in FIELDS if f"`{flag(name)}`" not in options] == []
-    assert [name for name in Results.model_fields if f"`{name}`" not in page("results.md")] == []
-
-
-@pytest.mark.parametrize("source", PAGES, ids=lambda path: path.name)
-def test_links_lead_somewhere(source):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", source.read_text("utf-8")):
-        target = source.parent / file if file else source
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+def test_reference_lists_every_public_name():
+    pages = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/reference/*.md"))
+    listed = set(re.findall(r"^::: (.*)", pages, re.M))
+    # Those of `extend` are listed as the manual is built, and the records' fields too.
+    records = {
+        f"cflat_jax.experiment.{n}" for n in ("Accuracy", "Comparison", "Evaluation", "Results")
+    }
+    assert {name for name in PUBLIC if ".extend." not in name} - listed == records
 
 
 def test_package_is_marked_as_typed():

@@ -45,7 +45,8 @@ class Study:
         """Measures each arm's time for a step ÷ SGD's, in short runs that take turns."""
         setting = self.setting
         data = setting.images.of(self.datasets, "validation", setting.options["increment"])
-        short = setting.options | {"epochs": max(1, setting.ladders["epochs"].start // 20)}
+        epochs = max(1, setting.ladders["epochs"].start // 20)
+        short: Point = setting.options | {"epochs": epochs}
         seconds: dict[str, list[float]] = {arm: [] for arm in (SGD, *setting.step_times)}
         short |= {"data": data, "defaults": "published", "progress": False}
         for arm in [*seconds] * rounds:

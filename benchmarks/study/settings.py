@@ -39,7 +39,7 @@ class Setting:
     """Those of SGD's options that every other arm tunes again, starting from SGD's choice."""
     metric: Literal["avg", "last"] = "avg"
     step_times: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    """An arm's time for a step ÷ SGD's, from `--step-times` on a CPU. Its epochs are divided by this."""
+    """An arm's time for a step ÷ SGD's, from `--step-times`. Its epochs are divided by this."""
 
 
 def _ladders(**values: tuple[Any, ...]) -> dict[str, Ladder]:
@@ -178,7 +178,7 @@ def _long_training(
 
 SAME_TIME: dict[str, Setting] = {
     "long-perceptron": _long_training(
-        NormalisedPerceptron(), 200, 320, {STEERED: 2.29, EIGHTH: 1.93, MSAM: 1.8}
+        NormalisedPerceptron(), 200, 100, {STEERED: 2.29, EIGHTH: 1.93, MSAM: 1.8}
     ),
     "long-convolutions": _long_training(
         SmallConvolutions((32, 64, 128), (2, 2, 1)),

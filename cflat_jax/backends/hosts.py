@@ -20,11 +20,11 @@ _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 class ClusterOptions(Options):
     coordinator: str | None = None
-    """HOST:PORT of process 0, for a run on several hosts."""
+    """For a run on several hosts, the HOST:PORT of process 0."""
     num_processes: Count | None = None
     """How many processes take part."""
     process_id: Index | None = None
-    """This one's number, from 0. Process 0 writes the results."""
+    """The number of this process, from 0. Process 0 writes the results."""
 
 
 def connect(options: ClusterOptions) -> None:

@@ -14,7 +14,7 @@ from cflat_jax.cli.parser import parse
 from cflat_jax.cli.predictions import print_predictions
 from cflat_jax.config.checking import check_group
 from cflat_jax.config.presets import built_in_presets, load_preset
-from cflat_jax.errors import ExperimentError
+from cflat_jax.errors import ExperimentError, counted
 from cflat_jax.experiment import (
     Changes,
     Model,
@@ -122,7 +122,9 @@ def _train(command: str, options: dict[str, Any], argv: list[str]) -> None:
         if not options.get("dry_run"):
             print(f"Saved in {readable(out)}")
     if is_grid and found.failures:
-        raise ExperimentError(f"{len(found.failures):,} run(s) failed. The others are saved.")
+        raise ExperimentError(
+            f"{counted(len(found.failures), 'run')} failed. The others are saved."
+        )
 
 
 def execute(argv: list[str]) -> None:

@@ -2,15 +2,23 @@
 
 import argparse
 import sys
+import typing
 from collections.abc import Collection, Mapping
 from typing import Any
+
+from pydantic.fields import FieldInfo
 
 from cflat_jax.backends.hosts import ClusterOptions
 from cflat_jax.config import schema
 from cflat_jax.experiment.grid.workers import WorkerOptions
 from cflat_jax.methods import METHODS
 from cflat_jax.options import Options
-from cflat_jax.training.optimizers import OPTIMIZERS, optimizer_defaults
+from cflat_jax.training.optimizers import (
+    OPTIMIZERS,
+    OptimizerOptions,
+    describe_defaults,
+    optimizer_defaults,
+)
 
 SECTIONS: dict[str, tuple[type[Options], ...]] = {
     **schema.SECTIONS,
@@ -29,10 +37,25 @@ def _topics() -> Mapping[str, Collection[str]]:
     return topics | {name: ["optimizer", *optimizer_defaults(name)] for name in OPTIMIZERS}
 
 
-def owners(option: str) -> str:
-    """Returns what begins the help of an option that only a few methods have."""
-    names = [name for name, kind in METHODS.items() if option in kind.options_type.model_fields]
-    return f"For {', '.join(names)}. " if 0 < len(names) <= 3 else ""
+def method_description(name: str) -> str:
+    """A method's file begins with what it does, and where it departs from its paper."""
+    return sys.modules[METHODS[name].__module__].__doc__ or ""
+
+
+def explanation(option: str, field: FieldInfo) -> str:
+    """Says what the option does, with its default and its choices."""
+    sentences = [" ".join((field.description or "").split())]
+    owners = [name for name, kind in METHODS.items() if option in kind.options_type.model_fields]
+    if 0 < len(owners) <= 3:
+        sentences.insert(0, f"For {', '.join(owners)}.")
+    if "Default" not in sentences[-1] and field.annotation is not bool:
+        if field is OptimizerOptions.model_fields.get(option):
+            sentences.append(describe_defaults(option))
+        elif not field.is_required() and field.default not in (None, ()):
+            sentences.append(f"Default: {field.default}.")
+    if typing.get_origin(field.annotation) is typing.Literal:
+        sentences.append(f"One of: {', '.join(typing.get_args(field.annotation))}.")
+    return " ".join(sentences)
 
 
 class Help(argparse.Action):
@@ -46,10 +69,13 @@ class Help(argparse.Action):
             named = [
                 t for t in topics if t not in (*METHODS, *OPTIMIZERS) and offered & {*topics[t]}
             ]
-            self.help = f"More on {', '.join(named)}, a method or optimizer by name, or all."
+            self.help = (
+                f"Show the options of a topic: {', '.join(named)}, "
+                "the name of a method or an optimizer, or all."
+            )
             for action in actions:
                 action.help = action.help if action.dest in shown else argparse.SUPPRESS
         if topic in METHODS:
-            parser.description = sys.modules[METHODS[topic].__module__].__doc__
+            parser.description = method_description(topic)
         parser.print_help()
         parser.exit()

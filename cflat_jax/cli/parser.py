@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from pydantic.fields import FieldInfo
 
 import cflat_jax
-from cflat_jax.cli.help import SECTIONS, Help, owners
+from cflat_jax.cli.help import SECTIONS, Help, explanation
 from cflat_jax.cli.own import with_objects
 from cflat_jax.config.checking import fields_for
 from cflat_jax.errors import ExperimentError, did_you_mean
@@ -17,9 +17,13 @@ from cflat_jax.experiment.grid.axes import ComparisonOptions
 from cflat_jax.experiment.grid.reproduction import ReproductionOptions
 from cflat_jax.experiment.grid.workers import WorkerOptions
 from cflat_jax.options import flag, without
-from cflat_jax.training.optimizers import OptimizerOptions, describe_defaults
 
 FIELDS = {n: f for groups in SECTIONS.values() for g in groups for n, f in g.model_fields.items()}
+_ABOUT = "Train image classifiers that learn new classes over time, and compare ways of doing so."
+_WHERE_TO_BEGIN = (
+    "To begin, put your images in a folder for each class, and type `cflat run --data FOLDER`. "
+    "`cflat COMMAND --help` describes a command."
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,7 +32,7 @@ class _Parser(argparse.ArgumentParser):
         kwargs |= {"allow_abbrev": False, "add_help": False}
         super().__init__(argument_default=argparse.SUPPRESS, **kwargs)
         self.add_argument(
-            "-h", "--help", action=Help, nargs="?", metavar="TOPIC", help="Show this."
+            "-h", "--help", action=Help, nargs="?", metavar="TOPIC", help="Show this help."
         )
         self._negative_number_matcher = re.compile(r"-\.?\d")  # -1,1 is a value, not a flag.
 
@@ -37,20 +41,13 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _add_option(section: argparse._ActionsContainer, name: str, field: FieldInfo) -> None:
-    text = owners(name) + " ".join((field.description or "").split())
-    if "Default" not in text and field.annotation is not bool:
-        if field is OptimizerOptions.model_fields.get(name):
-            text += f" {describe_defaults(name)}"
-        elif not field.is_required() and field.default not in (None, ()):
-            text += f" Default: {field.default}."
-    text = text.replace("%", "%%")
+    text = explanation(name, field).replace("%", "%%")
     if field.annotation in (bool, bool | None):
         section.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
     elif name == "sweep":
         section.add_argument(flag(name), action="extend", nargs="+", metavar="NAME=A,B", help=text)
     elif typing.get_origin(field.annotation) is typing.Literal:
-        choices = ", ".join(typing.get_args(field.annotation))
-        section.add_argument(flag(name), metavar="NAME", help=f"{text} One of: {choices}.")
+        section.add_argument(flag(name), metavar="NAME", help=text)
     else:
         section.add_argument(
             flag(name), metavar="N" if "_per_" in name else name.split("_")[-1].upper(), help=text
@@ -76,11 +73,17 @@ def _add_common(command: argparse.ArgumentParser, *without: str) -> None:
 
 
 def _add_by(command: argparse.ArgumentParser, default: str) -> None:
-    command.add_argument("--by", metavar="{classifier,nearest-mean}", help=f"Default: {default}.")
+    text = f"Whether the classifier or the nearest class mean predicts. Default: {default}."
+    command.add_argument("--by", metavar="{classifier,nearest-mean}", help=text)
+
+
+def _add_own(command: argparse.ArgumentParser, kind: str) -> None:
+    text = f"The run's {kind.replace('_', ' ')}, if it was your own."
+    command.add_argument(flag(kind), metavar="FILE.py:NAME", help=text)
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="cflat", description="Continual learning with C-Flat Turbo.")
+    parser = _Parser(prog="cflat", description=_ABOUT, epilog=_WHERE_TO_BEGIN)
     parser.add_argument("--version", action="version", version=cflat_jax.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -93,9 +96,9 @@ def build_parser() -> argparse.ArgumentParser:
             prog=f"cflat {name}",
         )
 
-    _add_common(add_command("run", "Train one method with one optimizer through the tasks."))
+    _add_common(add_command("run", "Train a model on your images, or run one experiment."))
     comparing = add_command(
-        "compare", "Run a grid of methods and optimizers, paired by order and seed."
+        "compare", "Compare methods and optimizers over several class orders and seeds."
     )
     reproducing = add_command(
         "reproduce", "Run a published table, and show its figures beside ours."
@@ -103,7 +106,7 @@ def build_parser() -> argparse.ArgumentParser:
     reproducing.usage = "%(prog)s TABLE [options]"
     reproducing.epilog = "Further options override the presets. It goes on with what --out holds."
     reproducing.add_argument(
-        "table", metavar="TABLE", help="From table1 to table11; or cflat, cflat-5 or cflat-20."
+        "table", metavar="TABLE", help="One of table1 to table11, cflat, cflat-5 and cflat-20."
     )
     reproducing.add_argument(
         "--data",
@@ -126,27 +129,31 @@ def build_parser() -> argparse.ArgumentParser:
             _add_by(command, "as the run's --predict-by says")
         if name != "learn":
             for kind in ("method", "backbone"):
-                command.add_argument(flag(kind), metavar="FILE.py:NAME", help="If it was your own.")
+                _add_own(command, kind)
         return command
 
     learning = on_a_run(
-        "learn", "Take a finished run through new or changed data, as a new run.", "--data NEW "
+        "learn",
+        "Teach a finished run new or changed data, and save that as a new run.",
+        "--data NEW ",
     )
     learning.epilog = "An option that is not given is as in RUN, rather than at its default."
     learning.add_argument("--dry-run", action="store_true", help="Only show what has changed.")
     forgetting = on_a_run(
-        "forget", "Remove classes from a run, as a new run.", "CLASS [CLASS ...] "
+        "forget",
+        "Remove classes from a finished run, and save that as a new run.",
+        "CLASS [CLASS ...] ",
     )
-    forgetting.add_argument("classes", metavar="CLASS", nargs="+", help="Their names.")
+    forgetting.add_argument("classes", metavar="CLASS", nargs="+", help="The classes to remove.")
     for kind in ("optimizer", "base_optimizer"):
-        forgetting.add_argument(flag(kind), metavar="FILE.py:NAME", help="If it was your own.")
+        _add_own(forgetting, kind)
     _add_out(forgetting)
     _add_option(forgetting, "overwrite", FIELDS["overwrite"])
     for command in (learning, forgetting):
         command.add_argument(
             "--old-data",
             metavar="DATA",
-            help="RUN's data, if it has moved; or test images of its classes.",
+            help="RUN's data if it has moved, or any test images of its classes.",
         )
     _add_common(learning, "preset")
     predicting = on_a_run(
@@ -158,12 +165,12 @@ def build_parser() -> argparse.ArgumentParser:
         nargs="+",
         help="Files, folders of them, or arrays as .npy or .npz.",
     )
-    predicting.add_argument("--top", metavar="N", help="The N best classes.")
+    predicting.add_argument("--top", metavar="N", help="Print the N best classes.")
     predicting.add_argument(
         "--reject", action="store_true", help="Print unknown for an image of none of the classes."
     )
     predicting.add_argument(
-        "--task", metavar="N", help="After --setting til: the images' task, from 1; or all."
+        "--task", metavar="N", help="After --setting til, the images' task from 1, or all."
     )
     forms = predicting.add_mutually_exclusive_group()
     for form in ("json", "csv"):
@@ -188,18 +195,22 @@ def build_parser() -> argparse.ArgumentParser:
             help="The images' black and white. Default: as in training.",
         )
     exporting = on_a_run("export", "Write a model as a program for JAX or ONNX Runtime.", "")
-    exporting.add_argument("--format", metavar="{jax,onnx}", help="Default: jax.")
+    exporting.add_argument(
+        "--format", metavar="{jax,onnx}", help="The kind of program. Default: jax."
+    )
     exporting.add_argument("--out", help="Folder for the files. Default: RUN/export.")
     stripping = on_a_run(
         "strip", "Copy a run without its images and paths, to pass it on.", "--out DIR "
     )
     stripping.add_argument("--out", required=True, help="A new folder for the copy.")
-    reporting = add_command("report", "Write an HTML page, and Markdown, CSV and LaTeX tables.")
+    reporting = add_command("report", "Write an HTML page, with tables and figures for a paper.")
     reporting.usage = "%(prog)s DIR [DIR ...] [options]"
     reporting.add_argument(
         "run", metavar="DIR", nargs="+", help="Folders of finished work, to merge."
     )
-    reporting.add_argument("--out", help="Default: DIR/report; for several, ./report.")
+    reporting.add_argument(
+        "--out", help="Folder for the files. Default: DIR/report, or ./report for several."
+    )
     _add_by(reporting, "classifier")
     listing = add_command("presets", "List the published experiments, or show one's options.")
     listing.usage = "%(prog)s [NAME]"

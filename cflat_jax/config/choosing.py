@@ -1,6 +1,6 @@
 """Chooses for someone who brings their own images and names no method.
 
-docs/photos.md has the measurements behind these choices.
+docs/measurements/photos.md has the measurements behind these choices.
 """
 
 from typing import Any

@@ -25,25 +25,27 @@ Values: TypeAlias = Mapping[str, Any]
 class MethodChoice(Options):
     method: Annotated[Literal[tuple(METHODS)], or_object(is_method), Trait.OF_THE_MODEL] = "icarl"  # type: ignore[valid-type]
     """The continual-learning method. Default: probe for your own data, unless an option asks for
-    training; er-ace for --online; otherwise icarl."""
+    training. Otherwise it is icarl, or er-ace with --online."""
     predict_by: Annotated[Literal["best", "classifier", "nearest-mean"], Trait.OBSERVING] = (
         "classifier"
     )
-    """How the saved model predicts; best takes the one that tested better. Default: best if the
-    method is probe or chosen for you, otherwise classifier."""
+    """Whether the saved model predicts by its classifier or by the nearest class mean. best takes
+    the one that tested better. Default: best if the method is probe or is chosen for you, and
+    otherwise classifier."""
 
 
 class SavingOptions(Options):
     resume: bool = False
     """Continue what --out holds, or start afresh if it holds nothing yet."""
     overwrite: bool = False
-    """Replace the results and checkpoints in that folder, once there are new ones."""
+    """Replace the work in --out, with its export, evaluation and report, once there is new work to
+    save."""
     checkpoints: bool = True
     """Save the model, which --resume and `cflat predict` need. Default: on."""
     checkpoint_seconds: NonNegative = 300
-    """Time between checkpoints within a task."""
+    """The time between checkpoints within a task."""
     tensorboard: bool = False
-    """Write the training curves for TensorBoard too."""
+    """Also write the training curves for TensorBoard. It needs the tensorboard extra."""
 
 
 SECTIONS: dict[str, tuple[type[Options], ...]] = {

@@ -12,12 +12,14 @@ from cflat_jax.data.images.pipeline import DRAWS
 
 
 class Batch(NamedTuple):
+    """The images of one step, with their labels."""
+
     images: jax.Array
-    """float32 (B, H, W, 3), normalised; or (B, features), if the data is vectors."""
+    """The normalised images as float32 (B, H, W, 3), or vectors as (B, features)."""
     labels: jax.Array
-    """int32 (B,), numbered in the order of learning."""
+    """The labels as int32 (B,), numbered in the order of learning."""
     valid: jax.Array
-    """bool (B,). False for padding, which repeats the batch's examples."""
+    """For each row, False if it only pads a short batch by repeating another."""
     others: tuple["Batch", ...] = ()
     """Further batches of the same size, if the phase has `Extras`."""
     notes: Any = None

@@ -13,7 +13,7 @@ from cflat_jax.data.dataset import Split
 from cflat_jax.data.fingerprints import Register
 from cflat_jax.data.names import Spellings
 from cflat_jax.data.stream import Task, Withdrawn
-from cflat_jax.errors import some_of
+from cflat_jax.errors import counted, some_of
 
 
 class Known(NamedTuple):
@@ -53,17 +53,19 @@ class Changes:
     """What `learn` found in its data, or what `forget` removed. The numbers count images."""
 
     new_classes: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The classes that the run did not know."""
     new_images: dict[str, int] = dataclasses.field(default_factory=dict)
-    """Of classes that the run knows."""
+    """The new images of classes that it knew."""
     renamed: dict[str, str] = dataclasses.field(default_factory=dict)
-    """The new name of each old one."""
+    """The new name for each old name that has changed."""
     relabelled: list[tuple[str, str, int]] = dataclasses.field(default_factory=list)
     """The former class, the present one, and how many images have moved."""
     gone: dict[str, int] = dataclasses.field(default_factory=dict)
-    """Images that the run trained on and the data lacks. They stay learned."""
+    """The images that the run trained on and the data lacks. They stay learned."""
     copies: int = 0
-    """Images that are still in their known class, and now in another too. They are left out."""
+    """The images that are still in their known class, and now in another too. They are left out."""
     forgotten: list[str] = dataclasses.field(default_factory=list)
+    """The names of the classes that were removed."""
     still_in_weights: list[str] = dataclasses.field(default_factory=list)
     """Those forgotten classes on which the weights were trained."""
 
@@ -84,7 +86,8 @@ class Changes:
         }
         lines = [line.format(some_of(items, 12)) for line, items in kinds.items() if items]
         if self.copies:
-            lines.append(f"Left out: {self.copies:,} known image(s) copied to a second class.")
+            copies = counted(self.copies, "known image")
+            lines.append(f"Left out: {copies} copied to a second class.")
         return lines
 
 

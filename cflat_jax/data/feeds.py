@@ -32,11 +32,12 @@ _BLOCK_BYTES = 2**25
 
 class FeedOptions(Options):
     feed: Annotated[Literal["auto", "device", "host"], Trait.FREE] = "auto"
-    """device keeps all images on the devices; host streams them. auto takes device if they fit,
-    and on a CPU only if they are small."""
+    """Where the images are kept. device keeps them all on the devices, and host sends them batch by
+    batch. auto chooses device if they fit, but on a CPU only if they are small."""
     eval_batch_size: Annotated[Count, Trait.FREE]
-    """The most images at a time when testing and reading features; a CPU may take fewer. Default:
-    256 up to 64 px, else 64, or fewer for small tasks; never below --batch-size."""
+    """The most images at a time when testing and reading features. It changes results only by
+    rounding. Default: 256 for images up to 64 px and 64 for larger ones, or fewer for small tasks,
+    but never fewer than --batch-size."""
 
 
 class _Rows(NamedTuple):

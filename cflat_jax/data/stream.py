@@ -20,34 +20,35 @@ def _sizes(value: Any) -> Any:
 
 class StreamOptions(Options):
     setting: Annotated[Literal["cil", "til", "dil"], Trait.OF_THE_MODEL] = "cil"
-    """cil: tasks bring new classes. til: the same, but a test image's task is known. dil: tasks
-    bring new domains. Default: dil for data with domains, otherwise cil."""
+    """What a task is. In cil, each brings new classes. til is the same, but the task of a test
+    image is known. In dil, each brings a new domain. Default: dil for data with domains, and
+    otherwise cil."""
     domains: Annotated[Names | None, Trait.OF_THE_DATA] = None
-    """For dil, the domains to learn, in order. Default: all, by name."""
+    """For dil, the domains to learn, in order. Default: all of them, sorted by name."""
     increment: Annotated[
         Count | tuple[Count, ...] | Literal["all"], pydantic.BeforeValidator(_sizes)
     ]
-    """Classes in each task; a remainder forms a smaller last task. Or each task's own, as in 3,1,2.
-    Or all. Default: all, if the method is chosen for you; otherwise a tenth of the classes or a
-    little more, so that no task has a single one."""
+    """The number of classes in each task. Any that are left over form a smaller last task. You can
+    also give each task's size, as in 3,1,2, or all for a single task. Default: all if the method is
+    chosen for you, and otherwise about a tenth of the classes."""
     base_classes: Annotated[Index, Trait.OF_THE_DATA] = 0
-    """Classes in the first task; 0 gives it as many as the others."""
+    """The number of classes in the first task. With 0, it has as many as the others."""
     max_classes: Annotated[Count | None, Trait.OF_THE_DATA] = None
-    """Use only the first classes of the order."""
+    """Use only this many classes, from the start of the class order."""
     train_per_class: Count | None = None
-    """Use only each class's first training images."""
+    """Use only this many training images of each class, the first by name."""
     test_per_class: Count | None = None
-    """Use only each class's first test images."""
+    """Use only this many test images of each class, the first by name."""
     order_seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)] = 1993
-    """Seed of the class order."""
+    """The seed that shuffles the classes."""
     class_order: Annotated[ClassOrder | None, Trait.OF_THE_DATA] = None
-    """The classes to learn, in place of a drawn order: names with commas, a file with one on each
-    line, or sorted for all in the data's own order."""
+    """The classes to learn, in order. Give their names with commas, or a file with a name on each
+    line. sorted takes all classes in the data's own order. Default: shuffled by --order-seed."""
     validation: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0
-    """Hold out this share of the training images, and test on it instead of the test split.
-    Default: none; 0.1 for the trials of a --sweep."""
+    """Hold out this share of the training images, and test on them instead of the test split.
+    Default: none, but 0.1 while a --sweep chooses its values."""
     keep_copies: Annotated[bool, Trait.OF_THE_DATA] = False
-    """Score test images that are copies of training images too. Default: only for a published
+    """Score test images even if they are copies of training images. Default: only for a published
     benchmark."""
     shots: Annotated[Count | None, Trait.OF_THE_DATA] = None
     """Few-shot learning: after the first task, a class has only this many training images."""
@@ -65,7 +66,8 @@ class StreamOptions(Options):
 
 
 class Task(NamedTuple):
-    """A task and its labels, [start, stop). Inside `jit` the fields are arrays."""
+    """A task's `number` from 0, and its labels from `start` to before `stop`. Inside an objective
+    they are traced arrays."""
 
     number: int
     start: int

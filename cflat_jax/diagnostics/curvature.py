@@ -98,9 +98,7 @@ def flatness(loss_fn: LossFn, params: Any, *args: Any, rho: float = 0.05, steps:
 
 
 def top_eigenvalue(loss_fn: LossFn, params: Any, *args: Any, steps: int = 20) -> float:
-    """Returns the Hessian's largest eigenvalue, from `steps` Lanczos iterations, which keep two
-    vectors.
-    """
+    """Returns the Hessian's largest eigenvalue, from `steps` Lanczos iterations."""
     local = _Local(loss_fn, params, args)
     previous = local.zero
     vector = _unit(np.random.default_rng(0).normal(size=len(local.zero)))
@@ -137,11 +135,11 @@ def landscape(
     directions: Sequence[Any] | int = 1,
     seed: int = 0,
 ) -> np.ndarray:
-    """Returns the loss on a line or a plane through `params`, with one axis of `offsets` a
-    direction.
+    """Returns the loss on a line or a plane through `params`.
 
-    `directions` are trees like `params`, or a number of random ones. Those have the norm of the
-    weights in each slice along a leaf's last axis, and leave biases and scales alone.
+    The result has an axis for each direction, with a value for each of the `offsets`. `directions`
+    is a list of trees like `params`, or the number of random ones to draw. A random one has the
+    norm of the weights in each slice along a leaf's last axis, and leaves biases and scales alone.
     """
     if isinstance(directions, int):
         rng = np.random.default_rng(seed)

@@ -16,13 +16,14 @@ _ENOUGH = 0.99
 
 @dataclasses.dataclass(frozen=True)
 class PrecisionCheck:
-    """Each term's cosine with its value in full float32. At 1, all of it survives."""
+    """The cosines of the `sharpness` and `flatness` terms with their values in full float32."""
 
     sharpness: float
     flatness: float
 
     @property
     def is_sound(self) -> bool:
+        """Whether both cosines reach 0.99."""
         return self.sharpness >= _ENOUGH and self.flatness >= _ENOUGH
 
     def __str__(self) -> str:

@@ -16,12 +16,13 @@ _LEAST_COMPARISONS = 5
 
 
 def step_record(optimizer_state: optax.OptState) -> dict[str, jax.Array]:
-    """Scalars about the last step of the `cflat_turbo` in `optimizer_state`. It works under `jit`.
+    """Returns scalars about the last step of the `cflat_turbo` in `optimizer_state`.
 
-    For each of sharpness and flatness: `_fired` and `_refreshed`; then, meaningful at a refresh,
-    `_compared` (whether there was an older cache), `_cosine` (of that with the new component) and
-    `_size` (of the new component, relative to its gradient). Also `gradient_norm` and
-    `proxy_gradient_norm`.
+    It works under `jit`. The keys begin with `sharpness` or `flatness`. Those that end in `_fired`
+    and `_refreshed` are 1 if the term was added, and if it was measured. At a refresh, `_compared`
+    is 1 if there was an older cache, `_cosine` is the cosine between that cache and the new
+    component, and `_size` is the new component's length divided by its gradient's. There are also
+    `gradient_norm` and `proxy_gradient_norm`.
     """
     nodes = jax.tree.leaves(optimizer_state, is_leaf=lambda node: isinstance(node, TurboState))
     states = [node for node in nodes if isinstance(node, TurboState)]
@@ -44,27 +45,33 @@ def step_record(optimizer_state: optax.OptState) -> dict[str, jax.Array]:
 
 @dataclasses.dataclass(frozen=True)
 class TermSummary:
-    """Rates are shares of all steps."""
+    """How one of Turbo's two terms was used. The rates are shares of all steps."""
 
     trigger_rate: float
+    """How often the term was added."""
     refresh_rate: float
+    """How often it was measured."""
     reuse_rate: float
+    """How often it came from the cache."""
     comparisons: int
-    """Refreshes that had an older cache to compare with."""
+    """The number of refreshes that had an older cache to compare with."""
     cosine: float | None
-    """Their mean cosine between that cache and the new component."""
+    """The mean cosine between that cache and the new component."""
     relative_size: float | None
     """The new component's mean length relative to its gradient's. Reuse injects `beta` instead."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ReuseSummary:
+    """What `summarise` returns: the number of `steps`, and a `TermSummary` for `sharpness` and for
+    `flatness`."""
+
     steps: int
     sharpness: TermSummary
     flatness: TermSummary
 
     def warning(self, beta: float | str = 0.8) -> str | None:
-        """Returns plain words, if reuse with this `beta` adds mostly noise."""
+        """Returns a warning if reuse with this `beta` adds mostly noise, and otherwise None."""
         for name in _TERMS:
             term: TermSummary = getattr(self, name)
             if (

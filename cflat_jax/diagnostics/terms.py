@@ -42,10 +42,11 @@ class TermHistory:
         self._past: collections.deque[dict[str, np.ndarray]] = collections.deque(maxlen=lag)
 
     def add(self, terms: dict[str, Any]) -> dict[str, Any]:
-        """Returns, for g, g_0, v_s and v_f, `_norm`, and `_distance` and `_cosine` (at first None).
+        """Takes one step's terms, and returns measurements of them by name.
 
-        A small vector has a small distance however it turns, so read the cosine beside it.
-        `sharpness_ratios` and `flatness_ratios` count the entries of log|(g_s − g)/g| and
+        Each of g, g_0, v_s and v_f has a `_norm`, and a `_distance` and `_cosine` to its earlier
+        value. Those two are None at first. A short vector moves little however it turns, so read
+        both. `sharpness_ratios` and `flatness_ratios` count the entries of log|(g_s − g)/g| and
         log|g_f/g_s| in 48 bins from −12 to 12.
         """
         now = {name: np.asarray(vector) for name, vector in terms.items()}

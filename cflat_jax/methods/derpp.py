@@ -28,9 +28,9 @@ from cflat_jax.training.trainer import Trainer
 
 class DerPPOptions(MemoryOptions):
     logit_replay_weight: NonNegative = 0.3
-    """Weight of the squared distance to the stored logits."""
+    """The weight of the squared distance to the stored logits, which its paper calls alpha."""
     label_replay_weight: NonNegative = 0.5
-    """Weight of the cross-entropy on stored images."""
+    """The weight of the cross-entropy on stored images, which its paper calls beta."""
 
 
 class State(NamedTuple):

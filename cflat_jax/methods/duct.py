@@ -29,19 +29,20 @@ from cflat_jax.training.trainer import Trainer
 
 class DuctOptions(HeadOptions):
     backbone_lr_scale: NonNegative = 0.01
-    """The backbone's learning rate, relative to the head's. Default: 0.01 for duct, slca and under
-    --defaults gentle; otherwise 1."""
+    """The backbone's learning rate, as a multiple of --lr. Default: 1, but 0.01 for slca and duct,
+    and for pretrained weights under --defaults gentle."""
     merge_weight: NonNegative = 0.25
     """How much of each task's change to the backbone is kept."""
     merge_by_similarity: bool = False
-    """Scale that by the cosine of the class means before and after tuning, as PILOT does."""
+    """Scale the merge weight by the cosine between the class means before and after tuning, as
+    PILOT does."""
     retrain_epochs: Index = 5
-    """Epochs for the head alone, on the merged backbone."""
+    """The number of epochs for the head alone, on the merged backbone."""
     transport_weight: Fraction = 0.25
     """How far old classes' weights move to those transported from the new classes."""
     rescale_transport: bool = False
-    """Transport a weighted mean of the new weights. The original's is smaller by the number
-    of classes."""
+    """Transport a weighted mean of the new weights. The authors' code transports that divided by
+    the number of classes."""
 
 
 class State(NamedTuple):

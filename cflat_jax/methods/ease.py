@@ -24,9 +24,9 @@ from cflat_jax.training.trainer import Trainer
 
 class EaseOptions(AdapterOptions):
     other_subspaces: NonNegative = 0.1
-    """The weight that other tasks' subspaces share in a class's score."""
+    """How much the features from other tasks' adapters count in a class's score."""
     untouched_subspace: NonNegative = 0.0
-    """The weight of the pretrained network's own features, as one more subspace."""
+    """How much the pretrained network's own features count in a class's score."""
 
 
 class State(NamedTuple):

@@ -28,7 +28,7 @@ from cflat_jax.training.trainer import Trainer
 
 class EWCOptions(TuningOptions):
     ewc_weight: NonNegative = 1000.0
-    """Weight of the penalty for moving an important parameter."""
+    """The weight of the penalty for moving an important parameter."""
     importance_cap: NonNegative = 1e-4
     """The most importance that a task gives a parameter."""
 

@@ -29,11 +29,12 @@ from cflat_jax.training.trainer import Trainer
 
 class FosterOptions(MemoryOptions):
     compression_epochs: Count | None = None
-    """Epochs for the student. Default: as --epochs."""
+    """The number of epochs for the student, which gets the base optimizer alone. Default: as
+    --epochs."""
     boosting_balance: Decay = 0.96
-    """How far boosting favours classes with few images; 0 treats all alike."""
+    """How far boosting favours classes with few images. With 0, it treats all alike."""
     compression_balance: Decay = 0.97
-    """The same for compression."""
+    """How far the student's training favours classes with few images."""
 
 
 class State(NamedTuple):

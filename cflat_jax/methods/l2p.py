@@ -13,7 +13,7 @@ from cflat_jax.options import Count
 
 class L2POptions(PromptOptions):
     top_k: Count = 5
-    """Prompts used at a time."""
+    """The number of prompts that an image uses."""
 
 
 class L2P(Prompting):

@@ -13,7 +13,7 @@ from cflat_jax.options import NonNegative
 
 class LwFOptions(TuningOptions):
     distillation_weight: NonNegative = 3.0
-    """Weight of the term that keeps the old classes' logits."""
+    """The weight of the term that keeps the old classes' logits."""
 
 
 class LwFObjective(DistillationObjective):

@@ -18,12 +18,14 @@ from cflat_jax.training.trainer import Trainer
 
 class MemoOptions(MemoryOptions):
     train_trunk: bool | None = None
-    """Keep training the trunk after the first task. Default: for a ResNet, not for a ViT."""
+    """Keep training the shared layers after the first task. Default: on for a ResNet, and off for a
+    ViT."""
     weight_alignment: bool = False
-    """Scale the new classes' weights to the old ones' norm, as the C-Flat code does and PILOT
-    does not. Default: for der, not for memo."""
+    """Scale the new classes' weights to the norm of the old ones, as the C-Flat code does. Default:
+    on for der, and off for memo."""
     random_branch: bool = False
-    """Start a ViT's first branch from random weights, as PILOT does, not its last block's."""
+    """Start a ViT's first branch from random weights, as PILOT does, rather than from its
+    pretrained last block."""
 
 
 def _redrawn(block: dict[str, Any], key: jax.Array) -> dict[str, Any]:

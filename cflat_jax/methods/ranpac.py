@@ -32,7 +32,7 @@ class RanPacOptions(AdapterOptions):
     projection_size: Count = 10_000
     """The number of random features. Default: 10,000 for ranpac, and 5,000 for anacp."""
     cosine_scores: bool = True
-    """Normalise each class's weights, as PILOT does and the original code does not."""
+    """Normalise each class's weights, as PILOT does and the authors' code does not. Default: on."""
 
 
 class State(NamedTuple):

@@ -33,7 +33,7 @@ _TEMPERATURE = 0.1
 
 class SlcaOptions(TuningOptions):
     alignment_epochs: Index = 5
-    """Epochs for the head alone, on drawn features."""
+    """The number of epochs for the head alone, on features drawn from each class's Gaussian."""
     reset_final_norm: bool = False
     """Start a ViT's last LayerNorm from scale 1 and bias 0, as SLCA's code does."""
 

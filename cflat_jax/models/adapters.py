@@ -10,7 +10,7 @@ _DROPOUT = 0.1
 
 
 class Adapters(NamedTuple):
-    """Every array has a leading axis for the blocks."""
+    """Small layers beside the blocks of a ViT. Every array has a leading axis for the blocks."""
 
     down: jax.Array
     down_bias: jax.Array

@@ -35,15 +35,17 @@ _KINDS = {"resnet": ResNet, "vit": ViT, "identity": Identity}
 
 class BackboneOptions(Options):
     backbone: Annotated[PathOrName, or_object(is_own), Trait.OF_THE_MODEL]
-    """With random weights: resnet8, resnet20, resnet32, resnet18, resnet34, vit-micro, vit-tiny,
-    vit-small, vit-base or vit-large. Pretrained: a Hugging Face NAME or NAME@REVISION, or a
-    safetensors file or its folder. For vectors: identity. Default: by method and data."""
+    """The network that turns images into features. For pretrained weights, give a Hugging Face NAME
+    or NAME@REVISION, or a safetensors file or its folder. These start from random weights: resnet8,
+    resnet20, resnet32, resnet18, resnet34, vit-micro, vit-tiny, vit-small, vit-base and vit-large.
+    For vectors, give identity. Default: by method and data."""
     stem: Annotated[Stem | None, Trait.OF_THE_MODEL] = None
-    """A built-in ResNet's first layers: cifar keeps the resolution, imagenet divides it by 4.
-    Default: imagenet for an image size above 64."""
+    """The first layers of a built-in ResNet. cifar keeps the resolution, and imagenet divides it by
+    4. Default: imagenet for an image size above 64, and otherwise cifar."""
     precision: Precision = "float32"
-    """Of convolutions and matrix products. float32 is exact on any device; tf32 is faster on a
-    GPU or TPU; bfloat16 is for the backbone alone. Weights stay in float32."""
+    """The precision of convolutions and matrix products. float32 is exact on any device, and tf32
+    is faster on a GPU or TPU. bfloat16 applies only to the backbone. Weights always stay in
+    float32."""
     split_weights: Annotated[bool | None, Trait.FREE] = None
     """Share out the weights and the optimizer's state among a host's devices, rather than give
     each a copy. Default: if the weights take more than a fortieth of a device's memory."""

@@ -35,6 +35,8 @@ def cosines(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 class LinearHead(NamedTuple):
+    """A linear classifier, whose `weight` has a row for each class."""
+
     weight: jax.Array
     """(classes, features)."""
     bias: jax.Array
@@ -69,6 +71,8 @@ class LinearHead(NamedTuple):
 
 
 class CosineHead(NamedTuple):
+    """A classifier whose logits are cosines with the rows of `weight`, times a trained `scale`."""
+
     weight: jax.Array
     """(classes, features)."""
     scale: jax.Array

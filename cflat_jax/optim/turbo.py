@@ -30,15 +30,19 @@ class TurboRecord(NamedTuple):
     """What the last step did, for logging. A term that fired and was not refreshed was reused."""
 
     sharpness_fired: jax.Array
+    """Whether the sharpness term was added."""
     sharpness_refreshed: jax.Array
+    """Whether it was measured, rather than reused."""
     flatness_fired: jax.Array
+    """Whether the flatness term was added."""
     flatness_refreshed: jax.Array
+    """Whether it was measured, rather than reused."""
     reuse_interval: jax.Array
-    """k_t."""
+    """The number of steps between refreshes in this task."""
     gradient_norm: jax.Array
-    """‖g‖."""
+    """The norm of the gradient g."""
     proxy_gradient_norm: jax.Array
-    """‖g_0‖."""
+    """The norm of g_0, the gradient at the proxy point."""
 
 
 @precision.takes_differences
@@ -46,19 +50,20 @@ class TurboState(NamedTuple):
     """The state of `cflat_turbo`."""
 
     grad_evals: jax.Array
-    """Gradient evaluations since `init`, the caller's own included."""
+    """The number of gradients since `init`, yours included."""
     task_step: jax.Array
-    """Steps taken in the current task."""
+    """The number of steps taken in the current task."""
     last_task: jax.Array
     """The task of the last step."""
     sharpness_moments: Moments
-    """Moving mean and deviation of ‖g‖²."""
+    """The `moving_mean` and `moving_deviation` of ‖g‖²."""
     flatness_moments: Moments
-    """Moving mean and deviation of ‖g_0‖²."""
+    """The same for ‖g_0‖²."""
     sharpness_cache: Cache
-    """v_s, the part of g_s that is orthogonal to g."""
+    """Its `cached_component` is v_s, the part of g_s that is orthogonal to g. That is a tree like
+    the parameters, with None for frozen leaves. `filled_at` is the step that filled it, or −1."""
     flatness_cache: Cache
-    """v_f, the part of g_f that is orthogonal to g_0."""
+    """The same for v_f, the part of g_f that is orthogonal to g_0."""
     last_step: TurboRecord
     """What the last step did."""
 

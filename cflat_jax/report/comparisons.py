@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cflat_jax.errors import counted
 from cflat_jax.report.cells import Name, Number, Table, mark_best
 from cflat_jax.report.differences import Estimate, order_of, pairs
 from cflat_jax.report.names import method_name, named_runs, optimizer_name
@@ -213,7 +214,7 @@ def _planned(planned: Sequence[Planned]) -> Table:
         [run.run, Number(run.steps, ","), "finished" if run.is_finished else ""] for run in planned
     ]
     left = [run.steps for run in planned if not run.is_finished]
-    notes = [f"{len(left):,} run(s) to do, with {sum(left):,} steps. Nothing was written."]
+    notes = [f"{counted(len(left), 'run')} to do, with {sum(left):,} steps. Nothing was written."]
     notes.append("A sweep's choice may change the steps, and --control adds runs in the end.")
     return Table("planned", "Dry run", ["Run", "Steps", ""], rows, notes)
 

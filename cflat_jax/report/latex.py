@@ -68,6 +68,7 @@ def table(whole: Table) -> str:
             r"\begin{table}[htbp]",
             r"\centering",
             *heading,
+            r"\smallskip",
             r"\providecommand{\resizebox}[3]{#3}",
             rf"\resizebox{{{_FITTING_WIDTH}}}{{!}}{{%",
             rf"\begin{{tabular}}{{l{'r' * (len(whole.head) - 1)}}}",

@@ -60,55 +60,57 @@ class OptimizerOptions(Options):
     """The arguments of the optimizers' own functions, whose signatures give the defaults."""
 
     optimizer: Annotated[Literal[tuple(OPTIMIZERS)], or_object(is_own_optimizer)] = "vanilla"  # type: ignore[valid-type]
-    """What corrects the gradient before the base optimizer gets it; vanilla does not. steady is
-    turbo with --beta auto --trigger none --k 9 --k-growth 0 --compensate. Default: vanilla; or
-    turbo, if one of its options is given."""
+    """The flat-minima optimizer, which corrects each gradient before the base optimizer gets it.
+    vanilla corrects nothing. Default: vanilla, or turbo if one of its options is given."""
     rho: NonNegative | Literal["auto"] = _usual("rho")
-    """Radius of the perturbations. With auto, sam sets it by itself."""
+    """The radius of the perturbations. With auto, sam sets it by itself."""
     share: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0
-    """Take the further gradients on this much of each batch. With 0.25, sam costs 1.25 gradients a
-    step. rho keeps its meaning."""
+    """Take the further gradients on this share of each batch. With 0.25, sam costs 1.25 gradients a
+    step. The radius is adjusted for you. It does not apply to msam or to an optimizer of your
+    own."""
     lam: NonNegative = _usual("lam")
-    """Weight of the flatness term."""
+    """The weight of the flatness term."""
     beta: NonNegative | Literal["auto"] | None = _usual("beta")
-    """Length of a reused direction, relative to the gradient's; auto fits it to how well the
-    cache predicts. Default: 0.8 for turbo with the paper's trigger, and otherwise auto. gam has
-    another beta, of 0.5."""
+    """The length of a reused direction, relative to the gradient's. With auto, it is fitted to how
+    well the cache predicts. Default: 0.8 for turbo with the paper's trigger, and otherwise auto. In
+    gam, it is an unrelated setting with the default 0.5."""
     k: Count = _usual("k")
-    """Steps between refreshes of a cache, in the first task."""
+    """The number of steps between refreshes of a cache, in the first task."""
     k_growth: NonNegative = _usual("k_growth")
-    """Task t of T refreshes every k + floor(k_growth * t / T) steps."""
+    """How fast that number grows. Task t of T refreshes every k + floor(k_growth * t / T) steps."""
     trigger: float | None = _usual("trigger")
-    """Regularise when the squared gradient norm is this many spreads above its moving mean; none
-    turns the trigger off, so that every step is regularised."""
+    """A step is regularised when its squared gradient norm is this many spreads above its moving
+    mean. With none, every step is."""
     trigger_decay: Decay = _usual("trigger_decay")
-    """Decay of the trigger's moving mean and spread."""
+    """The decay of the trigger's moving mean and spread."""
     spread: Spread = _usual("spread")
-    """The trigger's unit."""
+    """Whether the trigger's spread is the standard deviation or the variance."""
     refresh: Refresh = _usual("refresh")
     """Refresh a cache once it is k steps old, or only at steps that are multiples of k."""
     cache_decay: Decay = _usual("cache_decay")
-    """Weight of the old direction at a refresh."""
+    """The weight that the old direction keeps when a cache is refreshed."""
     rho_probe: NonNegative | None = _usual("rho_probe")
-    """Radius of the flatness probe; none means rho."""
+    """The radius at which flatness is measured. With none, it is rho."""
     probability: Fraction = _usual("probability")
-    """Share of the steps on which ss-sam runs SAM."""
+    """The share of the steps on which ss-sam runs SAM."""
     compensate: bool = _usual("compensate")
-    """turbo: multiply the radii of a refresh by the root of the interval."""
+    """In turbo, multiply the radii of a refresh by the square root of the steps between
+    refreshes."""
     adaptive: bool = _usual("adaptive")
-    """sam, cflat, turbo: scale each weight's perturbation by its size."""
+    """In sam, cflat and turbo, scale each weight's perturbation by the size of that weight."""
     alpha: NonNegative = _usual("alpha")
-    """gsam: weight of the ascent. gam: share of the first probe."""
+    """In gsam, how far to climb the plain loss. In gam, the weight of the first of its two
+    measurements."""
     gamma: NonNegative = _usual("gamma")
-    """gam: weight of the projection."""
+    """In gam, the weight of the direction that is projected out."""
     level: NonNegative = _usual("level")
-    """cflat-pp: the height that its threshold rises to."""
+    """In cflat-pp, the height to which its threshold rises."""
     steepness: NonNegative = _usual("steepness")
-    """cflat-pp: how fast that rises."""
+    """In cflat-pp, how fast the threshold rises."""
     midpoint: NonNegative = _usual("midpoint")
-    """cflat-pp: the step at which it is half way."""
+    """In cflat-pp, the step at which the threshold is half way up."""
     rate: NonNegative = _usual("rate")
-    """cflat-pp: how fast the level follows the gradient's norm."""
+    """In cflat-pp, how fast the level follows the gradient's norm."""
 
 
 _SUPPLIED = ("num_tasks", "key")

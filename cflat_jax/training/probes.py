@@ -24,8 +24,8 @@ Diagnosis = Literal["trace", "curvature", "terms"]
 
 class DiagnosticOptions(Options):
     diagnose: Annotated[tuple[Diagnosis, ...], CommaSeparated, Trait.OBSERVING] = ()
-    """Any of: trace, to save every step; curvature, to measure flatness after each task; terms, to
-    follow C-Flat's exact terms, at four more gradients a step."""
+    """Further measurements, separated by commas. trace saves every step. curvature measures
+    flatness after each task. terms follows C-Flat's exact terms, at four more gradients a step."""
 
 
 class Diagnostics:

@@ -24,45 +24,54 @@ Milestones = Annotated[tuple[Index, ...], CommaSeparated]
 
 class Recipe(Options):
     defaults: Literal["gentle", "published"] = "gentle"
-    """For a pretrained backbone. gentle starts from what it knows, and changes it slowly;
-    published takes each method's settings from its paper, which are made for one ViT-B."""
+    """Which training defaults a pretrained backbone gets. gentle changes the backbone slowly, which
+    suits short runs. published takes each method's settings from its paper."""
     epochs: Count
-    """Epochs in each task. Default: by method and data."""
+    """The number of epochs in each task. Default: 30, or 5 for the digits. Pretrained backbones and
+    some methods have their own."""
     first_epochs: Count
-    """Epochs in the first task. Default: as in the others."""
+    """The number of epochs in the first task. Default: as in the others."""
     batch_size: Count
-    """Default: by method and data."""
+    """The number of images in a step, over all devices. Default: 128, or 64 and 32 if the first
+    task has fewer than 4,096 and 2,048 images. Pretrained backbones and some methods have their
+    own."""
     accumulate: Count = 1
     """Take each gradient in this many parts of the batch, one after another, to save memory."""
     shards: Count = 1
-    """Perturb this many parts of the batch each along its own gradient (m-sharpness)."""
+    """Split the batch into this many parts, and perturb each along its own gradient. This is known
+    as m-sharpness."""
     base_optimizer: BaseOptimizer = "sgd"
-    """What turns the corrected gradient into an update. Default: adam for prompts and under
-    --defaults gentle, otherwise sgd."""
+    """The optimizer that turns the corrected gradient into an update. Default: sgd, but adam for
+    prompts, for a ViT with random weights, and under --defaults gentle."""
     lr: Positive
-    """Learning rate at the start of each task. Default: by method, backbone and batch size."""
+    """The learning rate at the start of each task. Default: 0.1, or 0.05 for batches under 128, or
+    0.001 for Adam. Pretrained backbones and some methods have their own."""
     first_lr: Positive | None = None
-    """Learning rate in the first task. Default: as in the others."""
+    """The learning rate in the first task. Default: as in the others."""
     momentum: Decay = 0.9
     """SGD's momentum, or Adam's first decay rate."""
     weight_decay: NonNegative
-    """Added to the corrected gradient, for every trained parameter; adamw applies it to the update
-    instead. Default: by method; 0.01 for adamw."""
+    """The weight decay of every trained parameter. It is added to the corrected gradient, except in
+    adamw. Default: 0.0002, or 0.01 for adamw. Pretrained backbones and some methods have their
+    own."""
     first_weight_decay: NonNegative
-    """Weight decay in the first task. Default: 0.0005, or as in the others if that is given."""
+    """The weight decay in the first task. Default: 0.0005, or the value that you give as
+    --weight-decay."""
     schedule: Literal["cosine", "step", "constant", "quarter-cosine"]
-    """How the learning rate falls by epoch. Default: by method, or step if milestones are
-    given."""
+    """How the learning rate falls from epoch to epoch. Default: cosine, or step if milestones are
+    given. Pretrained backbones and some methods have their own."""
     milestones: Milestones = ()
-    """Epochs, from 0, at which the step schedule lowers the learning rate."""
+    """The epochs at which the step schedule lowers the learning rate, counted from 0, as in
+    80,120."""
     milestone_factor: Fraction = 0.1
-    """What it is then multiplied by."""
+    """The factor by which each milestone multiplies the learning rate."""
     first_milestones: Milestones
-    """Milestones in the first task. Default: as in the others."""
+    """The milestones in the first task. Default: as in the others."""
     plain_first_task: bool = False
     """Train the first task with the base optimizer alone, as the C-Flat paper does."""
     seed: Index = 0
-    """Seed of the weights, batches and augmentation."""
+    """The seed of the weights, batches and augmentation. It repeats a run on the same device and
+    library versions."""
 
     def learning_rates(self, task: int, epochs: int | None = None) -> list[float]:
         """Returns a rate for each epoch of the task, or of an extra phase of `epochs`."""

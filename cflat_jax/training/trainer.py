@@ -88,6 +88,7 @@ class Trainer:
 
     @property
     def num_tasks(self) -> int:
+        """The number of tasks that the method has been told of."""
         return self.setup.num_tasks
 
     @property

@@ -95,7 +95,7 @@ def test_test_view_is_the_centre(kind, augment, shape):
 
 
 def assert_nearly_equal(ours, pillows, kernel):
-    """As docs/devices.md states. Bilinear weights are simple fractions, so they often give a pixel
+    """As the manual states. Bilinear weights are simple fractions, so they often give a pixel
     of exactly n + 1/2, where the last bit of a weight decides."""
     gaps = np.abs(np.subtract(ours, pillows, dtype=float))
     assert gaps.max() <= 2 and (gaps > 0).mean() < {"bicubic": 0.01, "bilinear": 0.03}[kernel]

@@ -92,7 +92,7 @@ def test_dry_run_shows_all_kinds_and_absent_images_stay_learned(tmp_path, capsys
         "Renamed: lion to big_cat.",
         "Relabelled: 2 from apple to cat.",
         "Gone from the data, but still learned: rose (30).",
-        "Left out: 1 known image(s) copied to a second class.",
+        "Left out: 1 known image copied to a second class.",
         "Nothing was written.",
     ]
     assert not (tmp_path / "later").exists()

@@ -109,7 +109,7 @@ def test_ctrl_c_saves_the_step_and_resume_needs_no_other_option(
     stopped = interrupt(data, tmp_path, "--feed", feed)
     assert main(["run", "--resume", "--out", str(stopped)]) == 0
     assert signal.getsignal(signal.SIGINT) == handler
-    assert "after 1 task(s) and 7 step(s)" in capsys.readouterr().err
+    assert "after 1 task and 7 steps" in capsys.readouterr().err
     assert_same_run(stopped, whole)
     assert run(out=stopped, resume=True) == Results.load(stopped)
 
@@ -271,6 +271,6 @@ def test_run_moves_to_another_kind_of_device_within_a_task(first, data, whole, t
         interrupt(data, tmp_path)
     with backends.popitem()[1]:
         moved = run(out=tmp_path, resume=True)
-    assert "after 1 task(s) and 7 step(s)" in capsys.readouterr().err
+    assert "after 1 task and 7 steps" in capsys.readouterr().err
     assert moved.grad_evals == Results.load(whole).grad_evals
     np.testing.assert_allclose(losses(tmp_path), losses(whole), rtol=1e-5)

@@ -65,7 +65,7 @@ def test_interrupted_run_ends_as_it_would_have(name, capsys):
     """Both stopped between two refreshes, so their next step reads the saved caches."""
     out, whole = Path("interrupted", name), Path("uninterrupted", name)
     ours, theirs = run(out=out, resume=True), Results.load(whole)
-    assert f"1 task(s) and {STEPS_INTO_SECOND_TASK[name]} step(s)" in capsys.readouterr().err
+    assert f"1 task and {STEPS_INTO_SECOND_TASK[name]} steps" in capsys.readouterr().err
     assert (ours.accuracy_matrix, ours.grad_evals) == (theirs.accuracy_matrix, theirs.grad_evals)
     np.testing.assert_allclose(losses(out), losses(whole), rtol=1e-4)
 

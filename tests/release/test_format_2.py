@@ -45,7 +45,7 @@ def test_stored_images_are_known_by_their_shorter_fingerprints():
 
 def test_interrupted_run_ends_as_it_would_have(capsys):
     ours, theirs = run(out="interrupted", resume=True), Results.load("uninterrupted")
-    assert "resuming after 1 task(s) and 7 step(s)" in capsys.readouterr().err
+    assert "resuming after 1 task and 7 steps" in capsys.readouterr().err
     assert (ours.accuracy_matrix, ours.grad_evals) == (theirs.accuracy_matrix, theirs.grad_evals)
     found, expected = (losses(Path(out)) for out in ("interrupted", "uninterrupted"))
     np.testing.assert_allclose(found, expected, rtol=1e-4)

@@ -42,27 +42,31 @@ class Jitter(NamedTuple):
 
 class Pipeline(Options):
     image_size: Annotated[int, pydantic.Field(ge=4, le=2048), Trait.OF_THE_MODEL]
-    """Side of the square that the network sees. Default: by backbone and data."""
+    """The side of the square that the network sees. Default: that of the pretrained weights, or 224
+    for a ViT and 32 for vit-micro. A ResNet with random weights keeps the size of images up to 64
+    px. For larger ones, resnet18 and resnet34 get 224, and the others 32."""
     augment: Literal["cifar", "resized-crop", "bright-crop", "shift", "flip", "none"]
-    """cifar: shift, flip and brightness. resized-crop: a random region and a flip. bright-crop:
-    that, by --interpolation, and brightness. Default: shift for the digits, cifar up to 64 px,
-    resized-crop beyond and for pretrained backbones."""
+    """How training images are varied. shift moves them by up to an eighth. cifar also flips them,
+    and changes their brightness by up to 25%. resized-crop takes a random region and flips it.
+    bright-crop also changes its brightness. Default: shift for the digits, cifar for images up to
+    64 px, and resized-crop for larger ones or pretrained weights."""
     mean: Annotated[tuple[float, float, float], CommaSeparated, Trait.OF_THE_MODEL]
-    """R,G,B subtracted from pixels in [0, 1]. Default: the checkpoint's; else CIFAR-100's up to
-    64 px, ImageNet's beyond."""
+    """The R,G,B values that are subtracted from pixels in [0, 1]. Default: those of the pretrained
+    weights. Without any, CIFAR-100's for images up to 64 px, and ImageNet's for larger ones."""
     std: Annotated[tuple[Positive, Positive, Positive], CommaSeparated, Trait.OF_THE_MODEL]
-    """R,G,B by which pixels are then divided. Default: as for the mean."""
+    """The R,G,B values by which pixels are then divided. Default: from the same source as the
+    mean."""
     min_crop_area: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.05
     """The smallest share of an image that a random crop takes."""
     test_crop_share: Annotated[float, pydantic.Field(ge=0.25, le=1)] = 224 / 256
-    """With random crops in training, the share of its shorter side that a test image keeps.
-    Default: the checkpoint's, or else 0.875."""
+    """If training takes random crops, a test image keeps this share of its shorter side. Default:
+    that of the pretrained weights, or else 0.875."""
     stretch: bool = False
-    """Resize a test image to a square, rather than cutting off its longer side. Default: as the
-    checkpoint says, or else off."""
+    """Resize a test image to a square, rather than cutting off its longer side. Default: as for the
+    pretrained weights, or else off."""
     interpolation: Kernel = "bicubic"
-    """How images are resized, other than in resized-crop's training views. Default: as the
-    checkpoint says, or else bicubic."""
+    """How test images, and the regions of bright-crop, are resized. Default: as for the pretrained
+    weights, or else bicubic."""
 
     dtype: ClassVar = np.uint8
 

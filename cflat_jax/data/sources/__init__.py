@@ -32,24 +32,25 @@ def _is_arrays(value: object) -> bool:
 
 class SourceOptions(Options):
     data: Annotated[PathOrName, or_object(_is_arrays), Trait.FREE, Trait.OF_THE_DATA] = DIGITS
-    """A folder of images, domains or idx files; an .npz file of images or vectors; cifar10,
-    cifar100 or their files; tfds:NAME; or digits for the embedded UCI digits."""
+    """The data to learn. It can be a folder of images or idx files, an .npz file, cifar10, cifar100
+    or their files, or tfds:NAME. digits is a small data set that is always at hand."""
     data_dir: Annotated[PathOrName | None, Trait.FREE, Trait.OF_THE_DATA] = None
     """Where cifar10, cifar100 and tfds:NAME are kept. Default: ~/.cache/cflat_jax, or TFDS's own
     folder."""
     layout: Annotated[Layout | None, Trait.OF_THE_DATA] = None
-    """For DIR/<a>/<b>/<image>, where the names b recur: whether the names a are classes or
-    domains."""
+    """Says whether the names a in DIR/<a>/<b>/<image> are classes or domains. It is needed only if
+    the same names b occur under several a."""
     exact_names: bool = False
-    """Keep classes apart whose names differ only in letter case, margins or the form of accents."""
+    """Keep classes apart whose names differ only in letter case, in spaces at their ends, or in how
+    accents are encoded."""
     pixel_range: PixelRange | None = None
-    """LOW,HIGH: the stored values of black and white, such as 0,4095 for 12 bits. Default: from 0
-    to 1, 255 or 65535, where the data leaves no doubt."""
+    """The stored values of black and white as LOW,HIGH, such as 0,4095 for 12 bits. Default: from 0
+    to 1, 255 or 65535, if the data leaves no doubt."""
     test_fraction: Annotated[float, pydantic.Field(ge=0, lt=1)] = 0.2
-    """For data without a test split, the share of each class that is held out. Default:
-    0.2; but 0 in a run of probe, which cross-validates."""
+    """For data without a test split, the share of each class that is held out for testing. Default:
+    0.2, but 0 for probe, which cross-validates."""
     split_seed: Index = 0
-    """Seed of that choice."""
+    """The seed that chooses those held-out images."""
     image_cache: Annotated[NonNegative, Trait.FREE] = 64
     """A split whose decoded images fit in this many MiB stays in memory; a larger one is read
     anew in every epoch."""

@@ -84,19 +84,20 @@ def _parse_sweep(value: Any) -> Any:
 
 class ComparisonOptions(Options):
     methods: Axis = ()
-    """Several in place of --method, written like the optimizers."""
+    """The methods to compare, in place of --method. Write them like the optimizers."""
     optimizers: Axis = variants("vanilla,cflat,turbo")
-    """Separated by commas. Each may have options of its own, as in turbo:beta=auto:k=9. Default:
-    vanilla,cflat,turbo."""
+    """The optimizers to compare, separated by commas. Each may have options of its own, as in
+    turbo:beta=auto:k=9. Default: vanilla,cflat,turbo."""
     orders: Count = 1
-    """How many class orders, from --order-seed up."""
+    """The number of class orders. Their seeds count up from --order-seed."""
     seeds: Count = 1
-    """How many for each order, from --seed up."""
+    """The number of seeds for each class order. They count up from --seed."""
     sweep: Annotated[dict[str, list[Any]] | None, pydantic.BeforeValidator(_parse_sweep)] = None
     """Values to try for any options, as in --sweep rho=0.02,0.05 k=2,5. Each optimizer gets the
     combination with its best Avg on a validation split."""
     control: bool = False
-    """For each optimizer, also train vanilla for as many more epochs as it takes gradients."""
+    """For each optimizer, also train vanilla with more epochs, so that it takes as many
+    gradients."""
 
     def swept(self) -> dict[str, list[Any]]:
         """Returns the sweep, with its values checked and as JSON."""

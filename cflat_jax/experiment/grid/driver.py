@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator
 from typing import Protocol
 
+from cflat_jax.errors import counted
 from cflat_jax.experiment.grid.attempt import Order, attempt, attempt_elsewhere
 from cflat_jax.experiment.grid.jobs import Arms, Finished, Job, Jobs, Outcome, in_turns, message_of
 from cflat_jax.experiment.grid.workers import WorkerOptions
@@ -122,7 +123,7 @@ class Driver:
         self, orders: dict[str, Order], executor: concurrent.futures.Executor
     ) -> Iterator[tuple[str, Outcome]]:
         self.folder.take_over()  # Other processes could not hold it back together.
-        self.progress.note(f"handing {len(orders)} run(s) to the workers")
+        self.progress.note(f"handing {counted(len(orders), 'run')} to the workers")
         return attempt_elsewhere(orders, self.planner, self.folder, executor)
 
 

@@ -47,15 +47,15 @@ class _PaperTable(Record):
 
 class ReproductionOptions(Options):
     datasets: Names = ()
-    """Only these of cifar100, cub, imagenet-r, objectnet and domainnet."""
+    """Run only these data sets, of cifar100, cub, imagenet-r, objectnet and domainnet."""
     methods: Names = ()
-    """Only these of the table's methods."""
+    """Run only these of the table's methods."""
     optimizers: Names = ()
-    """Only these of the table's optimizers."""
+    """Run only these of the table's optimizers."""
     orders: Count | None = None
-    """How many class orders. Default: 3 for table3, otherwise 1."""
+    """The number of class orders. Default: 3 for table3, and otherwise 1."""
     seeds: Count | None = None
-    """How many for each order. Default: 3 for table2, otherwise 1."""
+    """The number of seeds for each class order. Default: 3 for table2, and otherwise 1."""
     scale: Literal["full", "small"] = "full"
     """small takes six classes, a few small images and two epochs. A CPU can do that, but it
     reproduces nothing."""

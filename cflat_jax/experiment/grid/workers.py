@@ -37,9 +37,10 @@ def platform_for_workers() -> str:
 
 class WorkerOptions(Options):
     workers: Count | None = None
-    """Run this many at once, in processes that share out this machine's GPUs and cores."""
+    """Make this many runs at once, in processes that share out this machine's GPUs and cores."""
     scheduler: str | None = None
-    """The address of a Dask scheduler, whose workers see the data and --out at the same paths."""
+    """The address of a Dask scheduler. Its workers have to see the data and --out at the same
+    paths."""
     dry_run: bool = False
     """Check every run and list it with its steps, but train and write nothing."""
 

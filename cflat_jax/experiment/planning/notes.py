@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from cflat_jax.errors import some_of
+from cflat_jax.errors import counted, some_of
 from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.options import describe, flag
 from cflat_jax.progress import Progress
@@ -32,11 +32,11 @@ def _summary(plan: Plan) -> Iterator[str]:
         found = f"{len(dataset.class_names):,} classes ({some_of(dataset.class_names)})"
         if dataset.domains:
             domains = dataset.domains.names
-            found += f" in {len(domains)} domain(s) ({some_of(domains)})"
+            found += f" in {counted(len(domains), 'domain')} ({some_of(domains)})"
         kind = f"vectors of {dataset.vector_size:,}" if dataset.vector_size else "images"
         sides = f" training and {len(dataset.test):,} test" if dataset.test else ""
         sizes = f"{len(dataset.train):,}{sides} {kind}"
-        yield f"data: {found}; {sizes}; {len(plan.stream.new_tasks)} task(s)"
+        yield f"data: {found}; {sizes}; {counted(len(plan.stream.new_tasks), 'task')}"
     if plan.chosen.keys() & {"method", "backbone"}:
         flags = " ".join(f"{flag(name)} {value}" for name, value in sorted(plan.chosen.items()))
         yield f"chosen for this data: {flags}"
@@ -60,8 +60,8 @@ def _notes(plan: Plan) -> Iterator[str]:
         yield f"{describe(plan.config.method)} builds on pretrained weights; these are random"
     if plan.stream.borrowed:
         yield (
-            f"{plan.stream.borrowed} test image(s) go to training, for classes that have no "
-            "training image in their domain"
+            f"training takes {counted(plan.stream.borrowed, 'test image')}, for classes that have "
+            "no training image in their domain"
         )
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from cflat_jax.errors import counted
 from cflat_jax.experiment.planning.revision import Revision
 from cflat_jax.experiment.trained.saved_run import SavedRun
 from cflat_jax.methods import Method
@@ -38,7 +39,9 @@ class Resumed:
         tasks_done = len(history.stages)
         state = checkpoint.state(method.layout(first_state, tasks_done))
         steps = sum(phase.cost.steps for phase in history.phases)
-        progress.note(f"  resuming after {tasks_done} task(s) and {steps} step(s)")
+        progress.note(
+            f"  resuming after {counted(tasks_done, 'task')} and {counted(steps, 'step')}"
+        )
         return Position(state, history, checkpoint.phases(), int(checkpoint.path.name))
 
 

@@ -25,8 +25,9 @@ class Predictions(NamedTuple):
     """Each field has a row for each image. Columns are in the order of the model's classes."""
 
     scores: np.ndarray
+    """The logits or similarities, of which the highest wins."""
     probabilities: np.ndarray | None
-    """None if the model is not calibrated."""
+    """The probability of each class, or None if the model is not calibrated."""
     is_known: np.ndarray | None
     """False for an image of none of the classes. None if the model has no threshold for that."""
 

@@ -19,12 +19,14 @@ from cflat_jax.training.trainer import Trainer
 
 class AdapterOptions(Options):
     adapter_size: Index = 64
-    """Width of the adapters' bottleneck. With 0, or on a backbone that is no ViT, ranpac has no
-    adapters and trains nothing."""
+    """The width of the adapters' bottleneck. With 0, or on a backbone that is not a ViT, ranpac has
+    no adapters and trains nothing."""
 
 
 @dataclasses.dataclass(frozen=True)
 class AdapterObjective:
+    """Cross-entropy among the task's classes, for adapters and a cosine head on a frozen ViT."""
+
     vit: ViT
 
     def prepare(self, frozen: Variables, batch: Batch, task: Task) -> Any:
@@ -48,6 +50,7 @@ class AdapterObjective:
 
 @functools.partial(jax.jit, static_argnames="vit")
 def adapted_features(vit: ViT, variables: Variables, adapters: Adapters, images: jax.Array) -> Any:
+    """Returns the ViT's features with these adapters, in inference mode."""
     prepared = variables, vit.apply(variables, images, method="first_block")
     return AdapterObjective(vit).features(adapters, prepared, None)
 
@@ -55,6 +58,7 @@ def adapted_features(vit: ViT, variables: Variables, adapters: Adapters, images:
 def tune_adapters(
     vit: ViT, variables: Variables, size: int, num_classes: int, trainer: Trainer, key: jax.Array
 ) -> Adapters:
+    """Trains new adapters of width `size` on the trainer's task, and returns them."""
     adapter_key, head_key, fit_key = jax.random.split(key, 3)
     adapters = Adapters.draw(adapter_key, vit.depth, vit.width, size)
     head = CosineHead.zeros(num_classes, vit.width).grow(

@@ -40,7 +40,7 @@ class Scores(NamedTuple):
     """What a method makes of a batch. Columns of classes not yet seen are ignored."""
 
     classifier: jax.Array
-    """(B, classes); the highest wins."""
+    """A score for each image and class, as (B, classes). The highest wins."""
     nearest_mean: jax.Array | None = None
     """The same by the exemplars' means, if the method keeps any."""
     choices: jax.Array | None = None
@@ -49,16 +49,22 @@ class Scores(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Method(abc.ABC, Generic[State]):
-    """A method holds no arrays. All that it learns is in its state, one tree of arrays."""
+    """The base of every method. It holds no arrays: all that it learns is in its state, which is
+    one tree of arrays."""
 
     backbone: Backbone
+    """The Flax module that turns images into features."""
     tasks: tuple[Task, ...]
+    """All the tasks of the run."""
     options: Any
     """An instance of `options_type`."""
     once: Once = dataclasses.field(default=afresh, kw_only=True, compare=False, repr=False)
-    """In the tests after each task, it remembers what frozen networks gave for the batch."""
+    """`self.once(name, compute)` returns `compute()`. Within `predict`, it keeps that output of a
+    frozen network for the tests after later tasks. A name has to stand for the same network
+    throughout."""
 
     options_type: ClassVar[type[Options]] = Options
+    """The class of its options. Their fields become keywords of `run`, and flags of the command."""
     wants_pretrained: ClassVar[bool] = False
     """Whether the method builds on the backbone's first weights, rather than replacing them."""
     needs_rivals: ClassVar[bool] = False
@@ -71,11 +77,12 @@ class Method(abc.ABC, Generic[State]):
         "batch_size": 32,
         "schedule": "constant",
     }
-    """Otherwise, those on a pretrained backbone. These are the paper's Table 4."""
+    """The default training options on a pretrained backbone, if it has no `recipe`."""
     gentle_recipe: ClassVar[dict[str, Any]] = {}
     """What --defaults gentle changes in either, on a pretrained backbone."""
     learns_later: ClassVar[Literal["new classes", "any classes"] | None] = None
-    """What a finished run may be given. With any classes, `trainer.new_indices` has known ones."""
+    """What `learn` may give a finished run. With any classes, `trainer.new_indices` may hold images
+    of known ones."""
     learns_online: ClassVar[LearnsOnline] = None
     """Whether it can take one pass over a stream, and whether it then has to be told the tasks.
 
@@ -86,7 +93,7 @@ class Method(abc.ABC, Generic[State]):
     cross_validates: ClassVar[bool] = False
     """Whether it defines `cross_validated`, and so needs no test images."""
     fixed_options: ClassVar[tuple[str, ...]] = ()
-    """Those of its own that later tasks cannot change."""
+    """The names of those of its options that `learn` cannot change."""
     unbatched_options: ClassVar[dict[str, Any]] = {}
     """The values with which the other images of a batch do not sway a prediction."""
 
@@ -99,6 +106,7 @@ class Method(abc.ABC, Generic[State]):
 
     @property
     def num_classes(self) -> int:
+        """The number of classes in all tasks together."""
         return self.tasks[-1].stop
 
     @abc.abstractmethod

@@ -20,12 +20,14 @@ from cflat_jax.training.trainer import Trainer
 
 
 class TuningOptions(HeadOptions):
+    """The options of a method that trains the backbone."""
+
     backbone_lr_scale: NonNegative = 1.0
-    """The backbone's learning rate, as a multiple of --lr. Default: 1; but 0.01 for slca and duct,
+    """The backbone's learning rate, as a multiple of --lr. Default: 1, but 0.01 for slca and duct,
     and for pretrained weights under --defaults gentle."""
     freeze_statistics: bool = False
-    """Train the backbone in inference mode, with BatchNorm's statistics as they are. Those of a few
-    classes would undo its pretraining. Default: under --defaults gentle, for pretrained weights."""
+    """Train the backbone in inference mode, so that BatchNorm's statistics stay as they are.
+    Default: on for pretrained weights under --defaults gentle."""
 
     @property
     def rate_scales(self) -> "Weights":
@@ -84,9 +86,9 @@ class Outputs(NamedTuple):
     """What a network gives for a batch."""
 
     features: jax.Array
-    """(B, features)."""
+    """The backbone's output, as (B, features)."""
     logits: jax.Array
-    """(B, classes), with columns for the classes of later tasks too."""
+    """The head's output, as (B, classes). It has columns for the classes of later tasks too."""
 
 
 @functools.partial(jax.jit, static_argnames="backbone")

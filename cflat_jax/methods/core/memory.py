@@ -17,11 +17,14 @@ _EPSILON = 1e-8
 
 
 class MemoryOptions(TuningOptions):
+    """The options of a method that trains the backbone and keeps exemplars."""
+
     memory: Count | None = None
-    """Exemplars in all, shared equally by the classes seen so far. Default for images of up to
-    64 px: 20 times the number of classes."""
+    """The number of images to keep, which the classes so far share equally. Default: 20 times the
+    number of classes, for images up to 64 px."""
     memory_per_class: Count | None = None
-    """Exemplars of each class, instead of a total. Default for larger images: 20."""
+    """The number of images to keep of each class, instead of a total. Default: 20, for images above
+    64 px."""
 
     def quota(self, seen_classes: int) -> int:
         return self.memory_per_class or (self.memory or 0) // seen_classes
@@ -48,16 +51,19 @@ def herd(features: np.ndarray, count: int) -> np.ndarray:
 
 
 class Memory(NamedTuple):
+    """The exemplars, which are the training images that a method keeps of each class."""
+
     exemplars: np.ndarray
-    """Indices of training images, class by class in the order of picking."""
+    """Their indices among the training images, class by class in the order of picking."""
     class_means: np.ndarray
-    """(classes, features): the normalised mean of each class's normalised exemplar features."""
+    """The normalised mean of each class's normalised exemplar features, as (classes, features)."""
 
     @classmethod
     def empty(cls, num_classes: int, feature_size: int) -> Self:
         return cls(np.zeros(0, np.int64), np.zeros((num_classes, feature_size), np.float32))
 
     def with_new_images(self, trainer: Trainer) -> np.ndarray:
+        """Returns the indices of the task's images and of the exemplars together."""
         return np.concatenate([trainer.new_indices, self.exemplars])
 
     def rebuild(

@@ -33,19 +33,22 @@ RECIPE = {
 
 class PoolOptions(HeadOptions):
     pool_size: Count = 10
-    """Prompts in the pool. Default: 10; for coda-prompt 100."""
+    """The number of prompts in the pool. Default: 10, or 100 for coda-prompt."""
     prompt_length: Count = 5
-    """Tokens in a prompt. Default: 5; for coda-prompt 8."""
+    """The number of tokens in a prompt. Default: 5, or 8 for coda-prompt."""
 
 
 class PromptOptions(PoolOptions):
+    """The options of a method that picks prompts from a pool."""
+
     prompt_scale: NonNegative = 1.0
-    """Multiplies the prompts' first values, from ±1, and their learning rate."""
+    """A factor on the prompts' first values, which lie within ±1, and on their learning rate."""
     key_weight: NonNegative = 0.1
-    """Weight of the term that pulls chosen keys to their queries."""
+    """The weight of the term that pulls the chosen keys towards their queries."""
     prompt_choice: Literal["image", "batch"] = "image"
-    """Whether each test image picks its prompts, or its batch votes as in PILOT.
-    Test batches are sorted by class, so the vote leaks the task."""
+    """Whether each test image picks its own prompts, or its batch votes as in PILOT. Test batches
+    are sorted by class, so the vote leaks the task. The size of the vote is --eval-batch-size,
+    which then defaults to --batch-size."""
 
 
 class Weights(NamedTuple):
@@ -85,7 +88,8 @@ def uniform(key: jax.Array, *shape: int) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Prompting(ViTMethod[State]):
-    """It is its own objective."""
+    """A method that trains a pool of prompts, of which each image picks some by their keys. It is
+    its own objective, so override `loss` to change what it minimises."""
 
     needs_rivals = True
     learns_later = "new classes"

@@ -16,17 +16,17 @@ _LOGIT_PER_COSINE = 16.0
 
 class HeadOptions(Options):
     head_init: Literal["random", "means"] = "random"
-    """How a new class's weights start. A random head sends large, meaningless gradients into what
-    is below it. Default: means under --defaults gentle, for pretrained weights; else random."""
+    """Whether a new class's weights start at random, or as the mean of its features. Default: means
+    for pretrained weights under --defaults gentle, and otherwise random."""
 
 
 def class_means(
     trainer: Trainer, features_of: Callable[[Batch], Any], indices: np.ndarray | None = None
 ) -> np.ndarray:
-    """Returns the mean raw feature of each class among `indices`, by default the task's, over test
-    views.
+    """Returns the mean feature of each class among `indices`, which default to the task's images.
 
-    Features (B, F) give (classes, F), by label. A list of them gives a leading axis.
+    The images are not augmented, and the features are not normalised. Features of the shape (B, F)
+    give (classes, F), by label. A list of them gives a further leading axis.
     """
     indices = trainer.new_indices if indices is None else indices
     classes, counts = np.unique(trainer.labels[indices], return_counts=True)

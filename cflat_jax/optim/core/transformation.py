@@ -26,7 +26,27 @@ _CALL = "call `tx.update(grads, state, params, grad_fn=grad_fn)`"
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
-    """An Optax transformation that turns a gradient into a corrected gradient."""
+    """An Optax transformation that turns a gradient into a corrected gradient.
+
+    As a link in a chain, call it as `update(grads, state, params, grad_fn=grad_fn)`. It ignores
+    keywords that are meant for other links, and takes these:
+
+    - `grad_fn(params)` returns the gradient at other parameters, with the batch, random key and
+      scale that gave `grads`. It gets the whole tree, frozen leaves included.
+    - `task` is an integer from 0, which may be traced. When it changes, the optimizer starts
+      again. With None, it stays in the current task.
+    - `check_gradient=False` skips the comparison of `grads` with `grad_fn` at the first step.
+
+    `optax.tree.get(state, name)` reads a field of its state. Every state has these:
+
+    - `grad_evals` counts the gradients since `init`, yours included. One on a share of the batch
+      counts as that share. It stops at 2³¹ − 1, and is −1 after a failed comparison.
+    - `task_step` counts the steps of the current task, and `last_task` is that task.
+
+    `sam(rho="auto")` adds `steered_radius`, which is the radius of its next step. `msam` adds its
+    `velocity`. `cflat_pp` adds its `threshold_level`, and whether its last step ran C-Flat as
+    `last_fired`.
+    """
 
     _mask: Mask = None
 
