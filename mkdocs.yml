@@ -9,7 +9,10 @@ theme:
   font: false  # Readers' browsers would otherwise fetch fonts from another host.
   features: [content.code.copy, navigation.footer, navigation.sections]
 
+extra_css: [style.css]
+
 markdown_extensions:
+  - pymdownx.details
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
 
@@ -19,6 +22,7 @@ plugins:
       handlers:
         python:
           options:
+            docstring_options: { returns_multiple_items: false }
             docstring_section_style: list
             heading_level: 3
             members_order: source

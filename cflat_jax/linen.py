@@ -50,7 +50,7 @@ def train_step(
     Returns:
         The new state, and what `loss_fn` returned at the unperturbed parameters.
 
-    Example:
+    Examples:
         >>> import cflat_jax.linen, flax.linen as nn, jax, jax.numpy as jnp, optax
         >>> from flax.training.train_state import TrainState
         >>> model, x = nn.Dense(1), jnp.ones((8, 3))

@@ -53,7 +53,7 @@ def train_step(
     Returns:
         What `loss_fn` returned at the unperturbed parameters.
 
-    Example:
+    Examples:
         >>> import cflat_jax.nnx, jax.numpy as jnp, optax
         >>> from flax import nnx
         >>> model, x = nnx.Linear(3, 1, rngs=nnx.Rngs(0)), jnp.ones((8, 3))

@@ -41,7 +41,7 @@ def ae_sam(
         trigger_decay: Decay of the moving mean and deviation.
         mask: Which leaves are trained, as for `cflat_turbo`.
 
-    Example:
+    Examples:
         >>> import cflat_jax, jax, jax.numpy as jnp
         >>> tx, grad_fn = cflat_jax.ae_sam(rho=0.5), jax.grad(lambda w: w**2)
         >>> state = tx.init(jnp.array(0.0))

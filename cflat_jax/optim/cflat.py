@@ -34,7 +34,7 @@ def cflat(
         adaptive: Scale each weight's perturbation by its size, as for `sam`.
         mask: Which leaves are trained, as for `cflat_turbo`.
 
-    Example:
+    Examples:
         >>> import cflat_jax, jax, jax.numpy as jnp
         >>> tx, params = cflat_jax.cflat(rho=0.5, lam=0.25), jnp.array(1.0)
         >>> grad_fn = jax.grad(lambda w: w**2)

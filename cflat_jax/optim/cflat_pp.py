@@ -56,7 +56,7 @@ def cflat_pp(
         rho_probe: Radius of the flatness probe; `rho` if None.
         mask: Which leaves are trained, as for `cflat_turbo`.
 
-    Example:
+    Examples:
         >>> import cflat_jax, jax, jax.numpy as jnp
         >>> tx, grad_fn = cflat_jax.cflat_pp(), jax.grad(lambda w: w**2 / 2)
         >>> state = tx.init(jnp.array(0.0))

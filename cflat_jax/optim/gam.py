@@ -35,7 +35,7 @@ def gam(
         rho_probe: Radius of both probes; `rho` if None.
         mask: Which leaves are trained, as for `cflat_turbo`.
 
-    Example:
+    Examples:
         >>> import cflat_jax, jax, jax.numpy as jnp
         >>> tx, params = cflat_jax.gam(), jnp.array([1.0, 2.0])
         >>> grad_fn = jax.grad(lambda w: (w[0] ** 2 + 3 * w[1] ** 2) / 2)

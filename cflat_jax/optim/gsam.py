@@ -23,7 +23,7 @@ def gsam(rho: ScalarOrSchedule = 0.1, alpha: float = 0.2, *, mask: Mask = None) 
         alpha: How far to ascend the plain loss, across SAM's gradient. With 0, this is `sam`.
         mask: Which leaves are trained, as for `cflat_turbo`.
 
-    Example:
+    Examples:
         >>> import cflat_jax, jax, jax.numpy as jnp
         >>> tx, params = cflat_jax.gsam(), jnp.array([1.0, 2.0])
         >>> grad_fn = jax.grad(lambda w: (w[0] ** 2 + 3 * w[1] ** 2) / 2)

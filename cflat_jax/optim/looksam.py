@@ -39,7 +39,7 @@ def looksam(
         k: Steps between refreshes of the cache.
         mask: Which leaves are trained, as for `cflat_turbo`.
 
-    Example:
+    Examples:
         >>> import cflat_jax, jax, jax.numpy as jnp
         >>> tx, params = cflat_jax.looksam(k=5), jnp.array([1.0, 2.0])
         >>> grad_fn, state = jax.grad(lambda w: jnp.sum(w**4)), tx.init(params)

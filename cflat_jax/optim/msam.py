@@ -37,7 +37,7 @@ def msam(rho: ScalarOrSchedule = 0.3, momentum: float = 0.9, *, mask: Mask = Non
         momentum: That of the base optimizer, whose own buffer a first link cannot see.
         mask: Which leaves are trained, as for `cflat_turbo`.
 
-    Example:
+    Examples:
         >>> import cflat_jax, jax, jax.numpy as jnp
         >>> tx, params = cflat_jax.msam(rho=0.25), jnp.array(1.0)
         >>> grad_fn, state = jax.grad(lambda w: w**2), tx.init(params)

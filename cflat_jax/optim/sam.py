@@ -44,7 +44,7 @@ def sam(
             does. `rho` is then relative, and wants to be about ten times as large.
         mask: Which leaves are trained, as for `cflat_turbo`.
 
-    Example:
+    Examples:
         >>> import cflat_jax, jax, jax.numpy as jnp
         >>> tx, params = cflat_jax.sam(rho=0.5), jnp.array(1.0)
         >>> grad_fn = jax.grad(lambda w: w**2)

@@ -27,7 +27,7 @@ def ss_sam(
             the step, so the state holds no key.
         mask: Which leaves are trained, as for `cflat_turbo`.
 
-    Example:
+    Examples:
         >>> import cflat_jax, jax, jax.numpy as jnp
         >>> first_three_steps = lambda step: jnp.where(step < 3, 1.0, 0.0)
         >>> tx = cflat_jax.ss_sam(probability=first_three_steps, key=jax.random.key(0))

@@ -27,7 +27,7 @@ def steady(rho: ScalarOrSchedule = 0.05, *, mask: Mask = None) -> Optimizer:
         rho: Radius of the perturbations. Schedules get the step within the task.
         mask: Which leaves are trained, as for `cflat_turbo`.
 
-    Example:
+    Examples:
         >>> import cflat_jax, jax.numpy as jnp
         >>> flat, params = cflat_jax.steady(rho=0.05), jnp.array([1.0, 2.0])
         >>> loss_and_grad = cflat_jax.value_and_grad(flat, lambda w: jnp.sum(w**4))

@@ -127,7 +127,7 @@ def cflat_turbo(
     Returns:
         A transformation whose state is a `TurboState`.
 
-    Example:
+    Examples:
         >>> import cflat_jax, jax, jax.numpy as jnp, optax
         >>> tx = optax.chain(cflat_jax.cflat_turbo(num_tasks=10), optax.sgd(0.1))
         >>> grad_fn = jax.grad(lambda w: jnp.sum(jnp.array([1.0, 3.0]) * w**2))

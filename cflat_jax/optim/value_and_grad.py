@@ -52,7 +52,7 @@ def value_and_grad(
         `optimizer.init(params)` and `task` is the index of the task from 0. It returns what
         `loss_fn` gives at `params`, the corrected gradient, and the new state.
 
-    Example:
+    Examples:
         >>> import cflat_jax, jax.numpy as jnp
         >>> flat = cflat_jax.sam(rho=0.1)
         >>> loss_fn = lambda w, x: jnp.mean((x @ w - 1) ** 2)
