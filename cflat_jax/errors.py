@@ -31,7 +31,7 @@ def counted(number: int, noun: str) -> str:
 
 def extra(name: str) -> str:
     """Returns a clause that says how to get an optional dependency."""
-    return f"install cflat_jax with its {name} extra: pip install '.[{name}]'"
+    return f"install cflat_jax with its {name} extra. In a clone, type pip install '.[{name}]'"
 
 
 def reason_for(error: BaseException) -> str:

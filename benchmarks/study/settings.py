@@ -176,16 +176,26 @@ def _long_training(
     )
 
 
+def _three_times_as_long(setting: Setting, **starts: float) -> Setting:
+    """Tuning starts from what the shorter setting chose."""
+    ladders = dict(setting.ladders)
+    for name, start in starts.items():
+        ladders[name] = ladders[name]._replace(start=start)
+    epochs = 3 * ladders["epochs"].start
+    ladders["epochs"] = Ladder((epochs // 2, epochs), epochs)
+    return dataclasses.replace(setting, ladders=ladders, arms=(SGD, STEERED))
+
+
+_LONG_CONVOLUTIONS = _long_training(
+    SmallConvolutions((32, 64, 128), (2, 2, 1)), 100, 160, {STEERED: 1.33, EIGHTH: 1.25, MSAM: 1.45}
+)
+
 SAME_TIME: dict[str, Setting] = {
     "long-perceptron": _long_training(
         NormalisedPerceptron(), 200, 100, {STEERED: 2.29, EIGHTH: 1.93, MSAM: 1.8}
     ),
-    "long-convolutions": _long_training(
-        SmallConvolutions((32, 64, 128), (2, 2, 1)),
-        100,
-        160,
-        {STEERED: 1.33, EIGHTH: 1.25, MSAM: 1.45},
-    ),
+    "long-convolutions": _LONG_CONVOLUTIONS,
+    "longer-convolutions": _three_times_as_long(_LONG_CONVOLUTIONS, lr=0.04, weight_decay=0.0004),
     "three-data-sets": Setting(
         Mixture(("cifar", "fashion", "digits", "cifar", "fashion"), train=32, scored=60, size=32),
         _PRETRAINED_RESNET

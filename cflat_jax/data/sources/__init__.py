@@ -124,6 +124,6 @@ def _opened(options: SourceOptions, progress: Progress, by_domain: bool) -> Data
     names = (DIGITS, *cifar.RELEASES)
     raise ExperimentError(
         f"--data {data!r} {'is of no kind that we read' if path.is_file() else 'does not exist'}."
-        f"{did_you_mean(data, names)} Give a folder that holds train/ and test/, an .npz file, "
-        f"tfds:NAME, or one of {', '.join(names)}."
+        f"{did_you_mean(data, names)} Give a folder with a subfolder for each class, "
+        f"an .npz file, tfds:NAME, or one of {', '.join(names)}."
     )
