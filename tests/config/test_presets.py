@@ -32,7 +32,9 @@ def test_every_preset_plans_with_its_own_values(domains):
     planner = Planner(None, Progress(False))
     for preset in built_in_presets():
         config = planner.plan(toy(preset, domains), preset).manifest.config
-        assert all(config[name] == preset.options[name] for name in ("method", "lr", "rho"))
+        trains = preset.name not in ("cifar100-simplecil", "cifar100-ranpac-frozen")
+        names = ("method", "lr", "rho") if trains else ("method", "mean", "std")
+        assert all(np.array_equal(config[name], preset.options[name]) for name in names)
 
 
 @pytest.mark.parametrize(
@@ -66,8 +68,9 @@ def test_preset_takes_a_turbo_step_at_toy_size(method, domains):
     assert results.preset == preset.name and results.paper is None
 
 
-def test_every_method_that_has_a_published_figure_has_a_preset():
-    assert METHODS.keys() - ONE_FOR_EACH_METHOD.keys() == {"finetune", "simplecil", "probe"}
+def test_only_these_methods_lack_a_preset():
+    without = {"finetune", "probe", "er-ace", "fecam", "anacp"}
+    assert METHODS.keys() - ONE_FOR_EACH_METHOD.keys() == without
 
 
 @pytest.mark.parametrize(
