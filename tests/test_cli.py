@@ -59,7 +59,7 @@ from cflat_jax.options import flag
         ("run --method finetune --increment 3", "Task 4 has a single class"),
         ("run --method l2p --increment 1", "Task 1 has a single class"),
         ("run --method duct --base-classes 1", "Task 1 has a single class"),
-        ("run --data missing", "train/ and test/"),
+        ("run --data missing", "a subfolder for each class"),
         ("run --data .", "<class>/<image>"),
         ("run --out file", "Choose a folder"),
         ("run --out file/below", "another --out"),

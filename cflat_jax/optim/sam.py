@@ -34,7 +34,8 @@ def sam(
 ) -> Optimizer:
     """SAM: replaces the gradient by the one at `rho` uphill, at two gradients a step.
 
-    Use it as you would `cflat_turbo`.
+    It is the optimizer to try first, with `rho="auto"` here and `share=0.25` in
+    `cflat_jax.value_and_grad`. In an Optax chain, use it as you would `cflat_turbo`.
 
     Args:
         rho: Radius of the perturbation. Schedules get the step within the task. "auto" starts

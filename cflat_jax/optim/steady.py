@@ -23,6 +23,9 @@ def steady(rho: ScalarOrSchedule = 0.05, *, mask: Mask = None) -> Optimizer:
     as far as those have proved to hold. This is `cflat_turbo` with `beta="auto"`, `k=9`,
     `trigger=None` and `compensate=True`, which is not in the paper.
 
+    Unless you are replacing C-Flat, try `sam` on a quarter of the batch first. It costs less, and
+    has gained as much or more wherever we compared them.
+
     Args:
         rho: Radius of the perturbations. Schedules get the step within the task.
         mask: Which leaves are trained, as for `cflat_turbo`.

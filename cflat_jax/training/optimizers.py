@@ -61,7 +61,8 @@ class OptimizerOptions(Options):
 
     optimizer: Annotated[Literal[tuple(OPTIMIZERS)], or_object(is_own_optimizer)] = "vanilla"  # type: ignore[valid-type]
     """The flat-minima optimizer, which corrects each gradient before the base optimizer gets it.
-    vanilla corrects nothing. Default: vanilla, or turbo if one of its options is given."""
+    vanilla corrects nothing. To try flatness, begin with sam, --share 0.25 and --rho auto. Default:
+    vanilla, or turbo if one of its options is given."""
     rho: NonNegative | Literal["auto"] = _usual("rho")
     """The radius of the perturbations. With auto, sam sets it by itself."""
     share: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0

@@ -31,7 +31,7 @@ def test_collapse_is_named_and_the_report_says_nothing_empty(tmp_path):
     found = compare(data=DATA, optimizers=optimizers, out=tmp_path, **options)
     tables = {table.name: table for table in comparison_tables(found, in_full=True)}
     assert tables["differences"].rows[0][-2:] == ["collapsed", "collapsed"]
-    (note,) = (note for note in tables["accuracy"].notes if "of 2 runs" in note)
+    (note,) = (note for note in tables["accuracy"].remarks if "of 2 runs" in note)
     assert note.endswith("<lambda>: Training collapsed in 2 of 2 runs.")
     assert tables["transfer"].head == ["", "Task mean", "Backward transfer"]
     assert "±" not in report(tmp_path).with_name("differences.csv").read_text("utf-8")

@@ -85,11 +85,13 @@ def test_our_product_is_replaced_until_the_user_edits_it(capsys):
 
 @pytest.mark.parametrize("is_listed", [True, False])
 def test_overwriting_a_run_removes_what_was_made_from_it(is_listed):
-    """Earlier releases wrote the same files without a list of them."""
+    """Earlier releases wrote no list of their files, and no figures for a paper."""
     for command in ("export base", "evaluate base --data first", "report base"):
         assert cflat(command) == 0
-    for listing in [] if is_listed else Path("base").glob("*/.cflat-*"):
-        listing.unlink()
+    newer_files = [".cflat-*", "*.pdf", "*.svg", "figures.tex", "preview.tex"]
+    for pattern in [] if is_listed else newer_files:
+        for file in Path("base").glob(f"*/{pattern}"):
+            file.unlink()
     plant("base/report/mine.csv")
     assert cflat(f"run {MEANS} --data small --out base --overwrite") == 0
     assert not Path("base/export").exists() and not Path("base/evaluation").exists()

@@ -67,7 +67,7 @@ def test_control_gets_as_many_gradients(study):
 @pytest.mark.slow
 def test_table_of_one_seed_says_so(study):
     reuse = next(t for t in comparison_tables(study[0]) if t.name == "reuse")
-    assert reuse.notes == ["Of the first seed."]
+    assert reuse.notes == ["The figures are those of the first seed."]
 
 
 @pytest.mark.slow
