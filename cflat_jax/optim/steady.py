@@ -24,7 +24,7 @@ def steady(rho: ScalarOrSchedule = 0.05, *, mask: Mask = None) -> Optimizer:
     `trigger=None` and `compensate=True`, which is not in the paper.
 
     Unless you are replacing C-Flat, try `sam` on a quarter of the batch first. It costs less, and
-    has gained as much or more wherever we compared them.
+    at a tuned radius it has gained as much or more.
 
     Args:
         rho: Radius of the perturbations. Schedules get the step within the task.
