@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 import scipy.special
 
 from cflat_jax.methods.core.bank import Bank, unit_rows
 from cflat_jax.methods.core.refitting import Refitting
+from cflat_jax.methods.ranpac import solve_ridge
 from cflat_jax.models.heads import normalise
 from cflat_jax.options import Count, Options, Positive
 
@@ -72,16 +72,15 @@ def _regression(
     size = draws.shape[1]
     if len(rows) < size:  # The same solution then follows from a smaller system.
         hidden = _hidden(rows, draws)
-        gram = hidden @ hidden.T + ridge * np.eye(len(rows))
-        return hidden.T @ scipy.linalg.solve(gram, targets, assume_a="pos")
-    gram = ridge * np.eye(size)
+        return hidden.T @ solve_ridge(hidden @ hidden.T, targets, ridge)
+    gram = np.zeros((size, size))
     sums = np.zeros((size, targets.shape[1]))
     for start in range(0, len(rows), _ROWS_AT_A_TIME):
         part = slice(start, start + _ROWS_AT_A_TIME)
         hidden = _hidden(rows[part], draws)
         gram += hidden.T @ hidden
         sums += hidden.T @ targets[part]
-    return scipy.linalg.solve(gram, sums, assume_a="pos")
+    return solve_ridge(gram, sums, ridge)
 
 
 def _targets(means: np.ndarray, covariance: np.ndarray) -> np.ndarray:
@@ -111,7 +110,7 @@ class AnaCP(Refitting):
     def fit(self, bank: Bank, like: Projector) -> Projector:
         ridge = self.options.ridge
         *head_draws, last_draws = np.asarray(like.draws, np.float64)
-        rows = bank.unit_features()
+        rows = unit_rows(bank.features)
         labels, places = np.unique(bank.labels, return_inverse=True)
         means = np.array([rows[places == place].mean(0) for place in range(len(labels))])
         covariance = self._covariance(rows - means[places], bank.labels)

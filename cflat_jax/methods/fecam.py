@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-from cflat_jax.methods.core.bank import Bank
+from cflat_jax.methods.core.bank import Bank, unit_rows
 from cflat_jax.methods.core.refitting import Refitting
 from cflat_jax.models.heads import normalise
 from cflat_jax.options import Options, Positive
@@ -60,7 +60,7 @@ class FeCAM(Refitting):
         # A class without images is then further from every image than any other class is.
         whitened_means = np.full((self.num_classes, size), 10, np.float32)
         for label in np.unique(bank.labels):
-            rows = bank.rows(bank.labels == label).unit_features()
+            rows = unit_rows(bank.features[bank.labels == label])
             whitening[label] = _whitening(rows, self.options.shrinkage)
             whitened_means[label] = rows.mean(0) @ whitening[label]
         return ClassGaussians(whitening, whitened_means)

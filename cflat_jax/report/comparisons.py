@@ -68,10 +68,11 @@ def _repeats(comparison: Comparison) -> tuple[str, str]:
     return f"{len(runs)} runs in {orders} class orders", "class orders, each a mean over its seeds"
 
 
-def _about_deviations(comparison: Comparison) -> list[str]:
+def _about_deviations(comparison: Comparison, is_uneven: bool = False) -> list[str]:
     if all(len(runs) < 2 for runs in comparison.runs.values()):
         return []
-    return [f"Mean ± standard deviation over {_repeats(comparison)[0]}."]
+    up_to = "up to " if is_uneven else ""
+    return [f"Mean ± standard deviation over {up_to}{_repeats(comparison)[0]}."]
 
 
 def _accuracy(comparison: Comparison) -> Table:
@@ -90,10 +91,8 @@ def _accuracy(comparison: Comparison) -> Table:
     ]
     _mark_columns(rows, list(metrics), first=2 if is_uneven else 1)
     said = []
-    if any(len(runs) > 1 for runs in arms.values()):
-        up_to = "up to " if is_uneven else ""
-        notes = [f"Mean ± standard deviation over {up_to}{_repeats(comparison)[0]}."]
-    else:
+    notes = _about_deviations(comparison, is_uneven)
+    if not notes:
         notes = ["One seed: differences in accuracy may be chance."]
         said.append("Try --seeds 3.")
     has_methods = any(comparison.arms[name].method for name in arms)

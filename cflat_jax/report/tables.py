@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
 from cflat_jax.data.changes import Changes
-from cflat_jax.errors import some_of
+from cflat_jax.errors import counted, some_of
 from cflat_jax.methods import depends_on_batch
 from cflat_jax.report.cells import Name, Number, Table
 from cflat_jax.report.names import backbone_name, method_name, optimizer_name
@@ -44,8 +44,7 @@ def describe(results: Results, method: bool = True) -> str:
     config = results.config
     tasks = len(results.task_sizes)
     unit = "domain" if config["setting"] == "dil" else "task"
-    units = f"{unit}s" if tasks > 1 else unit
-    text = f"{len(results.class_order)} classes in {tasks} {units}"
+    text = f"{len(results.class_order)} classes in {counted(tasks, unit)}"
     if config.get("shots"):
         text += f", {config['shots']}-shot after the first"
     if config.get("online"):

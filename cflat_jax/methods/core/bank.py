@@ -31,9 +31,6 @@ class Bank(NamedTuple):
     def stripped(self) -> Self:
         return self.empty(self.features.shape[1], is_whole=False)
 
-    def unit_features(self) -> np.ndarray:
-        return unit_rows(self.features)
-
     def rows(self, chosen: np.ndarray) -> Self:
         return self._replace(
             features=self.features[chosen],
