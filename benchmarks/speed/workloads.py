@@ -14,11 +14,10 @@ from cflat_jax.backends.base import reserved_bytes
 from cflat_jax.data.batches import Epochs
 from cflat_jax.data.feeds import make_feed
 from cflat_jax.experiment.planning.planner import Planner
-from cflat_jax.optim.turbo import PAPER_BETA
 from cflat_jax.progress import Progress
 from cflat_jax.training.chunk import Chunk, train_chunk
 from cflat_jax.training.inference import Reader
-from cflat_jax.training.optimizers import OptimizerOptions, OptimizerSettings, optimizer_defaults
+from cflat_jax.training.optimizers import OptimizerOptions, OptimizerSettings, optimizer_options
 from cflat_jax.training.phases import total_cost
 from cflat_jax.training.step import Carry, Problem, start
 from cflat_jax.training.trainer import Setup, Trainer
@@ -105,15 +104,17 @@ class Workload:
         return cost.train_seconds / cost.steps
 
 
+def settings_of(optimizer: str) -> OptimizerSettings:
+    """Returns its defaults as a run has them, so β stays as it is when a trigger is forced."""
+    options = optimizer_options({"optimizer": optimizer})
+    return jax.device_put(OptimizerSettings.of(options, _NUM_TASKS, jax.random.key(0)))
+
+
 class Stepper:
     """One optimizer's compiled chunk, and its own weights."""
 
     def __init__(self, work: Workload, optimizer: str) -> None:
-        # The trigger is forced on and off below, and β is not to change with it.
-        defaults = optimizer_defaults(optimizer) | {"beta": PAPER_BETA}
-        options = OptimizerOptions(optimizer=optimizer, **defaults)  # type: ignore[arg-type]
-        settings = jax.device_put(OptimizerSettings.of(options, _NUM_TASKS, jax.random.key(0)))
-        self._problem = dataclasses.replace(work.problem, optimizer=settings)
+        self._problem = dataclasses.replace(work.problem, optimizer=settings_of(optimizer))
         self.carry, chunk = start(self._problem, work.params, work.stats), next(work.chunks())
         jax.clear_caches()
         began = time.perf_counter()

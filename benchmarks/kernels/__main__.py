@@ -1,0 +1,127 @@
+"""Compiles the training step for an H100, and counts what each kind of step would launch.
+
+It needs no card, and runs nothing on one, so these are counts and not times. A small kernel takes
+microseconds whatever it does, so their number bounds the speed of a small model. The host waits at
+each conditional.
+"""
+
+import argparse
+import dataclasses
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import flax.linen as nn
+import jax
+import optax
+
+from benchmarks import step_cost
+from benchmarks.kernels.card import absent_cards, described
+from benchmarks.kernels.counting import Launches, Program
+from benchmarks.markdown import row, table
+from benchmarks.qualify import write_data
+from benchmarks.speed.workloads import Workload, settings_of
+from cflat_jax.backends import Backend, Devices
+from cflat_jax.backends.base import reserved_bytes
+from cflat_jax.experiment.planning import planner
+from cflat_jax.training.chunk import train_chunk
+from cflat_jax.training.optimizers import OPTIMIZERS
+from cflat_jax.training.step import start
+
+EXPERIMENTS: dict[str, dict[str, Any]] = {
+    "resnet8": {"method": "replay", "backbone": "resnet8", "batch_size": 128},
+    "resnet32": {"method": "replay", "backbone": "resnet32", "batch_size": 128},
+    "vit-adapters": {"method": "ease", "backbone": "vit-base", "image_size": 224, "batch_size": 48},
+}
+OWN_LOOP = "own-loop"
+"""Twelve dense layers with LayerNorm, under AdamW, through `cflat_jax.value_and_grad`."""
+_HEAD = ["Model", "Step", "Kernels", "÷ plain", "Conditionals", "Copies", "Exchanges", "MiB"]
+
+
+def _experiment(name: str, optimizer: str, cards: Devices, data: Path) -> jax.stages.Lowered:
+    backend = Backend(cards if cards.count > 1 else Devices())
+    # The plan is made on the CPU, whose own layers are not to get into the program.
+    with mock.patch.object(planner, "choose_backend", lambda *_: Backend()):
+        work = Workload(str(data), EXPERIMENTS[name])
+    problem = dataclasses.replace(work.problem, optimizer=settings_of(optimizer), backend=backend)
+    chunk = next(work.chunks())
+    block = described(chunk.block, cards, None, ("hosts", "devices"))
+    chunk = described(chunk, cards)._replace(block=block)
+    with backend.precise():
+        carry = jax.eval_shape(start, problem, work.params, work.stats)
+        return train_chunk.lower(described(problem, cards), described(carry, cards), chunk)
+
+
+def _own_loop(optimizer: str, cards: Devices) -> jax.stages.Lowered:
+    layers: list[Any] = [
+        part for _ in range(12) for part in (nn.Dense(256), nn.LayerNorm(use_bias=False), nn.tanh)
+    ]
+    work = step_cost.Workload(nn.Sequential(layers), (128, 256), optax.adamw(1e-3))
+    flat = None if optimizer == "vanilla" else OPTIMIZERS[optimizer]()
+    carry = described(jax.eval_shape(lambda: work.start(flat)), cards)
+    batch = described(work.batch(0), cards, ("hosts", "devices"))
+    with jax.default_matmul_precision("highest"):  # So that the plain step has the same products.
+        return work.step(flat, 1).lower(carry, batch)
+
+
+def _kinds(ways: list[Launches], plain: Launches) -> dict[str, Launches]:
+    """Names the cheapest way, and the dearest for each number of gradients."""
+    ways = sorted(ways, key=lambda way: way["kernels"])
+    by_gradients = {round(way["products"] / plain["products"]): way for way in ways}
+    kinds = {f"{count} gradient{'s' * (count > 1)}": way for count, way in by_gradients.items()}
+    return kinds if len(ways) == 1 else {"idle": ways[0]} | dict(sorted(kinds.items()))
+
+
+def _rows(name: str, args: argparse.Namespace, cards: Devices, data: Path) -> Iterator[list[Any]]:
+    plain = None
+    for optimizer in ("vanilla", *args.optimizers):
+        if name == OWN_LOOP:
+            lowered = _own_loop(optimizer, cards)
+        else:
+            lowered = _experiment(name, optimizer, cards, data)
+        began = time.perf_counter()
+        compiled = lowered.compile()
+        seconds = time.perf_counter() - began
+        text = compiled.as_text() or ""
+        if args.programs:
+            (args.programs / f"{name}-{optimizer}.hlo").write_text(text, "utf-8")
+        ways = Program(text).ways(inside_loop=name != OWN_LOOP)
+        plain = plain or ways[0]
+        for kind, way in _kinds(ways, plain).items():
+            yield [
+                name,
+                f"{optimizer}, {kind}",
+                way["kernels"],
+                f"{way['kernels'] / plain['kernels']:.2f}",
+                *(way[count] for count in ("conditionals", "copies", "exchanges")),
+                reserved_bytes(compiled) >> 20,
+                f"{seconds:.0f}",
+            ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.kernels", description=__doc__)
+    add = parser.add_argument
+    models = [*EXPERIMENTS, OWN_LOOP]
+    add("--models", nargs="+", choices=models, default=models)
+    add("--optimizers", nargs="+", choices=("turbo", "steady", "cflat", "sam"), default=["turbo"])
+    add("--cards", type=int, default=1, help="The batch is shared out among them.")
+    add("--programs", type=Path, help="A folder for the compiled programs, as text.")
+    args = parser.parse_args()
+    cards = absent_cards(args.cards)
+    jax.config.update("jax_enable_compilation_cache", False)
+    if args.programs:
+        args.programs.mkdir(parents=True, exist_ok=True)
+    print(f"jax {jax.__version__}, compiled for {args.cards} × H100\n")
+    print(table([[*_HEAD, "Compilation, s"]]))
+    with tempfile.TemporaryDirectory() as folder:
+        write_data(data := Path(folder, "data.npz"))
+        for name in args.models:
+            for cells in _rows(name, args, cards, data):
+                print(row(cells), flush=True)
+
+
+main()
