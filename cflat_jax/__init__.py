@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from cflat_jax.optim.msam import msam
     from cflat_jax.optim.sam import sam
     from cflat_jax.optim.ss_sam import ss_sam
-    from cflat_jax.optim.steady import steady
-    from cflat_jax.optim.turbo import TurboRecord, TurboState, cflat_turbo
+    from cflat_jax.optim.turbo import TurboRecord, TurboState
+    from cflat_jax.optim.turbo_settings import cflat_turbo, steady
     from cflat_jax.optim.value_and_grad import value_and_grad
 
 __version__ = "0.1.0"
@@ -39,13 +39,19 @@ __all__ = [
     "steady",
     "value_and_grad",
 ]
+_HOMES = {
+    "TurboRecord": "turbo",
+    "TurboState": "turbo",
+    "cflat_turbo": "turbo_settings",
+    "steady": "turbo_settings",
+}
 
 
 def __getattr__(name: str) -> Any:
     """JAX takes a second to import, during which the command could not yet answer Ctrl-C."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = "turbo" if "turbo" in name.lower() else name
+    home = _HOMES.get(name, name)
     return getattr(importlib.import_module(f"{__name__}.optim.{home}"), name)
 
 

@@ -8,9 +8,9 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training.train_state import TrainState
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.core import precision
-from cflat_jax.optim.core.measuring import measure_call
-from cflat_jax.optim.core.parts import Reduction, Split
+from cflat_jax.optim.batches.gradients import Measured, hand_over
+from cflat_jax.optim.batches.measuring import measure_call
+from cflat_jax.optim.batches.parts import Reduction, Split
 
 __all__ = ["train_step"]
 
@@ -69,21 +69,23 @@ def train_step(
     has_scales = isinstance(state.params, Mapping) and OVERWRITE_WITH_GRADIENT in state.params
     if has_scales and not split.is_whole:
         raise ValueError("FP8 scales follow one pass a step, so the batch cannot be split.")
-    with precision.needed_by(state.opt_state):
-        measured = measure_call(loss_fn, state.params, args, has_aux, split)
+    params: Any = state.params["params"] if has_scales else state.params
+    scales = {}
 
-    params: Any = state.params
-    if has_scales:
-        scales = measured.gradients.whole[OVERWRITE_WITH_GRADIENT]
-        params = params["params"]
-        measured = measured.converted(
+    def measure() -> Measured:
+        measured = measure_call(loss_fn, state.params, args, has_aux, split)
+        if not has_scales:
+            return measured
+        scales[OVERWRITE_WITH_GRADIENT] = measured.gradients.whole[OVERWRITE_WITH_GRADIENT]
+        return measured.converted(
             lambda grads: grads["params"], lambda point: {**state.params, "params": point}
         )
-    keywords = measured.keywords | {"task": task, **(extra_args or {})}
-    tx = optax.with_extra_args_support(state.tx)
-    updates, opt_state = tx.update(measured.gradients.whole, state.opt_state, params, **keywords)
+
+    update = optax.with_extra_args_support(state.tx).update
+    keywords = {"task": task, **(extra_args or {})}
+    measured, (updates, opt_state) = hand_over(measure, update, state.opt_state, params, **keywords)
     params = optax.apply_updates(params, updates)
     if has_scales:
-        params = {"params": params, OVERWRITE_WITH_GRADIENT: scales}
+        params = {"params": params, **scales}
     new_state = state.replace(step=state.step + 1, params=params, opt_state=opt_state)
     return new_state, measured.output(has_aux)

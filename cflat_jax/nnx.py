@@ -10,10 +10,9 @@ import optax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.core import precision
-from cflat_jax.optim.core.gradients import Measured
-from cflat_jax.optim.core.measuring import call_loss, measure
-from cflat_jax.optim.core.parts import Reduction, Split, with_own_keys
+from cflat_jax.optim.batches.gradients import Measured, hand_over
+from cflat_jax.optim.batches.measuring import call_loss, measure
+from cflat_jax.optim.batches.parts import Reduction, Split, with_own_keys
 
 __all__ = ["train_step"]
 
@@ -65,17 +64,23 @@ def train_step(
         True
     """
     split = Split(share, accumulate, shards, weight, reduction, aux_reduction)
-    with precision.needed_by(optimizer.opt_state):
+
+    def measure_bare_arrays() -> Measured:
         if split.is_whole:
             measured = _at_once(model, optimizer.wrt, loss_fn, args, has_aux)
         else:
             measured = _in_parts(model, optimizer.wrt, loss_fn, args, has_aux, split)
-    keywords = {}
-    if isinstance(optimizer.tx, optax.GradientTransformationExtraArgs):
-        # `nnx.Optimizer` takes variables, and hands bare arrays on to its transformation.
-        bare = measured.converted(nnx.as_pure, lambda params: params)
-        keywords = bare.keywords | {"task": task, **(extra_args or {})}
-    optimizer.update(model, measured.gradients.whole, **keywords)
+        return measured.converted(nnx.as_pure, lambda params: params)
+
+    def update(grads: nnx.State, _: Any, params: nnx.State, **keywords: Any) -> None:
+        """`nnx.Optimizer` takes variables, and hands bare arrays on to its transformation."""
+        variables = jax.tree.map(lambda v, g: v.replace(g), params, grads, is_leaf=_is_variable)
+        takes_keywords = isinstance(optimizer.tx, optax.GradientTransformationExtraArgs)
+        optimizer.update(model, variables, **(keywords if takes_keywords else {}))
+
+    params = nnx.state(model, optimizer.wrt)
+    keywords = {"task": task, **(extra_args or {})}
+    measured, _ = hand_over(measure_bare_arrays, update, optimizer.opt_state, params, **keywords)
     return measured.output(has_aux)
 
 
@@ -141,6 +146,10 @@ def _with_own_streams(tree: Any, number: jax.Array) -> Any:
         tree,
         is_leaf=_is_stateful,
     )
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
 
 
 def _is_stateful(node: Any) -> bool:

@@ -8,7 +8,7 @@ Launches: TypeAlias = collections.Counter[str]
 """`kernels`, `conditionals` and `exchanges`. Among the kernels, `copies` and `products` too."""
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) .*\{\n((?:  .*\n)*)\}", re.MULTILINE)
-_OPERATION = re.compile(r" ([a-z][a-z-]*)\(")
+_OPERATION = re.compile(r" ([a-z][a-z0-9-]*)\(")
 _CALLED = re.compile(r"(?:body|calls|to_apply)=%([\w.-]+)")
 _BRANCHES = re.compile(r"branch_computations=\{.*?\}|true_computation=\S+ \S+")
 _NAME = re.compile(r"%([\w.-]+)")

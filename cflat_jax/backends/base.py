@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import jax
-import optax
 
 from cflat_jax.backends.compilation_cache import reusing_compiled_programs
 from cflat_jax.backends.devices import Devices
@@ -85,20 +84,6 @@ class Backend:
     def looped(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """Returns `step` in the form that is fastest inside a compiled loop."""
         return step
-
-    def tuned(self, optimizer: Any) -> optax.GradientTransformationExtraArgs:
-        """Returns one of this package's optimizers, which may then lay out its state in its own
-        way.
-        """
-        return optimizer
-
-    def to_saved(self, state: Any, params: Any) -> Any:
-        """Returns a tuned optimizer's state, as that of the optimizer itself."""
-        return state
-
-    def from_saved(self, saved: Any, like: Any) -> Any:
-        """Undoes `to_saved`, given a state of the tuned optimizer."""
-        return saved
 
     def memory(self) -> int:
         """Returns the bytes that the smallest device has."""

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
-from cflat_jax.optim.core.cpu_convolutions import with_fast_convolutions
+from cflat_jax.optim.xla_cpu.convolutions import with_fast_convolutions
 
 LossFn = Callable[..., jax.Array]
 

@@ -9,7 +9,7 @@ import jax
 
 from cflat_jax.diagnostics.terms import cflat_terms
 from cflat_jax.optim.core import precision
-from cflat_jax.optim.core.geometry import inner, unit
+from cflat_jax.optim.core.vector import Vector, dot, unit
 
 _ENOUGH = 0.99
 
@@ -61,11 +61,11 @@ def check_precision(
             "the same loss with a float32 model and float32 inputs as `exact_fn`."
         )
 
-    def terms(function: Callable[..., jax.Array]) -> list[jax.Array]:
+    def terms(function: Callable[..., jax.Array]) -> list[Vector]:
         @jax.jit
-        def directions(params: Any, args: Any) -> list[jax.Array]:
+        def directions(params: Any, args: Any) -> list[Vector]:
             found = cflat_terms(jax.grad(lambda point: function(point, *args)), params, rho)
-            return [unit([term])[0] for term in (found["g_s"] - found["g"], found["g_f"])]
+            return [unit(Vector((term,))) for term in (found["g_s"] - found["g"], found["g_f"])]
 
         return directions(params, args)
 
@@ -73,4 +73,4 @@ def check_precision(
         ours = terms(loss_fn)
     with jax.default_matmul_precision("highest"):
         exact = terms(exact_fn)
-    return PrecisionCheck(*(float(inner([a], [b])) for a, b in zip(ours, exact, strict=True)))
+    return PrecisionCheck(*(float(dot(a, b)) for a, b in zip(ours, exact, strict=True)))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from cflat_jax.optim.core.geometry import orthogonal, unit
+from cflat_jax.optim.core.vector import Vector, orthogonal, unit
 
 RATIO_EDGES = np.linspace(-12, 12, 49)
 _FOLLOWED = ("g", "g_0", "v_s", "v_f")
@@ -21,18 +21,20 @@ def cflat_terms(
 
     It works under `jit`.
     """
-    origin, unravel = ravel_pytree(params)
+    weights, unravel = ravel_pytree(params)
 
-    def gradient(point: jax.Array) -> jax.Array:
-        return ravel_pytree(grad_fn(unravel(point)))[0]
+    def gradient_at(point: Vector) -> Vector:
+        return Vector((ravel_pytree(grad_fn(unravel(*point.pieces)))[0],))
 
-    g = gradient(origin)
-    g_s = gradient(origin + rho * unit([g])[0])
-    proxy = origin + rho * unit([g_s - g])[0]
-    g_0 = gradient(proxy)
-    g_f = gradient(proxy + rho * unit([g_0])[0]) - g_0
-    parts = {"v_s": orthogonal([g_s - g], [g])[0], "v_f": orthogonal([g_f], [g_0])[0]}
-    return {"g": g, "g_s": g_s, "g_0": g_0, "g_f": g_f} | parts
+    theta = Vector((weights,))
+    g = gradient_at(theta)
+    g_s = gradient_at(theta + rho * unit(g))
+    theta_p = theta + rho * unit(g_s - g)
+    g_0 = gradient_at(theta_p)
+    g_f = gradient_at(theta_p + rho * unit(g_0)) - g_0
+    terms = {"g": g, "g_s": g_s, "g_0": g_0, "g_f": g_f}
+    terms |= {"v_s": orthogonal(g_s - g, g), "v_f": orthogonal(g_f, g_0)}
+    return {name: vector.pieces[0] for name, vector in terms.items()}
 
 
 class TermHistory:

@@ -6,12 +6,11 @@ import jax
 
 from cflat_jax.optim.core import validation
 from cflat_jax.optim.core.branching import when
-from cflat_jax.optim.core.geometry import working_dtype
-from cflat_jax.optim.core.masks import Mask
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.core.trained import TrainedLeaves
-from cflat_jax.optim.core.transformation import Optimizer, transformation
 from cflat_jax.optim.core.trigger import Moments, Trigger
+from cflat_jax.optim.link.masks import Mask
+from cflat_jax.optim.link.transformation import Optimizer, transformation
 
 
 class AESAMState(NamedTuple):
@@ -58,14 +57,11 @@ def ae_sam(
     gate = Trigger(trigger, trigger_decay)
 
     def initial_state(trained: TrainedLeaves) -> AESAMState:
-        return AESAMState(*zero_counters(), gate.initial(working_dtype(trained.dtypes)))
+        return AESAMState(*zero_counters(), gate.initial(trained.working_dtype))
 
     def rule(step: Step, state: AESAMState) -> Outcome:
-        fired, moments = gate.observe(step, state.sharpness_moments, step.origin.gradient_norm)
-        return when(
-            fired,
-            lambda: step.finish(step.probe(step.origin, rho), 1, sharpness_moments=moments),
-            lambda: step.skip(sharpness_moments=moments),
-        )
+        fires, moments = gate.observe(step, state.sharpness_moments, step.g_norm)
+        direction = when(fires, lambda: step.sam_gradient(rho), lambda: step.g)
+        return Outcome(direction, state._replace(sharpness_moments=moments), fires)
 
     return transformation(rule, mask, initial_state)

@@ -3,8 +3,6 @@
 from typing import Any
 
 from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.geometry import add_scaled, subtract, unit
-from cflat_jax.optim.core.masks import Mask
 from cflat_jax.optim.core.step import (
     DifferenceState,
     Outcome,
@@ -12,7 +10,9 @@ from cflat_jax.optim.core.step import (
     Step,
     difference_state,
 )
-from cflat_jax.optim.core.transformation import Optimizer, transformation
+from cflat_jax.optim.core.vector import unit
+from cflat_jax.optim.link.masks import Mask
+from cflat_jax.optim.link.transformation import Optimizer, transformation
 
 
 def cflat(
@@ -50,17 +50,17 @@ def cflat(
     validation.non_negative(lam=lam)
 
     def rule(step: Step, state: DifferenceState) -> Outcome:
-        return cflat_step(step, rho, probe_radius, lam)
+        return cflat_step(step, state, rho, probe_radius, lam)
 
     return transformation(rule, mask, difference_state, adaptive=adaptive)
 
 
 def cflat_step(
-    step: Step, rho: ScalarOrSchedule, rho_probe: ScalarOrSchedule, lam: float, **fields: Any
+    step: Step, state: Any, rho: ScalarOrSchedule, rho_probe: ScalarOrSchedule, lam: float
 ) -> Outcome:
-    """Ends the step with g_s + λ·g_f, at three further gradients."""
-    step = step.in_full_precision()
-    sharp = step.probe(step.origin, rho)
-    proxy = step.anchor(unit(subtract(sharp, step.origin.gradient)), rho)
-    flatness = subtract(step.probe(proxy, rho_probe), proxy.gradient)
-    return step.finish(add_scaled(sharp, lam, flatness), 3, **fields)
+    step, retaken = step.in_full_precision()
+    g_s = step.sam_gradient(rho)
+    to_proxy = step.perturbation(rho, unit(g_s - step.g))
+    g_0 = step.gradient_at(to_proxy)
+    g_f = step.gradient_at(step.perturbation(rho_probe, unit(g_0), after=to_proxy)) - g_0
+    return Outcome(g_s + lam * g_f, state, 3 + retaken)

@@ -1,6 +1,6 @@
 """C-Flat++."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +8,10 @@ import jax.numpy as jnp
 from cflat_jax.optim.cflat import cflat_step
 from cflat_jax.optim.core import precision, validation
 from cflat_jax.optim.core.branching import when
-from cflat_jax.optim.core.geometry import working_dtype
-from cflat_jax.optim.core.masks import Mask
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.core.trained import TrainedLeaves
-from cflat_jax.optim.core.transformation import Optimizer, transformation
+from cflat_jax.optim.link.masks import Mask
+from cflat_jax.optim.link.transformation import Optimizer, transformation
 
 
 @precision.takes_differences
@@ -74,21 +73,20 @@ def cflat_pp(
     validation.non_negative(lam=lam, level=level, steepness=steepness, midpoint=midpoint, rate=rate)
 
     def initial_state(trained: TrainedLeaves) -> CFlatPPState:
-        first = jnp.full((), level, working_dtype(trained.dtypes))
+        first = jnp.full((), level, trained.working_dtype)
         return CFlatPPState(*zero_counters(), first, jnp.zeros((), bool))
 
     def rule(step: Step, state: CFlatPPState) -> Outcome:
         height = jnp.where(step.index == 0, step.value_of(level), state.threshold_level)
         rise = step.value_of(steepness) * (step.index + 1 - step.value_of(midpoint))
-        excess = step.pooled(step.origin.gradient_norm) - height * jax.nn.sigmoid(rise)
-        fields: Any = {
-            "threshold_level": height + step.value_of(rate) * excess,
-            "last_fired": excess >= 0,
-        }
-        return when(
-            fields["last_fired"],
-            lambda: cflat_step(step, rho, probe_radius, lam, **fields),
-            lambda: step.skip(**fields),
+        excess = step.pooled(step.g_norm) - height * jax.nn.sigmoid(rise)
+        new_height = height + step.value_of(rate) * excess
+        outcome = when(
+            excess >= 0,
+            lambda: cflat_step(step, None, rho, probe_radius, lam),
+            lambda: Outcome(step.g, None),
         )
+        after = state._replace(threshold_level=new_height, last_fired=excess >= 0)
+        return outcome._replace(state=after)
 
     return transformation(rule, mask, initial_state)

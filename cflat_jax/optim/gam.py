@@ -1,8 +1,6 @@
 """GAM."""
 
 from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.geometry import add_scaled, orthogonal, scale, subtract, unit
-from cflat_jax.optim.core.masks import Mask
 from cflat_jax.optim.core.step import (
     DifferenceState,
     Outcome,
@@ -10,7 +8,9 @@ from cflat_jax.optim.core.step import (
     Step,
     difference_state,
 )
-from cflat_jax.optim.core.transformation import Optimizer, transformation
+from cflat_jax.optim.core.vector import orthogonal, unit
+from cflat_jax.optim.link.masks import Mask
+from cflat_jax.optim.link.transformation import Optimizer, transformation
 
 
 def gam(
@@ -53,12 +53,13 @@ def gam(
     validation.non_negative(gamma=gamma)
 
     def rule(step: Step, state: DifferenceState) -> Outcome:
-        step = step.in_full_precision()
-        gradient = step.origin.gradient
-        sharp = step.probe(step.origin, probe_radius)
-        proxy = step.anchor(unit(subtract(sharp, gradient)), rho)
-        probed = add_scaled(scale(alpha, sharp), 1 - alpha, step.probe(proxy, probe_radius))
-        across = orthogonal(add_scaled(gradient, 1 - beta, proxy.gradient), probed)
-        return step.finish(add_scaled(probed, -gamma, across), 3)
+        step, retaken = step.in_full_precision()
+        g_s = step.sam_gradient(probe_radius)
+        to_proxy = step.perturbation(rho, unit(g_s - step.g))
+        g_0 = step.gradient_at(to_proxy)
+        g_1 = step.gradient_at(step.perturbation(probe_radius, unit(g_0), after=to_proxy))
+        probed = alpha * g_s + (1 - alpha) * g_1
+        across = orthogonal(step.g + (1 - beta) * g_0, probed)
+        return Outcome(probed - gamma * across, state, 3 + retaken)
 
     return transformation(rule, mask, difference_state)

@@ -1,8 +1,6 @@
 """GSAM."""
 
 from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.geometry import add_scaled, orthogonal
-from cflat_jax.optim.core.masks import Mask
 from cflat_jax.optim.core.step import (
     DifferenceState,
     Outcome,
@@ -10,7 +8,9 @@ from cflat_jax.optim.core.step import (
     Step,
     difference_state,
 )
-from cflat_jax.optim.core.transformation import Optimizer, transformation
+from cflat_jax.optim.core.vector import orthogonal
+from cflat_jax.optim.link.masks import Mask
+from cflat_jax.optim.link.transformation import Optimizer, transformation
 
 
 def gsam(rho: ScalarOrSchedule = 0.1, alpha: float = 0.2, *, mask: Mask = None) -> Optimizer:
@@ -38,8 +38,8 @@ def gsam(rho: ScalarOrSchedule = 0.1, alpha: float = 0.2, *, mask: Mask = None) 
     validation.non_negative(alpha=alpha)
 
     def rule(step: Step, state: DifferenceState) -> Outcome:
-        step = step.in_full_precision()
-        sharp = step.probe(step.origin, rho)
-        return step.finish(add_scaled(sharp, -alpha, orthogonal(step.origin.gradient, sharp)), 1)
+        step, retaken = step.in_full_precision()
+        g_s = step.sam_gradient(rho)
+        return Outcome(g_s - alpha * orthogonal(step.g, g_s), state, 1 + retaken)
 
     return transformation(rule, mask, difference_state)

@@ -3,15 +3,16 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from cflat_jax.optim.core import precision, validation
 from cflat_jax.optim.core.branching import when
 from cflat_jax.optim.core.cache import Beta, Cache
-from cflat_jax.optim.core.geometry import add_scaled, subtract
-from cflat_jax.optim.core.masks import Mask
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.core.trained import TrainedLeaves
-from cflat_jax.optim.core.transformation import Optimizer, transformation
+from cflat_jax.optim.core.vector import is_finite, unit
+from cflat_jax.optim.link.masks import Mask
+from cflat_jax.optim.link.transformation import Optimizer, transformation
 
 
 @precision.takes_differences
@@ -62,17 +63,17 @@ def looksam(
         cache = state.sharpness_cache.current(step)
 
         def refresh() -> Outcome:
-            exact = step.in_full_precision()
-            sharp = exact.probe(exact.origin, rho)
-            term = cache.measure(exact, exact.origin, subtract(sharp, exact.origin.gradient))
-            return exact.finish(sharp, 1, sharpness_cache=cache.store(exact, term))
+            exact, retaken = step.in_full_precision()
+            g_s = exact.sam_gradient(rho)
+            finite = step.holds_on_all_shards(is_finite(g_s) & jnp.isfinite(step.g_norm))
+            new = cache.refreshed_if(finite, exact, g_s - exact.g, exact.g, exact.g_norm)
+            return Outcome(g_s, state._replace(sharpness_cache=new), 1 + retaken, finite)
 
         def reuse() -> Outcome:
             relative = cache.fit.fitted_beta if isinstance(beta, str) else beta
-            length = cache.has_term(step, rho) * step.origin.gradient_norm * relative
-            term = cache.recall(step, length)
-            return step.pass_on(add_scaled(step.origin.gradient, term.length, term.heading))
+            length = cache.has_term(step, rho) * relative * step.g_norm
+            return Outcome(step.g + length * unit(cache.vector(step)), state, finite=True)
 
-        return when(cache.is_due(step, k), refresh, reuse)
+        return when(cache.is_due(step, k, "age"), refresh, reuse)
 
     return transformation(rule, mask, initial_state)

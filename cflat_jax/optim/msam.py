@@ -3,14 +3,13 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.geometry import add_scaled, all_finite, scale, unit
-from cflat_jax.optim.core.masks import Mask, PyTree
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
-from cflat_jax.optim.core.trained import TrainedLeaves
-from cflat_jax.optim.core.transformation import Optimizer, transformation
+from cflat_jax.optim.core.trained import PyTree, TrainedLeaves
+from cflat_jax.optim.core.vector import unit
+from cflat_jax.optim.link.masks import Mask
+from cflat_jax.optim.link.transformation import Optimizer, transformation
 
 
 class MSAMState(NamedTuple):
@@ -57,9 +56,9 @@ def msam(rho: ScalarOrSchedule = 0.3, momentum: float = 0.9, *, mask: Mask = Non
         return MSAMState(*zero_counters(), trained.zeros())
 
     def rule(step: Step, state: MSAMState) -> Outcome:
-        velocity = scale(jnp.where(step.index == 0, 0, 1), step.stored(state.velocity))
-        ahead = step.gradient_at(add_scaled(step.origin.point, -step.value_of(rho), unit(velocity)))
-        new_velocity = step.trained.put(add_scaled(ahead, momentum, velocity), state.velocity)
-        return step.finish(ahead, 0, finite=all_finite(ahead), velocity=new_velocity)
+        velocity = (step.index > 0) * step.stored(state.velocity)
+        ahead = step.gradient_at(-step.value_of(rho) * unit(velocity))
+        new_velocity = step.trained.put(ahead + momentum * velocity, state.velocity)
+        return Outcome(ahead, state._replace(velocity=new_velocity))
 
     return transformation(rule, mask, initial_state, reads_gradient=False)

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.geometry import add_scaled, inner, subtract, working_dtype
-from cflat_jax.optim.core.masks import Mask
 from cflat_jax.optim.core.step import CounterState, Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.core.trained import TrainedLeaves
-from cflat_jax.optim.core.transformation import Optimizer, transformation
+from cflat_jax.optim.core.vector import dot, unit
+from cflat_jax.optim.link.masks import Mask
+from cflat_jax.optim.link.transformation import Optimizer, transformation
 
 _FIRST_RADIUS = 1e-3
 _RISE = 0.35
@@ -34,13 +34,12 @@ def sam(
 ) -> Optimizer:
     """SAM: replaces the gradient by the one at `rho` uphill, at two gradients a step.
 
-    It is the optimizer to try first, with `rho="auto"` here and `share=0.25` in
-    `cflat_jax.value_and_grad`. In an Optax chain, use it as you would `cflat_turbo`.
+    Use it as you would `cflat_turbo`.
 
     Args:
         rho: Radius of the perturbation. Schedules get the step within the task. "auto" starts
             each task with a tiny radius, and slowly steers it to where the perturbation raises
-            the loss by 0.35. That suits a mean cross-entropy, and no loss of another scale.
+            the loss by 0.35. That can ruin a rare class, or any loss but a mean cross-entropy.
         adaptive: Scale each weight's perturbation by its size, as ASAM (Kwon et al., ICML 2021)
             does. `rho` is then relative, and wants to be about ten times as large.
         mask: Which leaves are trained, as for `cflat_turbo`.
@@ -63,26 +62,25 @@ def sam(
     validation.radius(rho=rho)
 
     def rule(step: Step, state: CounterState) -> Outcome:
-        return step.finish(step.probe(step.origin, rho), 1)
+        return Outcome(step.sam_gradient(rho), state, 1)
 
     return transformation(rule, mask, adaptive=adaptive)
 
 
 def _steered_state(trained: TrainedLeaves) -> SteeredState:
-    radius = jnp.full((), _FIRST_RADIUS, working_dtype(trained.dtypes))
+    radius = jnp.full((), _FIRST_RADIUS, trained.working_dtype)
     return SteeredState(*zero_counters(), radius)
 
 
 def _steered_step(step: Step, state: SteeredState) -> Outcome:
-    origin = step.origin
     radius = jnp.where(step.index == 0, _FIRST_RADIUS, state.steered_radius)
-    perturbed = step.anchor(origin.uphill, radius)
+    epsilon = step.perturbation(radius, unit(step.g, step.g_norm))
+    g_s = step.gradient_at(epsilon)
 
     # The trapezoid rule gives the rise of these rows' loss from the two gradients.
-    shift = subtract(perturbed.point, origin.point)
-    rise_of_rows = inner(shift, add_scaled(origin.gradient, 1, perturbed.gradient)) / 2
+    rise_of_rows = dot(epsilon, step.g + g_s) / 2
     rise = step.pooled(float(step.share) * rise_of_rows)
     # Without a rise, there is no telling whether the radius is too small or far too large.
     shortfall = jnp.log(_RISE / jnp.where(rise > 0, rise, _RISE))
     steered = radius * jnp.exp(_PACE * jnp.clip(shortfall, -1, 1))
-    return step.finish(perturbed.gradient, 1, steered_radius=steered)
+    return Outcome(g_s, state._replace(steered_radius=steered), 1)

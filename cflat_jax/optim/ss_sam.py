@@ -4,9 +4,9 @@ import jax
 
 from cflat_jax.optim.core import validation
 from cflat_jax.optim.core.branching import when
-from cflat_jax.optim.core.masks import Mask
 from cflat_jax.optim.core.step import CounterState, Outcome, ScalarOrSchedule, Step
-from cflat_jax.optim.core.transformation import Optimizer, transformation
+from cflat_jax.optim.link.masks import Mask
+from cflat_jax.optim.link.transformation import Optimizer, transformation
 
 
 def ss_sam(
@@ -53,6 +53,6 @@ def ss_sam(
         step_key = jax.random.fold_in(jax.random.fold_in(key, step.task), step.index)
         # Always float32, so that the draws do not depend on the parameters' precision.
         drawn = jax.random.bernoulli(step_key, step.value_of(probability).astype("float32"))
-        return when(drawn, lambda: step.finish(step.probe(step.origin, rho), 1), step.skip)
+        return Outcome(when(drawn, lambda: step.sam_gradient(rho), lambda: step.g), state, drawn)
 
     return transformation(rule, mask)

@@ -1,5 +1,6 @@
 """The call that owns the loss."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,10 +8,10 @@ import jax
 import optax
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.core import precision
-from cflat_jax.optim.core.masks import PyTree, is_float_array
-from cflat_jax.optim.core.measuring import measure_call
-from cflat_jax.optim.core.parts import Reduction, Split
+from cflat_jax.optim.batches.gradients import hand_over
+from cflat_jax.optim.batches.measuring import measure_call
+from cflat_jax.optim.batches.parts import Reduction, Split
+from cflat_jax.optim.core.trained import PyTree, is_float_array
 
 
 def value_and_grad(
@@ -32,7 +33,7 @@ def value_and_grad(
     further arguments, and the last three settings say how the parts add up.
 
     Args:
-        optimizer: One of this package's optimizers, such as `cflat_jax.sam(rho=0.05)`.
+        optimizer: One of this package's optimizers, such as `cflat_jax.cflat_turbo()`.
         loss_fn: `loss_fn(params, batch, *args)` returns the loss. `params` is any tree, such as an
             Equinox model. Its floating-point arrays are trained; its other leaves get None.
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
@@ -54,16 +55,16 @@ def value_and_grad(
 
     Examples:
         >>> import cflat_jax, jax.numpy as jnp
-        >>> flat = cflat_jax.sam(rho=0.1)
+        >>> turbo = cflat_jax.cflat_turbo()
         >>> loss_fn = lambda w, x: jnp.mean((x @ w - 1) ** 2)
-        >>> loss_and_grad = cflat_jax.value_and_grad(flat, loss_fn, share=0.25)
+        >>> loss_and_grad = cflat_jax.value_and_grad(turbo, loss_fn)
         >>> params, batch = jnp.zeros(3), jnp.ones((8, 3))
-        >>> state = flat.init(params)
+        >>> state = turbo.init(params)
         >>> for _ in range(20):
         ...     loss, grads, state = loss_and_grad(state, params, batch)
         ...     params = params - 0.05 * grads
-        >>> int(state.grad_evals)  # 1.25 a step.
-        25
+        >>> bool(loss < 1e-3)
+        True
     """
     if not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(
@@ -78,11 +79,8 @@ def value_and_grad(
         _require_own(state)
         if not any(map(is_float_array, jax.tree.leaves(params))):
             raise ValueError("`params` holds no floating-point array, so nothing can be trained.")
-        with precision.needed_by(state):
-            measured = measure_call(loss_fn, params, args, has_aux, split)
-        grads, state = optimizer.update(
-            measured.gradients.whole, state, params, task=task, **measured.keywords
-        )
+        measure = functools.partial(measure_call, loss_fn, params, args, has_aux, split)
+        measured, (grads, state) = hand_over(measure, optimizer.update, state, params, task=task)
         return measured.output(has_aux), grads, state
 
     return loss_and_grad

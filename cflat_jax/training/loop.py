@@ -133,12 +133,8 @@ class Loop:
 
     def _save(self, phase: Phase, carry: Carry) -> None:
         self._check((carry.params, carry.stats))
-        self.on_checkpoint(Snapshot(phase, self.to_saved(carry)))
+        self.on_checkpoint(Snapshot(phase, carry))
         self.timer.after_saving()
-
-    def to_saved(self, carry: Carry) -> Carry:
-        state = self.problem.backend.to_saved(carry.optimizer_state, carry.params)
-        return carry._replace(optimizer_state=state)
 
     def _chunks(self, first: int, clock: _Clock) -> Generator[Chunk]:
         for whole in whole_blocks(self.feed, self.epochs, self.learning_rates, first):

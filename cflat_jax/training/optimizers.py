@@ -13,13 +13,11 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 import cflat_jax
-from cflat_jax.backends import Backend
 from cflat_jax.diagnostics.reuse import step_record
 from cflat_jax.errors import ExperimentError
-from cflat_jax.optim.core.cache import Beta, Refresh
+from cflat_jax.optim.core.cache import Refresh
 from cflat_jax.optim.core.trigger import Spread, Trigger
-from cflat_jax.optim.steady import STEADY
-from cflat_jax.optim.turbo import PAPER_BETA
+from cflat_jax.optim.turbo_settings import STEADY, default_beta
 from cflat_jax.options import Count, Decay, Fraction, NonNegative, Options, describe, or_object
 from cflat_jax.training.correction import correction_record
 from cflat_jax.training.counting import counting, gradients_between
@@ -61,8 +59,7 @@ class OptimizerOptions(Options):
 
     optimizer: Annotated[Literal[tuple(OPTIMIZERS)], or_object(is_own_optimizer)] = "vanilla"  # type: ignore[valid-type]
     """The flat-minima optimizer, which corrects each gradient before the base optimizer gets it.
-    vanilla corrects nothing. To try flatness, begin with sam, --share 0.25 and --rho auto. Default:
-    vanilla, or turbo if one of its options is given."""
+    vanilla corrects nothing. Default: vanilla, or turbo if one of its options is given."""
     rho: NonNegative | Literal["auto"] = _usual("rho")
     """The radius of the perturbations. With auto, sam sets it by itself."""
     share: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0
@@ -87,7 +84,8 @@ class OptimizerOptions(Options):
     spread: Spread = _usual("spread")
     """Whether the trigger's spread is the standard deviation or the variance."""
     refresh: Refresh = _usual("refresh")
-    """Refresh a cache once it is k steps old, or only at steps that are multiples of k."""
+    """With step, a cache is refreshed only at steps that are multiples of k, as in the paper. With
+    age, it is refreshed when it is empty or k steps old."""
     cache_decay: Decay = _usual("cache_decay")
     """The weight that the old direction keeps when a cache is refreshed."""
     rho_probe: NonNegative | None = _usual("rho_probe")
@@ -156,15 +154,6 @@ def describe_defaults(option: str) -> str:
     return f"Default: {'; '.join(parts).lower()}."
 
 
-def _default_beta(optimizer: str, options: Mapping[str, Any]) -> Beta:
-    """Returns what the optimizer would make of a `beta` that is not set."""
-    beta = optimizer_defaults(optimizer)["beta"]
-    if beta is not None:
-        return beta
-    trigger = Trigger(options["trigger"], options["trigger_decay"], options["spread"])
-    return PAPER_BETA if trigger.is_rare(0) else "auto"
-
-
 def _options_type(optimizer: Any) -> type[OptimizerOptions]:
     """The arguments of a user's own optimizer are options too, typed like their defaults."""
     if isinstance(optimizer, str):
@@ -193,7 +182,9 @@ def optimizer_options(values: Mapping[str, Any]) -> OptimizerOptions:
     defaults = optimizer_defaults(optimizer)
     read = {name: values.get(name, default) for name, default in defaults.items()}
     if isinstance(optimizer, str) and "beta" in read and read["beta"] is None:
-        read["beta"] = _default_beta(optimizer, read)  # The results are to state it.
+        read["beta"] = defaults["beta"] or default_beta(  # The results are to state it.
+            Trigger(read["trigger"], read["trigger_decay"], read["spread"])
+        )
     options = _options_type(optimizer)(optimizer=optimizer, **read)
     OptimizerSettings.of(options, 1, np.zeros(2, np.uint32)).check()
     return options
@@ -231,17 +222,13 @@ class OptimizerSettings:
 
     def check(self) -> None:
         try:
-            self.build(Backend())
+            self.build()
         except ValueError as error:
             raise ExperimentError(f"For {describe(self.name)}: {error}") from None
 
-    def build(self, backend: Backend) -> optax.GradientTransformationExtraArgs:
+    def build(self) -> optax.GradientTransformationExtraArgs:
         link = _factory(self.name)(**dict(self.choices), **self.numbers)
-        if not isinstance(self.name, str):
-            return counting(link)
-        if self.name == "vanilla":
-            return optax.with_extra_args_support(link)
-        return backend.tuned(link)
+        return optax.with_extra_args_support(link) if isinstance(self.name, str) else counting(link)
 
     def report(self, before: Any, after: Any, gradient: Any, corrected: Any) -> dict[str, Any]:
         """Returns scalars about the step between two states of a chain that this one begins."""

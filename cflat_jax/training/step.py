@@ -12,9 +12,9 @@ import optax
 from cflat_jax.backends import Backend
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.optim.core.gradients import Measured
-from cflat_jax.optim.core.measuring import PartLoss, measure
-from cflat_jax.optim.core.parts import Split
+from cflat_jax.optim.batches.gradients import Measured, hand_over
+from cflat_jax.optim.batches.measuring import PartLoss, measure
+from cflat_jax.optim.batches.parts import Split
 from cflat_jax.training.optimizers import OptimizerSettings
 from cflat_jax.training.recipe import BaseOptimizer
 
@@ -115,10 +115,6 @@ class Problem:
 
         return of_part
 
-    def flat(self) -> optax.GradientTransformationExtraArgs:
-        """Builds what corrects the gradient."""
-        return self.optimizer.build(self.backend if self.shards == 1 else Backend())
-
     def descent(self, learning_rate: Any) -> optax.GradientTransformationExtraArgs:
         """Builds what turns the corrected gradient into an update."""
         base: Any = self.base
@@ -150,7 +146,7 @@ def start(problem: Problem, params: Any, stats: Any) -> Carry:
     """Returns a carry with buffers of its own, which the steps may overwrite."""
     params, stats = jax.tree.map(jax.numpy.copy, (params, stats))
     descent_state = problem.descent(jax.numpy.float32(0)).init(params)
-    carry = Carry(params, stats, (problem.flat().init(params), *descent_state))
+    carry = Carry(params, stats, (problem.optimizer.build().init(params), *descent_state))
     return problem.backend.devices.kept_in_place(carry)
 
 
@@ -159,16 +155,21 @@ def step(problem: Problem, carry: Carry, turn: Turn) -> tuple[Carry, dict[str, j
     params = carry.params
     optimizer = problem.optimizer
     task = problem.task.number
-    measured = problem.measure(turn, params, carry.stats, optimizer.share)
-    in_place = problem.backend.devices.kept_in_place
-    measured = measured.converted(in_place, in_place)
-    # So that all optimizers round the same gradient alike.
-    measured = measured.converted(problem.backend.layers.once, lambda point: point)
-    gradient = measured.gradients.whole
+    devices = problem.backend.devices
+
+    def measure_in_place() -> Measured:
+        measured = problem.measure(turn, params, carry.stats, optimizer.share)
+        measured = measured.converted(devices.kept_in_place, devices.kept_in_place)
+        # So that all optimizers round the same gradient alike.
+        measured = measured.converted(problem.backend.layers.once, lambda point: point)
+        is_replicated = not devices.splits_weights
+        return measured._replace(
+            gradients=dataclasses.replace(measured.gradients, is_replicated=is_replicated)
+        )
 
     flat_state, *descent_state = carry.optimizer_state
-    corrected, flat_state = problem.flat().update(
-        gradient, flat_state, params, task=task, **measured.keywords
+    measured, (corrected, flat_state) = hand_over(
+        measure_in_place, optimizer.build().update, flat_state, params, task=task
     )
     updates, descent_state = problem.descent(turn.learning_rate).update(
         corrected,
@@ -181,6 +182,6 @@ def step(problem: Problem, carry: Carry, turn: Turn) -> tuple[Carry, dict[str, j
     updates = jax.tree.map(optax.tree.scale, problem.rate_scales, updates)
     state = (flat_state, *descent_state)
 
-    report = optimizer.report(carry.optimizer_state, state, gradient, corrected)
+    report = optimizer.report(carry.optimizer_state, state, measured.gradients.whole, corrected)
     report["loss"] = measured.loss
     return Carry(optax.apply_updates(params, updates), measured.aux, state), report

@@ -263,7 +263,7 @@ class Trainer:
         with setup.progress.bar("  compiling", None):
             carry = start(problem, *self._devices.place((params, stats)))
             if saved:
-                carry = self._restored(saved, loop, carry)
+                carry = saved.restore(carry)
             carry = self._devices.place(carry)
             program = loop.compile(jax.block_until_ready(carry))
         phase = saved.phase if saved else Phase()
@@ -280,17 +280,12 @@ class Trainer:
             end = loop.run(program, phase, carry, advance)
         if self._arrived is not None:
             unfinished = dataclasses.replace(end.phase, is_finished=False)
-            self.paused = [Snapshot(unfinished, loop.to_saved(end.carry))]
+            self.paused = [Snapshot(unfinished, end.carry)]
         if "curvature" in setup.diagnostics.diagnose and self._phase_number == 0:
             with setup.progress.bar("  measuring curvature", None):
                 curvature = diagnostics.curvature(end.carry, self._feed, epochs)
             self._log(end.phase.cost, {"curvature": curvature})
         return end
-
-    def _restored(self, saved: SavedPhase, loop: Loop, fresh: Carry) -> Carry:
-        carry = saved.restore(loop.to_saved(fresh))
-        state = self.setup.backend.from_saved(carry.optimizer_state, fresh.optimizer_state)
-        return carry._replace(optimizer_state=state)
 
     def _log(self, cost: Cost, row: Row) -> None:
         self.callbacks.on_row(total_cost(self.finished) + cost, {"phase": self._phase_number} | row)

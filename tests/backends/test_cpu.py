@@ -4,12 +4,10 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
-import cflat_jax
 from cflat_jax.backends import Devices, choose_backend
-from cflat_jax.backends.cpu import layers, packing
+from cflat_jax.backends.cpu import layers
 from cflat_jax.experiment import run
 from cflat_jax.models.backbones import features_of, train_features
 from cflat_jax.models.resnet import ResNet
@@ -100,29 +98,3 @@ def test_large_images_are_read_a_few_at_a_time_unless_they_vote(choice, size, mo
     with pytest.raises(SystemExit) as read:
         run(data=(images, np.arange(16) % 2), epochs=1, eval_batch_size=8, **options)
     assert read.value.code == size
-
-
-def test_packing_changes_no_update():
-    params = {"large": jnp.linspace(-1, 1, 2**20 + 1), "small": (jnp.ones((2, 3)), jnp.float32(2))}
-
-    def loss(params):
-        return sum(jnp.sum(jnp.sin(3 * leaf)) for leaf in jax.tree.leaves(params))
-
-    def descend(tx):
-        def step(carry, _):
-            point, state = carry
-            _, direction, state = cflat_jax.value_and_grad(tx, loss)(state, point)
-            return (optax.tree.add_scale(point, -0.01, direction), state), state.grad_evals
-
-        (point, state), evals = jax.lax.scan(step, (params, tx.init(params)), length=6)
-        return point, evals, state
-
-    turbo = cflat_jax.cflat_turbo(rho=5.0, beta=0.8, k=3, trigger=None)
-    (*ours, state), plain = descend(packing.packed(turbo)), descend(turbo)
-    assert len(jax.tree.leaves(state.sharpness_cache.cached_component)) == 2
-    saved = packing.unpack_within(state, params)
-    chex.assert_trees_all_close(
-        (*ours, saved.sharpness_cache), (*plain[:2], plain[2].sharpness_cache), atol=1e-5
-    )
-    chex.assert_trees_all_equal_shapes_and_dtypes(saved, plain[2])
-    chex.assert_trees_all_equal(packing.pack_within(saved, state), state)

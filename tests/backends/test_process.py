@@ -23,7 +23,7 @@ import cflat_jax.cli.commands, cflat_jax.diagnostics, cflat_jax.extend, cflat_ja
 import cflat_jax.nnx, tests.tiny
 
 assert not xla_bridge.backends_are_initialized()
-assert "cflat_jax.optim.core.convolution_layout" not in sys.modules  # It registers a primitive.
+assert "cflat_jax.optim.xla_cpu.layout" not in sys.modules  # It registers a primitive.
 data = np.zeros((8, 8, 8, 3), np.uint8), np.arange(8) % 2
 options = dict(method="finetune", optimizer="vanilla", backbone="vit1", image_size=8, epochs=1)
 cflat_jax.experiment.run(data=data, out="run", **options)

@@ -10,8 +10,10 @@ import pytest
 
 import cflat_jax
 
+# By default Turbo does nothing until its k-th step, so tests of the first few take this one.
+early_turbo = functools.partial(cflat_jax.cflat_turbo, refresh="age")
 OPTIMIZERS = {
-    "turbo": functools.partial(cflat_jax.cflat_turbo, k=3),
+    "turbo": functools.partial(early_turbo, k=3),
     "cflat": cflat_jax.cflat,
     "sam": cflat_jax.sam,
     "looksam": functools.partial(cflat_jax.looksam, beta=0.7, k=3),
@@ -22,7 +24,11 @@ OPTIMIZERS = {
     "cflat_pp": functools.partial(cflat_jax.cflat_pp, level=2.0),
     "msam": cflat_jax.msam,
 }
-every_optimizer = pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+_EVERY = OPTIMIZERS | {
+    "printed turbo": functools.partial(cflat_jax.cflat_turbo, k=3),
+    "steady": cflat_jax.steady,
+}
+every_optimizer = pytest.mark.parametrize("make", _EVERY.values(), ids=_EVERY)
 # The optimizers share their handling of trees and devices. One of each kind suffices to test it:
 # with branches and caches, with neither, with a random key, and with a state of its own.
 _KINDS = ("turbo", "gam", "ss_sam", "msam")

@@ -28,7 +28,7 @@ class Reference:
     trigger: object = 1.0
     trigger_decay: float = 0.9
     spread: str = "std"
-    refresh: str = "age"
+    refresh: str = "step"
     cache_decay: float = 0.0
     rho_probe: object = None
     flatness: bool = True
@@ -49,11 +49,12 @@ class Reference:
         return self.trigger is None or x >= self.mu[term] + self.now(self.trigger) * spread
 
     def due(self, term):
-        if term not in self.filled:
-            return True
-        if self.refresh == "age":
-            return self.j - self.filled[term] >= self.k_t
-        return self.j % self.k_t == 0
+        if self.refresh == "step":
+            return (self.j + 1) % self.k_t == 0
+        return term not in self.filled or self.j - self.filled[term] >= self.k_t
+
+    def adds(self, term, x):
+        return self.fires(term, x) and (self.due(term) or term in self.filled)
 
     def store(self, term, new, gradient):
         along = new @ unit(self.v[term]) if term in self.filled else 0
@@ -96,7 +97,7 @@ class Reference:
         g = grad(theta)
         g_s, theta_p, g_0, g_f = g, theta, g, 0.0
         sharp = flat = "off"
-        if self.fires("s", g @ g):
+        if self.adds("s", g @ g):
             if self.due("s"):
                 sharp, g_s = "refresh", grad(theta + rho * towards(theta, g))
                 self.store("s", orth(g_s, g), g)
@@ -106,7 +107,7 @@ class Reference:
                 theta_p = theta + rho * towards(theta, self.v["s"])
             if self.flatness and (self.beta != "auto" or self.due("f")):
                 g_0 = grad(theta_p)
-        if self.flatness and self.fires("f", g_0 @ g_0):
+        if self.flatness and self.adds("f", g_0 @ g_0):
             if self.due("f"):
                 flat, g_f = "refresh", grad(theta_p + rho_probe * towards(theta_p, g_0)) - g_0
                 self.store("f", orth(g_f, g_0), g_0)

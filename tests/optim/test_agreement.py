@@ -10,7 +10,15 @@ from flax.training.train_state import TrainState
 
 import cflat_jax
 import cflat_jax.linen
-from tests.optim.problems import batches, flat, grad_evals, initial_params, loss, update
+from tests.optim.problems import (
+    batches,
+    early_turbo,
+    flat,
+    grad_evals,
+    initial_params,
+    loss,
+    update,
+)
 
 BATCH, OTHER_BATCH = zip(*batches(2), strict=True)
 
@@ -69,7 +77,7 @@ def test_helper_raises_while_tracing_even_for_an_idle_clip(before):
 
 
 def test_checked_update_can_be_exported():
-    tx, params = cflat_jax.cflat_turbo(), initial_params()
+    tx, params = early_turbo(), initial_params()
 
     @jax.jit
     def step(grads, state):

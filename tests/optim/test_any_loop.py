@@ -14,14 +14,23 @@ from flax.training.train_state import TrainState
 import cflat_jax.linen
 import cflat_jax.nnx
 from cflat_jax import diagnostics
-from tests.optim.problems import OPTIMIZERS, batches, flat, initial_params, loss, update, with_sgd
+from tests.optim.problems import (
+    OPTIMIZERS,
+    batches,
+    early_turbo,
+    flat,
+    initial_params,
+    loss,
+    update,
+    with_sgd,
+)
 
 X, Y = (part[0] for part in batches(1))
 
 
 def test_equinox_model_equals_its_arrays():
     layers = [eqx.nn.MLP(4, 4, 8, 1, key=jax.random.key(0)), eqx.nn.Dropout(inference=True)]
-    model, tx = eqx.nn.Sequential(layers), cflat_jax.cflat_turbo()
+    model, tx = eqx.nn.Sequential(layers), early_turbo()
     arrays, rest = eqx.partition(model, eqx.is_inexact_array)
 
     def squares(model):
@@ -40,7 +49,7 @@ def test_equinox_mask_made_from_the_arrays_serves_the_whole_model():
     model = eqx.nn.MLP(4, 4, 8, 1, key=jax.random.key(0))
     arrays = eqx.filter(model, eqx.is_inexact_array)
     mask = jax.tree.map(lambda leaf: leaf.ndim == 1, arrays)
-    tx = cflat_jax.cflat_turbo(mask=mask)
+    tx = early_turbo(mask=mask)
     grad_fn = eqx.filter_grad(lambda model: jnp.sum(jax.vmap(model)(X) ** 2))
     updates, _ = tx.update(grad_fn(model), tx.init(arrays), model, grad_fn=grad_fn)
     moves = [bool(leaf.any()) for leaf in jax.tree.leaves(updates)]
@@ -74,8 +83,8 @@ def nnx_step(tx, model=None, wrt=nnx.Param, **options):
     "mask", [nnx.PathContains("head"), nnx.Not(nnx.Any(*map(nnx.PathContains, ("body", "norm"))))]
 )
 def test_nnx_filter_as_mask(mask):
-    masked, _ = nnx_step(cflat_jax.cflat_turbo(0.5, mask=mask))
-    alone, _ = nnx_step(cflat_jax.cflat_turbo(0.5), wrt=nnx.PathContains("head"))
+    masked, _ = nnx_step(early_turbo(0.5, mask=mask))
+    alone, _ = nnx_step(early_turbo(0.5), wrt=nnx.PathContains("head"))
     chex.assert_trees_all_close(nnx.state(masked.head), nnx.state(alone.head), atol=1e-6)
 
 
@@ -166,7 +175,7 @@ def test_fp8_scales_are_taken_over_as_flax_does():
 
     ours, flax = (
         TrainState.create(apply_fn=None, params=variables, tx=with_sgd(tx))
-        for tx in (cflat_jax.cflat_turbo(0.0), optax.identity())
+        for tx in (early_turbo(0.0), optax.identity())
     )
     found = jax.jit(lambda s: cflat_jax.linen.train_step(s, loss_fn)[0])(ours)
     expected = jax.jit(lambda s: s.apply_gradients(grads=jax.grad(loss_fn)(s.params)))(flax)
@@ -174,7 +183,7 @@ def test_fp8_scales_are_taken_over_as_flax_does():
 
 
 def test_reuse_stays_within_float16():
-    tx, params = cflat_jax.cflat_turbo(beta=0.8, trigger=None), jnp.ones(2)
+    tx, params = early_turbo(beta=0.8, trigger=None), jnp.ones(2)
 
     def grad_fn(w):
         return (jnp.array([6e4, 3e4]) + jnp.array([0, 9e3]) * (w - 1)).astype(jnp.float16)

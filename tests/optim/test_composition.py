@@ -97,7 +97,7 @@ def test_sam_agrees_with_optax_contrib():
     ("factory", "options"),
     [
         (cflat_jax.cflat_turbo, {"num_tasks": 3, "k": 2, "cache_decay": 0.5, "rho_probe": 0.02}),
-        (cflat_jax.cflat_turbo, {"trigger": None, "refresh": "step"}),
+        (cflat_jax.cflat_turbo, {"trigger": None, "refresh": "age"}),
         (cflat_jax.cflat, {"mask": {"w1": True, "b1": False, "w2": True}}),
         (cflat_jax.sam, {"rho": optax.linear_schedule(0.2, 0.0, 20)}),
         (cflat_jax.looksam, {}),

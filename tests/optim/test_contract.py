@@ -17,6 +17,7 @@ from tests.optim.problems import (
     Calls,
     batches,
     drive,
+    early_turbo,
     every_kind,
     every_optimizer,
     flat,
@@ -181,7 +182,7 @@ def test_unusual_trees(make, params):
 
 @pytest.mark.parametrize("mask", [None, {"power": False, "w": True}])
 def test_integer_leaves_pass_through(mask):
-    tx = cflat_jax.cflat_turbo(rho=0.5, lam=0, mask=mask)
+    tx = early_turbo(rho=0.5, lam=0, mask=mask)
     params = {"power": jnp.array(2), "w": jnp.array(1.0)}
     grad_fn = jax.grad(lambda p: p["w"] ** p["power"], allow_int=True)
     step = jax.jit(lambda p, s: tx.update(grad_fn(p), s, p, grad_fn=grad_fn)[0]["w"])

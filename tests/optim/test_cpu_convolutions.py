@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from jax import lax
 
 import cflat_jax
-from cflat_jax.optim.core import cpu_convolutions
-from cflat_jax.optim.core.cpu_convolutions import with_fast_convolutions
-from tests.optim.problems import update
+from cflat_jax.optim.xla_cpu import convolutions as cpu_convolutions
+from cflat_jax.optim.xla_cpu.convolutions import with_fast_convolutions
+from tests.optim.problems import early_turbo, update
 
 FAST_LAYOUTS = {"b0f_0io->b0f", "b01f_01io->b01f", "b012f_012io->b012f"}
 
@@ -93,7 +93,7 @@ MODELS = {
 
 def compile_update(params, loss):
     """Only `update`, so that every convolution in the program is inside a branch."""
-    tx, grad_fn = cflat_jax.cflat_turbo(rho=0.2), jax.grad(loss)
+    tx, grad_fn = early_turbo(rho=0.2), jax.grad(loss)
     arguments = (jax.jit(grad_fn)(params), tx.init(params), params)
     program = jax.jit(lambda *args: tx.update(*args, grad_fn=grad_fn)).lower(*arguments).compile()
     return program(*arguments), set(re.findall(r"dim_labels=([\w>-]+)", program.as_text()))
@@ -111,7 +111,7 @@ def test_compiled_layouts_are_fast_and_values_equal(model):
     params, loss = model()
     (updates, state), layouts = compile_update(params, loss)
     with mock.patch(
-        "cflat_jax.optim.core.transformation.with_fast_convolutions", lambda function: function
+        "cflat_jax.optim.link.transformation.with_fast_convolutions", lambda function: function
     ):
         (expected, _), uncured_layouts = compile_update(params, loss)
     assert layouts and layouts <= FAST_LAYOUTS
@@ -178,7 +178,7 @@ def test_training_step_lowers_for_accelerators_untouched(platform):
 
     module, for_cpu = export(platform), export("cpu")
     with mock.patch(
-        "cflat_jax.optim.core.transformation.with_fast_convolutions", lambda function: function
+        "cflat_jax.optim.link.transformation.with_fast_convolutions", lambda function: function
     ):
         uncured = export(platform)
     assert sorted(operations(module)) == sorted(operations(uncured)) != sorted(operations(for_cpu))
@@ -189,7 +189,7 @@ def test_training_step_lowers_for_accelerators_untouched(platform):
 @pytest.mark.parametrize("part", ["try_out", "_replace_in"])
 def test_shifted_internals_cost_only_speed(part, monkeypatch):
     params, loss = MODELS["plain"]()
-    monkeypatch.setattr(f"cflat_jax.optim.core.convolution_layout.{part}", lambda *_: jax.gone)
+    monkeypatch.setattr(f"cflat_jax.optim.xla_cpu.layout.{part}", lambda *_: jax.gone)
     monkeypatch.setattr(cpu_convolutions, "_cure", cpu_convolutions._cure.__wrapped__)
     with pytest.warns(UserWarning, match="cannot rearrange convolutions.*gone"):
         found = jax.jit(with_fast_convolutions(jax.grad(loss)))(params)

@@ -19,6 +19,7 @@ from tests.optim.problems import (
     Calls,
     batches,
     drive,
+    early_turbo,
     every_kind,
     grad_evals,
     initial_params,
@@ -116,7 +117,7 @@ def test_share_moves_no_rows_between_devices():
 
 
 def test_caches_stay_sharded_with_shards():
-    tx, sharding = cflat_jax.cflat_turbo(), NamedSharding(mesh_of(), SPLIT)
+    tx, sharding = early_turbo(), NamedSharding(mesh_of(), SPLIT)
     batch = tuple(part[0] for part in batches(1))
     params, batch = jax.device_put((initial_params(), batch), sharding)
     first = jax.jit(tx.init)(params)
@@ -156,7 +157,7 @@ def test_shard_map_refuses_sharded_parameters():
 
 def test_shard_map_needs_the_mean_of_the_loss_not_of_the_gradient():
     """Why the guide averages the loss: the gradient of replicated weights is already a sum."""
-    tx, params = cflat_jax.cflat_turbo(), initial_params()
+    tx, params = early_turbo(), initial_params()
     batch = tuple(part[0] for part in batches(1))
 
     def corrected(grad_fn, params, state):

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import cflat_jax
-from tests.optim.problems import every_optimizer, update
+from tests.optim.problems import early_turbo, every_optimizer, update
 
 PARAMS = {"a": jnp.ones(2), "b": jnp.ones(3)}
 
@@ -46,7 +46,7 @@ def test_wrong_task(task, message):
     ],
 )
 def test_grad_fn_with_the_wrong_tree(wrap, grad_fn, message):
-    tx = cflat_jax.cflat_turbo()
+    tx = early_turbo()
     with pytest.raises(ValueError, match=f"result of `grad_fn`.*{message}"):
         wrap(lambda p: tx.update(p, tx.init(p), p, grad_fn=grad_fn))(PARAMS)
 
@@ -91,15 +91,15 @@ def test_leaves_that_cannot_be_perturbed():
         cflat_jax.sam().init(PARAMS | {"n": jnp.ones(2, "complex64")})
 
 
-@pytest.mark.parametrize("name", ["tsak", "task_id", "Task"])
-def test_misspelt_task(name):
+@pytest.mark.parametrize("name", ["task_id", "Task"])
+def test_task_under_another_name(name):
     tx = cflat_jax.sam()
     with pytest.warns(UserWarning, match=f"got `{name}`, but no `task`"):
         tx.update(PARAMS, tx.init(PARAMS), PARAMS, grad_fn=identity, **{name: 1})
 
 
 def test_state_of_other_parameters():
-    tx = cflat_jax.cflat_turbo()
+    tx = early_turbo()
     with pytest.raises(ValueError, match=r"does not fit `params`.*tx\.init"):
         update(tx, optax.tree.sum, PARAMS | {"b": jnp.ones(4)}, tx.init(PARAMS))
 

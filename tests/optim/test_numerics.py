@@ -14,6 +14,7 @@ import pytest
 import cflat_jax
 from tests.optim.problems import (
     batches,
+    early_turbo,
     every_optimizer,
     flat,
     initial_params,
@@ -61,7 +62,7 @@ def test_trigger_decides_alike_at_a_norm_of_1e18():
 
 
 def test_tiny_gradients_are_still_normalised():
-    tx = cflat_jax.cflat_turbo(beta=0.8, trigger=None)
+    tx = early_turbo(beta=0.8, trigger=None)
     ordinary, tiny = (
         scan_updates(tx, quartic, jnp.ones(3), jnp.full(3, s))[0] for s in (1.0, 2.0**-90)
     )
@@ -80,7 +81,7 @@ def test_rounding_noise_is_not_reused(problem, dtype):
     def loss_fn(p, _):
         return jnp.sum(slope * p) if problem == "linear" else 0.35 * jnp.sum(p**2)
 
-    tx = cflat_jax.cflat_turbo(rho=2.0, lam=0.25, beta=0.8, trigger=None)
+    tx = early_turbo(rho=2.0, lam=0.25, beta=0.8, trigger=None)
     updates, states = scan_updates(tx, loss_fn, params, jnp.zeros(2))
     np.testing.assert_array_equal(states.sharpness_cache.cached_component, 0)
     np.testing.assert_array_equal(states.flatness_cache.cached_component, 0)
@@ -123,7 +124,7 @@ def test_dtypes_never_change(make, types):
 
 
 def test_grad_fn_may_return_another_dtype():
-    tx, params = cflat_jax.cflat_turbo(rho=0.5, lam=0), jnp.ones(1)
+    tx, params = early_turbo(rho=0.5, lam=0), jnp.ones(1)
     step = jax.jit(
         lambda s: tx.update(2 * params, s, params, grad_fn=lambda p: jnp.bfloat16(2 * p))
     )
@@ -171,7 +172,7 @@ class Sabotage:
     [
         (cflat_jax.cflat_turbo(k=1, trigger=0.0), 4),
         (cflat_jax.cflat_turbo(k=1, trigger=None, lam=0), 4),
-        (cflat_jax.cflat_turbo(beta=0.8, k=5, trigger=0.0), 2),
+        (early_turbo(beta=0.8, k=5, trigger=0.0), 2),
         (cflat_jax.cflat(), 4),
         (cflat_jax.sam(), 2),
         (cflat_jax.looksam(k=1), 2),
@@ -196,7 +197,7 @@ def test_bad_gradient_in_any_pass_shows_and_leaves_the_state(tx, passes, bad):
 
 
 def test_apply_if_finite_after_us_skips_the_bad_step():
-    tx = optax.chain(cflat_jax.cflat_turbo(), optax.apply_if_finite(optax.adam(0.1), 3))
+    tx = optax.chain(early_turbo(), optax.apply_if_finite(optax.adam(0.1), 3))
 
     def only_finite_at(origin):
         def loss_fn(params, batch):
@@ -222,7 +223,7 @@ def test_update_can_be_differentiated():
 
     @jax.jit
     def loss_after_a_step(rho):
-        tx = with_sgd(cflat_jax.cflat_turbo(rho))
+        tx = with_sgd(early_turbo(rho))
         return loss(make_step(tx)(params, tx.init(params), batch)[0], batch)
 
     slope = (loss_after_a_step(0.31) - loss_after_a_step(0.29)) / 0.02

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cflat_jax
-from tests.optim.problems import Calls, flat, update
+from tests.optim.problems import Calls, early_turbo, flat, update
 from tests.optim.reference import orth, unit
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -72,7 +72,7 @@ class Properties(chex.TestCase):
     @given(seeds, layouts(), radii)
     def test_stored_components_are_orthogonal_to_their_gradients(self, seed, layout, rho):
         problem = Problem(seed, layout)
-        _, (state,) = self.updates_of(cflat_jax.cflat_turbo(rho), problem, steps=1)
+        _, (state,) = self.updates_of(early_turbo(rho), problem, steps=1)
         g = problem.gradient(problem.theta)
         g_s = problem.gradient(problem.theta + rho * unit(g))
         g_0 = problem.gradient(problem.theta + rho * unit(g_s - g))
@@ -85,7 +85,7 @@ class Properties(chex.TestCase):
     @given(seeds, layouts(), radii, radii)
     def test_perturbations_have_their_radius(self, seed, layout, rho, rho_probe):
         problem, calls = Problem(seed, layout), Calls()
-        tx, grad_fn = cflat_jax.cflat_turbo(rho, rho_probe=rho_probe), jax.grad(problem.loss)
+        tx, grad_fn = early_turbo(rho, rho_probe=rho_probe), jax.grad(problem.loss)
         step = self.variant(lambda p, s: tx.update(grad_fn(p), s, p, grad_fn=calls.watch(grad_fn)))
         _, state = jax.block_until_ready(step(problem.params, tx.init(problem.params)))
         jax.block_until_ready(step(problem.params, state))
@@ -170,7 +170,7 @@ class Properties(chex.TestCase):
         reused_g_0 = g + rho * h @ v_s
         reused_g_f = reused_g_0 + beta * np.linalg.norm(reused_g_0) * v_f
         reused = g + beta * np.linalg.norm(g) * v_s + lam * reused_g_f
-        tx = cflat_jax.cflat_turbo(rho, lam, beta, k=2, trigger=None)
+        tx = early_turbo(rho, lam, beta, k=2, trigger=None)
         updates, _ = self.updates_of(tx, problem, steps=3)
         np.testing.assert_allclose(updates, [exact, reused, exact], atol=1e-10)
 

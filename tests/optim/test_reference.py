@@ -16,7 +16,7 @@ from tests.optim.reference import Reference
 
 pytestmark = pytest.mark.usefixtures("x64")
 TASKS = [0] * 150 + [1] * 150 + [3] * 150 + [1] * 20
-SAM = {"flatness": False, "trigger": None, "k": 1}
+SAM = {"flatness": False, "trigger": None, "k": 1, "refresh": "age"}
 
 
 def follow(tx, reference, frozen=0):
@@ -60,10 +60,13 @@ def follow(tx, reference, frozen=0):
         {},
         {"num_tasks": 4},
         {"num_tasks": 4, "k": 2, "k_growth": 3, "trigger": 0.2, "rho": 0.3},
-        {"refresh": "step", "num_tasks": 4, "k": 3},
+        {"refresh": "age"},
+        {"refresh": "age", "num_tasks": 4, "k": 3, "trigger": 0.2},
+        {"refresh": "age", "beta": "auto", "trigger": 0.2, "num_tasks": 4},
+        {"beta": 0.0},
         {"spread": "variance", "trigger": 2.0},
         {"trigger": None, "num_tasks": 4},
-        {"trigger": None, "refresh": "step", "k": 4, "cache_decay": 0.6},
+        {"trigger": None, "refresh": "age", "k": 4, "cache_decay": 0.6},
         {"cache_decay": 0.5, "trigger_decay": 0.7, "trigger": 0.5},
         {"beta": "auto", "trigger": None, "k": 2, "cache_decay": 0.3},
         {"beta": "auto", "trigger": 0.2, "num_tasks": 4},
@@ -102,7 +105,7 @@ def test_turbo(options):
 
 def test_all_nine_paths_through_a_step_agree():
     # At this radius ‖g_0‖ has little to do with ‖g‖, so the two triggers often disagree.
-    options = {"rho": 2.0, "beta": 0.8, "k": 4, "trigger": 0.3}
+    options = {"rho": 2.0, "beta": 0.8, "k": 4, "trigger": 0.3, "refresh": "age"}
     reference = Reference(**options)
     paths = {reference.path for _ in follow(cflat_jax.cflat_turbo(**options), reference)}
     assert paths == set(itertools.product(["off", "refresh", "reuse"], repeat=2))
@@ -140,13 +143,34 @@ def test_family(make, as_turbo, evals_per_step, frozen):
         (cflat_jax.cflat_turbo(trigger=None), {"trigger": None, "beta": "auto"}),
         (cflat_jax.cflat_turbo(trigger=0.0), {"trigger": 0.0, "beta": "auto"}),
         (cflat_jax.cflat_turbo(trigger=1.5), {"trigger": 1.5, "beta": 0.8}),
-        (cflat_jax.steady(), {"trigger": None, "beta": "auto", "k": 9, "compensate": True}),
+        (
+            cflat_jax.steady(),
+            {"trigger": None, "beta": "auto", "k": 9, "compensate": True, "refresh": "age"},
+        ),
+        (
+            cflat_jax.cflat_turbo(trigger=lambda _: 0.0),
+            {"trigger": 0.0, "beta": "auto"},
+        ),
     ],
-    ids=["looksam", "no trigger", "narrow margin", "wide margin", "steady"],
+    ids=["looksam", "no trigger", "narrow margin", "wide margin", "steady", "scheduled margin"],
 )
 def test_beta_is_fitted_by_default_where_reuse_is_frequent(tx, stated):
     *_, state = follow(tx, Reference(**stated))
     assert state.task_step == 20
+
+
+def test_printed_rule_by_hand():
+    """The trigger fires on the first seven steps of a steady gradient, and k is 3."""
+    tx, params = cflat_jax.cflat_turbo(k=3), jnp.array([1.0, 2.0])
+    state, gradients, is_plain = tx.init(params), [], []
+    for _ in range(10):
+        before = state.grad_evals
+        updates, state = update(tx, lambda w: 100 * (w[0] ** 2 + 3 * w[1] ** 2), params, state)
+        gradients.append(state.grad_evals - before)
+        is_plain.append(updates.tolist() == [200, 1200])
+    # Empty caches add nothing, steps 3 and 6 refresh them, and reuse takes only g_0.
+    assert gradients == [1, 1, 4, 2, 2, 4, 2, 1, 1, 1]
+    assert is_plain == [True] * 2 + [False] * 5 + [True] * 3
 
 
 def test_interval_stops_growing_at_the_last_task():

@@ -14,6 +14,7 @@ from tests.optim.problems import (
     OPTIMIZERS,
     batches,
     drive,
+    early_turbo,
     every_kind,
     flat,
     grad_evals,
@@ -64,7 +65,7 @@ ON_A_QUARTER = {
     "turbo": (cflat_jax.cflat_turbo(0.1), lambda: Reference(0.2)),
     "steady": (
         cflat_jax.steady(0.1),
-        lambda: Reference(0.2, beta="auto", k=9, trigger=None, compensate=True),
+        lambda: Reference(0.2, beta="auto", k=9, trigger=None, compensate=True, refresh="age"),
     ),
     "looksam": (cflat_jax.looksam(0.1, 0.7), lambda: Reference(0.2, **SAM | {"beta": 0.7, "k": 5})),
     "ae_sam": (cflat_jax.ae_sam(0.1), lambda: Reference(0.2, **SAM | {"trigger": 0.0})),
@@ -210,7 +211,7 @@ def test_each_part_has_its_own_key_for_all_its_passes(make_key):
 @pytest.mark.slow
 @pytest.mark.parametrize("parts", [{}, PARTS[-1]], ids=str)
 def test_equinox_model(parts):
-    model, optimizer = eqx.nn.MLP(4, 4, 8, 1, key=jax.random.key(0)), cflat_jax.cflat_turbo()
+    model, optimizer = eqx.nn.MLP(4, 4, 8, 1, key=jax.random.key(0)), early_turbo()
     arrays, rest = eqx.partition(model, eqx.is_inexact_array)
 
     def squares(model, x):

@@ -11,14 +11,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
-import optax
 
 from cflat_jax.backends.base import Backend, Precision
-from cflat_jax.backends.cpu import packing
 from cflat_jax.backends.cpu.layers import CpuLayers
 from cflat_jax.backends.devices import Devices
 from cflat_jax.backends.layers import Layers
-from cflat_jax.optim.core.cpu_convolutions import with_fast_convolutions
+from cflat_jax.optim.xla_cpu.convolutions import with_fast_convolutions
 
 # From <malloc.h>.
 _M_TRIM_THRESHOLD = -1
@@ -35,15 +33,6 @@ class CpuBackend(Backend):
 
     def looped(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return with_fast_convolutions(jax.jit(step))
-
-    def tuned(self, optimizer: Any) -> optax.GradientTransformationExtraArgs:
-        return optimizer if self.devices.splits_weights else packing.packed(optimizer)
-
-    def to_saved(self, state: Any, params: Any) -> Any:
-        return packing.unpack_within(state, params)
-
-    def from_saved(self, saved: Any, like: Any) -> Any:
-        return packing.pack_within(saved, like)
 
     def prefers_device_feed(self, side: int, total_bytes: int) -> bool:
         """Pillow resizes larger images faster, and the rest of the machine needs memory too."""

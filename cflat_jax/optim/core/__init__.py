@@ -1,1 +1,1 @@
-"""What the optimizers share. None of it is public."""
+"""What the rules are written with: the vector, the step, the trigger and the cache."""

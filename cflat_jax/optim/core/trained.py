@@ -1,17 +1,24 @@
-"""Finds the trained leaves of a parameter tree, and explains trees that cannot be used."""
+"""Turns the trained leaves of a tree into a vector and back, and explains trees that do not fit.
+
+On a GPU, every operation on every array is a kernel, which takes microseconds however small the
+array is. So the small leaves are joined into one piece of the vector. Joining a large leaf would
+cost more in copying than it saves, and joining a sharded one would gather it.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import warnings
-from typing import Any, Self
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from cflat_jax.optim.core.branching import is_traced
-from cflat_jax.optim.core.geometry import Vector, sharded_like, working_dtype
-from cflat_jax.optim.core.masks import Mask, PyTree, is_float_array, selected_leaves
+from cflat_jax.optim.core.vector import Vector, working_dtype
+
+PyTree: TypeAlias = Any
+_MOST_JOINED_ENTRIES = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,26 +27,8 @@ class TrainedLeaves:
 
     params: PyTree
     flags: tuple[bool, ...]
-
-    @classmethod
-    def of(cls, params: PyTree, mask: Mask, grads: PyTree = None) -> Self:
-        """A leaf is trained if `mask` selects it, it holds floats, and its gradient is not None."""
-        _refuse_masked_nodes(params)
-        selected = selected_leaves(params, mask)
-        gradients = _aligned(params if grads is None else grads, params, "`updates`")
-        flags = []
-        for (path, leaf), is_selected, gradient in zip(
-            jax.tree.leaves_with_path(params), selected, gradients, strict=True
-        ):
-            holds_floats = is_float_array(leaf) or isinstance(leaf, float)
-            is_trained = is_selected and holds_floats and gradient is not None
-            if is_trained and jnp.iscomplexobj(leaf):
-                raise TypeError(
-                    f"params{jax.tree_util.keystr(path)} has dtype {leaf.dtype}, but only real "
-                    "floating-point leaves can be perturbed. Exclude it with `mask`."
-                )
-            flags.append(is_trained)
-        return cls(params, tuple(flags))
+    is_replicated: bool = False
+    """Whether the caller knows that every device has the whole of each leaf."""
 
     def _keep(self, leaves: list[Any]) -> list[Any]:
         return [leaf for leaf, flag in zip(leaves, self.flags, strict=True) if flag]
@@ -48,8 +37,27 @@ class TrainedLeaves:
         return jax.tree.unflatten(jax.tree.structure(self.params), leaves)
 
     @property
+    def _leaves(self) -> list[Any]:
+        return self._keep(jax.tree.leaves(self.params))
+
+    @property
     def dtypes(self) -> list[jnp.dtype]:
-        return [jnp.result_type(leaf) for leaf in self._keep(jax.tree.leaves(self.params))]
+        return [jnp.result_type(leaf) for leaf in self._leaves]
+
+    @property
+    def working_dtype(self) -> jnp.dtype:
+        return working_dtype(self.dtypes)
+
+    @functools.cached_property
+    def _joined(self) -> list[bool]:
+        """Says for each trained leaf whether it lies in the vector's joined piece."""
+        dtype = self.working_dtype
+        return [
+            jnp.size(leaf) <= _MOST_JOINED_ENTRIES
+            and working_dtype([leaf]) == dtype
+            and (self.is_replicated or not _may_be_sharded(leaf))
+            for leaf in self._leaves
+        ]
 
     @property
     def epsilon(self) -> float:
@@ -58,14 +66,15 @@ class TrainedLeaves:
 
     def leaves_of(self, grads: PyTree) -> list[Any]:
         """Returns the trained leaves of `grads` as they are."""
-        return self._keep(_aligned(grads, self.params, "`updates`"))
+        return self._keep(aligned(grads, self.params, "`updates`"))
 
     def take(self, tree: PyTree, name: str) -> Vector:
         """Returns the trained leaves of `tree` in working precision. Errors call it `name`."""
-        leaves = _aligned(tree, self.params, name)
-        pairs = zip(jax.tree.leaves_with_path(self.params), leaves, strict=True)
-        vector = []
-        for (path, param), leaf in self._keep(list(pairs)):
+        leaves = aligned(tree, self.params, name)
+        pairs = self._keep(list(zip(jax.tree.leaves_with_path(self.params), leaves, strict=True)))
+        small: list[jax.Array] = []
+        pieces: list[jax.Array] = []
+        for ((path, param), leaf), is_joined in zip(pairs, self._joined, strict=True):
             if leaf is None:
                 raise ValueError(
                     f"{name} must have the tree structure of `params`, but has None for "
@@ -76,23 +85,44 @@ class TrainedLeaves:
                     f"{name} must have the shapes of `params`, but {jax.tree_util.keystr(path)} "
                     f"has shape {jnp.shape(leaf)} instead of {jnp.shape(param)}."
                 )
-            vector.append(jnp.asarray(leaf).astype(working_dtype([param])))
-        return vector
+            array = jnp.asarray(leaf).astype(working_dtype([param]))
+            if is_joined:
+                small.append(array.transpose(_stored_order(array)).ravel())
+            else:
+                pieces.append(array)
+        if small:
+            # The barrier keeps the compiler from joining them anew for each use.
+            pieces.append(jax.lax.optimization_barrier(jnp.concatenate(small)))
+        return Vector(tuple(pieces))
 
-    def put(self, vector: Vector, tree: PyTree) -> PyTree:
-        """Returns `tree` with its trained leaves replaced by `vector`, in the dtypes it had."""
-        new = iter(vector)
-        leaves = _aligned(tree, self.params, "`updates`")
-        return self._tree(
-            [
-                _narrowed(next(new), jnp.result_type(leaf)) if flag else leaf
-                for leaf, flag in zip(leaves, self.flags, strict=True)
-            ]
-        )
+    def _cut(self, vector: Vector) -> list[jax.Array]:
+        """Returns an array for each trained leaf."""
+        pieces = iter(vector.pieces)
+        arrays, start = [], 0
+        for leaf, is_joined in zip(self._leaves, self._joined, strict=True):
+            if not is_joined:
+                arrays.append(next(pieces))
+                continue
+            order = _stored_order(leaf)
+            entries = jax.lax.slice_in_dim(vector.pieces[-1], start, start + jnp.size(leaf))
+            array = entries.reshape([jnp.shape(leaf)[axis] for axis in order])
+            arrays.append(jnp.moveaxis(array, range(len(order)), order))
+            start += jnp.size(leaf)
+        return arrays
+
+    def put(self, vector: Vector, tree: PyTree, adds: bool = False) -> PyTree:
+        """Returns `tree` with `vector` in the place of its trained leaves, or added to them."""
+        arrays = iter(self._cut(vector))
+
+        def replaced(leaf: Any) -> jax.Array:
+            return _narrowed(leaf + next(arrays) if adds else next(arrays), jnp.result_type(leaf))
+
+        pairs = zip(aligned(tree, self.params, "`updates`"), self.flags, strict=True)
+        return self._tree([replaced(leaf) if flag else leaf for leaf, flag in pairs])
 
     def without_frozen(self, grads: PyTree) -> PyTree:
         """Returns `grads` with zeros for the leaves that are not trained."""
-        leaves = _aligned(grads, self.params, "`updates`")
+        leaves = aligned(grads, self.params, "`updates`")
         return self._tree(
             [
                 jnp.zeros_like(leaf) if is_float_array(leaf) and not flag else leaf
@@ -119,12 +149,40 @@ class TrainedLeaves:
             )
 
 
+def is_float_array(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def sharded_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    """Returns `x`, in a way that makes the compiler shard it as the finite array `like` is.
+
+    With automatic mesh axes a sharding cannot be asked for by name while tracing. It spreads along
+    operations entry by entry, and the compiler does not drop a product with zero.
+    """
+    return x + 0 * like if jnp.ndim(like) else x
+
+
+def _stored_order(leaf: Any) -> list[int]:
+    """cuDNN keeps a convolution's kernel with its last axis first. Joining it in any other order
+    would take a transposition each way."""
+    axes = list(range(jnp.ndim(leaf)))
+    return axes[-1:] + axes[:-1] if len(axes) > 2 else axes
+
+
+def _may_be_sharded(leaf: Any) -> bool:
+    """How an array lies along automatic mesh axes is not known until it is compiled."""
+    sharding = jax.typeof(leaf).sharding
+    meshes = sharding.mesh, jax.sharding.get_abstract_mesh()
+    has_automatic_axis = any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes)
+    return has_automatic_axis or sharding.spec != jax.P(*[None] * jnp.ndim(leaf))
+
+
 def _zeros_for(leaf: Any) -> jax.Array:
     zeros = jnp.zeros_like(leaf, working_dtype([leaf]))
     return sharded_like(zeros, leaf) if is_traced(leaf) else zeros
 
 
-def _aligned(tree: PyTree, params: PyTree, name: str) -> list[Any]:
+def aligned(tree: PyTree, params: PyTree, name: str) -> list[Any]:
     """Returns what `tree` has for each leaf of `params`: a leaf, or None."""
     expected: Any = jax.tree.structure(params)
     with contextlib.suppress(ValueError, TypeError):
@@ -149,15 +207,3 @@ def _narrowed(x: jax.Array, dtype: Any) -> jax.Array:
 def _brief(structure: Any) -> str:
     text = str(structure)
     return text if len(text) <= 300 else text[:300] + "…"
-
-
-def _refuse_masked_nodes(params: PyTree) -> None:
-    def is_masked(node: Any) -> bool:
-        return isinstance(node, optax.MaskedNode)
-
-    if any(map(is_masked, jax.tree.leaves(params, is_leaf=is_masked))):
-        raise ValueError(
-            "`params` contains a MaskedNode, so this transformation is inside `optax.masked`, "
-            "`partition` or `selective_transform`, where `grad_fn` cannot get the whole model. Put "
-            "it first in the chain, and choose the trained leaves with its own `mask` argument."
-        )

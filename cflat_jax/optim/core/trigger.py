@@ -1,11 +1,10 @@
 """Fires when a squared gradient norm stands out from its moving average (Eq. 6)."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 from cflat_jax.optim.core import validation
 from cflat_jax.optim.core.branching import Flag, select
@@ -35,14 +34,6 @@ class Trigger:
         validation.trigger(self.margin)
         validation.decay(trigger_decay=self.decay)
         validation.one_of("spread", self.spread, ("std", "variance"))
-
-    def is_rare(self, step: ArrayLike) -> Flag:
-        """Says whether this is the paper's trigger at that step, or has a wider margin."""
-        if self.margin is None or self.spread != "std":
-            return False
-        margin: Any = self.margin(jnp.asarray(step)) if callable(self.margin) else self.margin
-        # `optax.inject_hyperparams` may have rounded the decay to the weights' precision.
-        return (margin >= 1) & (abs(self.decay - 0.9) < 0.003)
 
     def initial(self, dtype: jnp.dtype) -> Moments:
         # Algorithm 1 starts the quantity that the test adds to μ at 1e-8.

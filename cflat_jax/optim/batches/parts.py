@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.masks import PyTree
+from cflat_jax.optim.core.trained import PyTree
 
 Reduction: TypeAlias = Literal["mean", "sum"]
 

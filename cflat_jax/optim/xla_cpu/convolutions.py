@@ -5,7 +5,7 @@ other layouts to it only in a program's entry computation. The convolutions that
 are in other layouts, so inside `cond`, `scan` or `while` they run as scalar loops, some thirty
 times slower (jax-ml/jax issue 12868).
 
-The cure, in `convolution_layout`, rests on JAX's internals. It is loaded at its first use, and is
+The cure, in `layout`, rests on JAX's internals. It is loaded at its first use, and is
 only about speed, so whatever goes wrong with it ends in a warning.
 """
 
@@ -48,8 +48,8 @@ def _has_cpu() -> bool:
 
 @functools.cache
 def _cure() -> Callable[..., list[Any]]:
-    from cflat_jax.optim.core import convolution_layout
+    from cflat_jax.optim.xla_cpu import layout
 
     with concurrent.futures.ThreadPoolExecutor(1) as outside_the_trace:
-        outside_the_trace.submit(convolution_layout.try_out).result()
-    return convolution_layout.evaluate
+        outside_the_trace.submit(layout.try_out).result()
+    return layout.evaluate

@@ -1,7 +1,4 @@
-"""Takes a loss's gradient, at once or in parts.
-
-`cflat_jax.value_and_grad`, the Flax helpers and the experiments' step all go through `measure`.
-"""
+"""Takes a loss's gradient, at once or in parts."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,11 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from cflat_jax.optim.batches.gradients import Backward, Gradients, Measured
+from cflat_jax.optim.batches.parts import Part, Reduction, Rows, Split, with_own_keys
 from cflat_jax.optim.core.branching import is_traced
-from cflat_jax.optim.core.cpu_convolutions import with_fast_convolutions
-from cflat_jax.optim.core.gradients import Backward, Gradients, Measured
-from cflat_jax.optim.core.masks import PyTree, is_float_array
-from cflat_jax.optim.core.parts import Part, Reduction, Rows, Split, with_own_keys
+from cflat_jax.optim.core.trained import PyTree, is_float_array
+from cflat_jax.optim.xla_cpu.convolutions import with_fast_convolutions
 
 PartLoss: TypeAlias = Callable[[PyTree, PyTree, Any], tuple[jax.Array, PyTree]]
 """From the parameters, a part of the batch and its number, to the loss and auxiliary values.

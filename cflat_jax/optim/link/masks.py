@@ -5,8 +5,10 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import optax
 
-PyTree: TypeAlias = Any
+from cflat_jax.optim.core.trained import PyTree, TrainedLeaves, aligned, is_float_array
+
 Mask: TypeAlias = PyTree | Callable[[PyTree], PyTree] | None
 
 _EXPECTED = (
@@ -15,12 +17,39 @@ _EXPECTED = (
 )
 
 
-def is_float_array(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+def trained_leaves(params: PyTree, mask: Mask, grads: PyTree = None) -> TrainedLeaves:
+    """A leaf is trained if `mask` selects it, it holds floats, and its gradient is not None."""
+    _refuse_masked_nodes(params)
+    selected = _selected_leaves(params, mask)
+    gradients = aligned(params if grads is None else grads, params, "`updates`")
+    flags = []
+    for (path, leaf), is_selected, gradient in zip(
+        jax.tree.leaves_with_path(params), selected, gradients, strict=True
+    ):
+        holds_floats = is_float_array(leaf) or isinstance(leaf, float)
+        is_trained = is_selected and holds_floats and gradient is not None
+        if is_trained and jnp.iscomplexobj(leaf):
+            raise TypeError(
+                f"params{jax.tree_util.keystr(path)} has dtype {leaf.dtype}, but only real "
+                "floating-point leaves can be perturbed. Exclude it with `mask`."
+            )
+        flags.append(is_trained)
+    return TrainedLeaves(params, tuple(flags))
 
 
-def selected_leaves(params: PyTree, mask: Mask) -> list[bool]:
-    """Says for each leaf of `params` whether `mask` selects it."""
+def _refuse_masked_nodes(params: PyTree) -> None:
+    def is_masked(node: Any) -> bool:
+        return isinstance(node, optax.MaskedNode)
+
+    if any(map(is_masked, jax.tree.leaves(params, is_leaf=is_masked))):
+        raise ValueError(
+            "`params` contains a MaskedNode, so this transformation is inside `optax.masked`, "
+            "`partition` or `selective_transform`, where `grad_fn` cannot get the whole model. Put "
+            "it first in the chain, and choose the trained leaves with its own `mask` argument."
+        )
+
+
+def _selected_leaves(params: PyTree, mask: Mask) -> list[bool]:
     count = len(jax.tree.leaves(params))
     # `optax.tree.map_params` initialises with a leafless placeholder, which no mask would match.
     if mask is None or count == 0:
@@ -68,8 +97,14 @@ def _is_nnx_filter(mask: Any) -> bool:
     )
 
 
+def _reads_variables(mask: Any) -> bool:
+    """NNX's `OfType` and `WithTag` do, also inside `Not`, `Any` and `All`."""
+    inner = [mask.predicate] if hasattr(mask, "predicate") else getattr(mask, "predicates", ())
+    return hasattr(mask, "type") or hasattr(mask, "tag") or any(map(_reads_variables, inner))
+
+
 def _by_nnx_filter(params: PyTree, mask: Any) -> list[bool]:
-    if isinstance(mask, type) or "OfType" in repr(mask) or "WithTag" in repr(mask):
+    if isinstance(mask, type) or _reads_variables(mask):
         raise ValueError(
             "An optimizer sees the paths of NNX variables, but not their types or tags. Give "
             "`mask` a filter on paths, or choose the variables with `nnx.Optimizer(wrt=...)`."

@@ -3,16 +3,18 @@
 import dataclasses
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import jax
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.core.masks import PyTree
+from cflat_jax.optim.core import precision
+from cflat_jax.optim.core.trained import PyTree
 
 Backward: TypeAlias = Callable[[ArrayLike], PyTree]
 """A backward pass that has yet to run. It gives the gradient times its argument."""
 Conversion: TypeAlias = Callable[[PyTree], PyTree]
+Updated = TypeVar("Updated")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Gradients:
     """Gives what the other rows add to the gradient."""
     share: Fraction = Fraction(1)
     shards: int = 1
+    is_replicated: bool = False
+    """Whether every device is known to have the whole of each gradient."""
 
     def converted(self, forth: Conversion, back: Conversion) -> Self:
         """Applies `forth` to every gradient. `back` turns such a tree into parameters again."""
@@ -71,7 +75,19 @@ class Measured(NamedTuple):
         """Returns the loss in the form that the user's function gave it."""
         return (self.loss, self.aux) if has_aux else self.loss
 
-    @property
-    def keywords(self) -> dict[str, Any]:
-        """What a chain's `update` gets, besides `gradients.whole`."""
-        return {"value": self.loss, "grad_fn": self.grad_fn, "flat_gradients": self.gradients}
+
+def hand_over(
+    measure: Callable[[], Measured],
+    update: Callable[..., Updated],
+    state: Any,
+    params: PyTree,
+    **keywords: Any,
+) -> tuple[Measured, Updated]:
+    """Measures at the precision that the optimizers in `state` need, and calls Optax's `update`.
+
+    `cflat_jax.value_and_grad`, the Flax helpers and the experiments all take their step this way.
+    """
+    with precision.needed_by(state):
+        loss, _, gradients, grad_fn = measured = measure()
+    ours = {"value": loss, "grad_fn": grad_fn, "flat_gradients": gradients}
+    return measured, update(gradients.whole, state, params, **ours | keywords)

@@ -3,12 +3,14 @@
 The optimizer would take the difference for curvature, and train wrongly without a sign.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from cflat_jax.optim.core.branching import is_traced, when
-from cflat_jax.optim.core.geometry import Vector, norm, scale, subtract
-from cflat_jax.optim.core.step import Outcome, Step
+from cflat_jax.optim.core.step import Step
+from cflat_jax.optim.core.vector import Vector, norm
 
 REFUSED = -1
 """What `grad_evals` holds once the gradients have disagreed."""
@@ -23,17 +25,17 @@ _REMEDY = (
 )
 
 
-def require_untouched(updates: Vector, expected: Vector) -> None:
+def require_untouched(updates: list[Any], expected: list[Any]) -> None:
     """Compares `updates` with a gradient that this package took. It needs no computation."""
     if any(incoming is not leaf for incoming, leaf in zip(updates, expected, strict=True)):
         raise ValueError(f"A transformation has changed the gradient on its way here. {_REMEDY}")
 
 
-def disagrees(step: Step) -> jax.Array:
+def disagrees(step: Step, state: Any) -> jax.Array:
     """Compares the caller's gradient with `grad_fn`'s, at the first step after `init`."""
-    is_first = step.state.task_step == 0
+    is_first = state.task_step == 0
     differs = when(is_first, lambda: _differs(step), lambda: jnp.array(False))
-    is_refused = differs | (step.state.grad_evals == REFUSED)
+    is_refused = differs | (state.grad_evals == REFUSED)
     if not is_traced(is_refused) and is_refused:
         raise ValueError(
             "The gradient given to `update` is not `grad_fn(params)`. Make both with the same "
@@ -42,32 +44,25 @@ def disagrees(step: Step) -> jax.Array:
     return is_refused
 
 
-def spoiled_if(is_refused: jax.Array, outcome: Outcome) -> Outcome:
-    """A compiled program cannot raise and stay pure, so it gives NaN and marks the state."""
-    direction, state = outcome
-    direction = [jnp.where(is_refused, jnp.nan, leaf) for leaf in direction]
-    return direction, state._replace(grad_evals=jnp.where(is_refused, REFUSED, state.grad_evals))
-
-
 def _differs(step: Step) -> jax.Array:
     """No fixed tolerance would do: in half precision, or near a minimum, two evaluations of one
     gradient can be far apart. So a second one, at slightly larger weights, measures that noise."""
-    origin = jax.lax.stop_gradient(step.origin)
+    theta, g = jax.lax.stop_gradient((step.theta, step.g))
 
     def sketch_at(factor: jax.Array) -> Vector:
-        return _sketch(step.gradient_at(scale(factor, origin.point)))
+        return _sketch(step.gradient_at(factor * theta))
 
-    factors = jnp.array([1, 1 + max(_NUDGE, step.trained.epsilon)], jnp.float32)
-    if is_traced(origin):  # In a loop, the program holds one copy of the backward pass for both.
+    factors = jnp.array([0, max(_NUDGE, step.trained.epsilon)], jnp.float32)
+    if is_traced((theta, g)):  # In a loop, the program holds one backward pass for both.
         both = jax.lax.map(sketch_at, factors)
-        expected = [leaf[0] for leaf in both]
-        nudged = [leaf[1] for leaf in both]
+        expected = jax.tree.map(lambda piece: piece[0], both)
+        nudged = jax.tree.map(lambda piece: piece[1], both)
     else:
         expected, nudged = map(sketch_at, factors)
 
-    distance = norm(subtract(_sketch(origin.gradient), expected))
-    noise = norm(subtract(nudged, expected))
-    return distance > _TOLERANCE * origin.gradient_norm + _NOISE_MARGIN * noise
+    distance = norm(_sketch(g) - expected)
+    noise = norm(nudged - expected)
+    return distance > _TOLERANCE * step.g_norm + _NOISE_MARGIN * noise
 
 
 def _sketch(gradient: Vector) -> Vector:
@@ -86,4 +81,4 @@ def _sketch(gradient: Vector) -> Vector:
             angles = 0.7 * angles + 2.4 * places
         return jnp.sum(2**0.5 * jnp.cos(angles) * leaf, others)
 
-    return [shrunk(leaf) for leaf in gradient]
+    return jax.tree.map(shrunk, gradient)

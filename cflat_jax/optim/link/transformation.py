@@ -1,7 +1,6 @@
 """Gives an optimizer's rule the interface of an Optax transformation."""
 
 import dataclasses
-import difflib
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,16 +10,19 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.core import agreement, precision, validation
+from cflat_jax.optim.batches.gradients import Gradients
+from cflat_jax.optim.core import precision, validation
 from cflat_jax.optim.core.branching import is_traced
-from cflat_jax.optim.core.cpu_convolutions import with_fast_convolutions
-from cflat_jax.optim.core.geometry import Vector, add_scaled, norm, sharded_like
-from cflat_jax.optim.core.gradients import Gradients
-from cflat_jax.optim.core.masks import Mask, PyTree
-from cflat_jax.optim.core.step import Anchor, Outcome, Step, zero_counters
-from cflat_jax.optim.core.trained import TrainedLeaves
+from cflat_jax.optim.core.step import Outcome, Step, zero_counters
+from cflat_jax.optim.core.trained import PyTree, TrainedLeaves, sharded_like
+from cflat_jax.optim.core.vector import Vector, norm
+from cflat_jax.optim.link import agreement
+from cflat_jax.optim.link.ending import ended
+from cflat_jax.optim.link.masks import Mask, trained_leaves
+from cflat_jax.optim.xla_cpu.convolutions import with_fast_convolutions
 
 GradFn = Callable[[PyTree], PyTree]
+Rule = Callable[[Step, Any], Outcome]
 _SHARDS = "cflat_jax_shards"
 _CALL = "call `tx.update(grads, state, params, grad_fn=grad_fn)`"
 
@@ -58,12 +60,12 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         """
         return optax.partition(
             {True: base, False: optax.set_to_zero()},
-            lambda params: TrainedLeaves.of(params, self._mask).labels(),
+            lambda params: trained_leaves(params, self._mask).labels(),
         )
 
 
 def transformation(
-    rule: Callable[[Step, Any], Outcome],
+    rule: Rule,
     mask: Mask,
     initial_state: Callable[[TrainedLeaves], Any] = lambda _: zero_counters(),
     *,
@@ -74,7 +76,7 @@ def transformation(
     validation.one_of("adaptive", adaptive, (False, True))
 
     def init(params: PyTree) -> Any:
-        trained = TrainedLeaves.of(params, mask)
+        trained = trained_leaves(params, mask)
         trained.warn_of_half_precision()
         return initial_state(trained)
 
@@ -100,24 +102,21 @@ def transformation(
         if task is None:
             _notice_missing_task(needs_task, extra_args)
         current = state.last_task if task is None else _task_index(task)
-        trained = TrainedLeaves.of(params, mask, updates)
+        trained = trained_leaves(params, mask, updates)
+        if flat_gradients is not None and flat_gradients.is_replicated:
+            trained = dataclasses.replace(trained, is_replicated=True)
 
         def step_from(grads: PyTree, grad_fn: GradFn) -> Step:
-            gradient = trained.take(grads, "`updates`")
-            _refuse_manual_shards(gradient, state.grad_evals)
-            return Step(
-                origin=Anchor(trained.take(params, "`params`"), gradient, norm(gradient)),
-                gradient_at=_restrict(grad_fn, trained),
-                trained=trained,
-                index=jnp.where(current == state.last_task, state.task_step, 0),
-                task=current,
-                state=state,
-                adaptive=adaptive,
-            )
+            g = trained.take(grads, "`updates`")
+            _refuse_manual_shards(g, state.grad_evals)
+            index = jnp.where(current == state.last_task, state.task_step, 0)
+            # A rule that ignores g must not have it computed for the sake of its norm.
+            g_norm = norm(g) if reads_gradient else jnp.zeros((), trained.working_dtype)
+            return Step(g, g_norm, _restrict(grad_fn, trained), trained, index, current, adaptive)
 
         if flat_gradients is None:
             step = step_from(updates, grad_fn)
-            direction, after = _as_link(rule, step, check_gradient and reads_gradient)
+            direction, after = _as_link(rule, step, state, check_gradient and reads_gradient)
         else:
             if flat_gradients.share < 1 and not reads_gradient:
                 raise ValueError("This optimizer takes no further gradient, so it has no `share`.")
@@ -125,10 +124,7 @@ def transformation(
                 agreement.require_untouched(
                     trained.leaves_of(updates), trained.leaves_of(flat_gradients.whole)
                 )
-            with precision.needed_by(state):
-                direction, after = _on_own_gradients(
-                    rule, step_from, flat_gradients, trained, state
-                )
+            direction, after = _on_own_gradients(rule, step_from, flat_gradients, trained, state)
         return trained.put(direction, trained.without_frozen(updates)), after
 
     optimizer = Optimizer(init, update)
@@ -136,35 +132,40 @@ def transformation(
     return optimizer
 
 
-def _as_link(rule: Callable[[Step, Any], Outcome], step: Step, is_checked: bool) -> Outcome:
-    """Corrects a gradient that the caller took, which may be rounded or not `grad_fn`'s at all."""
-    state = step.state
-    step = dataclasses.replace(step, may_be_rounded=precision.is_raised_for(state))
-    is_refused = agreement.disagrees(step) if is_checked else jnp.array(False)
-    # A refused step counts as not finite. That also has the further gradients wait for the check,
-    # and use the same memory.
-    length = jnp.where(is_refused, jnp.nan, step.origin.gradient_norm)
-    step = dataclasses.replace(step, origin=step.origin._replace(gradient_norm=length))
+def _apply(rule: Rule, step: Step, state: Any) -> tuple[Vector, Any]:
     with precision.needed_by(state):
-        outcome = rule(step, state)
-    return agreement.spoiled_if(is_refused, outcome) if is_checked else outcome
+        return ended(step, state, rule(step, state))
+
+
+def _as_link(rule: Rule, step: Step, state: Any, is_checked: bool) -> tuple[Vector, Any]:
+    """Corrects a gradient that the caller took, which may be rounded or not `grad_fn`'s at all."""
+    if precision.is_raised_for(state):
+        step = dataclasses.replace(step, is_rounded=precision.is_low_by_default())
+    if not is_checked:
+        return _apply(rule, step, state)
+    is_refused = agreement.disagrees(step, state)
+    # A compiled program cannot raise and stay pure, so a refused step counts as not finite. That
+    # also has the further gradients wait for the check, and use the same memory.
+    step = dataclasses.replace(step, g_norm=jnp.where(is_refused, jnp.nan, step.g_norm))
+    direction, after = _apply(rule, step, state)
+    grad_evals = jnp.where(is_refused, agreement.REFUSED, after.grad_evals)
+    return direction, after._replace(grad_evals=grad_evals)
 
 
 def _on_own_gradients(
-    rule: Callable[[Step, Any], Outcome],
+    rule: Rule,
     step_from: Callable[[PyTree, GradFn], Step],
     gradients: Gradients,
     trained: TrainedLeaves,
     before: Any,
-) -> Outcome:
+) -> tuple[Vector, Any]:
     """Corrects the gradient of the perturbed rows, shard by shard, and adds that of the rest."""
-
     axis = _SHARDS if gradients.shards > 1 else None
 
-    def of_shard(grads: PyTree, rows: PyTree) -> Outcome:
+    def of_shard(grads: PyTree, rows: PyTree) -> tuple[Vector, Any]:
         step = step_from(grads, lambda params: gradients.gradient_at(params, rows))
         step = dataclasses.replace(step, share=gradients.share, shard_axis=axis)
-        return rule(step, before)
+        return _apply(rule, step, before)
 
     if axis is None:
         direction, state = of_shard(gradients.perturbed, gradients.rows)
@@ -177,7 +178,7 @@ def _on_own_gradients(
         # last, and its gradient can go on to the base optimizer without waiting in memory.
         afterwards = jnp.minimum(state.task_step + 1, 1)
         rest = trained.take(gradients.rest(afterwards), "`updates`")
-        direction = add_scaled(rest, float(gradients.share), direction)
+        direction = rest + float(gradients.share) * direction
     return direction, state
 
 
@@ -187,29 +188,29 @@ def _pooled(leaf: jax.Array) -> jax.Array:
 
 
 def _restrict(grad_fn: GradFn, trained: TrainedLeaves) -> Callable[[Vector], Vector]:
-    """Returns `grad_fn` as a function of the trained leaves alone."""
+    """Returns `grad_fn` as a function of the trained leaves' perturbation."""
 
-    def gradient_at(point: Vector) -> Vector:
-        return trained.take(grad_fn(trained.put(point, trained.params)), "The result of `grad_fn`")
+    def gradient_at(epsilon: Vector) -> Vector:
+        point = trained.put(epsilon, trained.params, adds=True)
+        return trained.take(grad_fn(point), "The result of `grad_fn`")
 
     # The cache of `jit` has the user's loss traced once, however many branches evaluate it.
     staged = jax.jit(with_fast_convolutions(gradient_at))
 
-    def dispatch(point: Vector) -> Vector:
-        return staged(point) if is_traced(point) else gradient_at(point)
+    def dispatch(epsilon: Vector) -> Vector:
+        return staged(epsilon) if is_traced(epsilon) else gradient_at(epsilon)
 
     return dispatch
 
 
 def _notice_missing_task(is_needed: bool, keywords: Iterable[str]) -> None:
-    """Other keywords are for other links of the chain, so a misspelt one cannot be an error."""
+    """Other keywords are for other links of the chain, so one like `task_id` cannot be an error."""
     if is_needed:
         raise ValueError(
             "`task` is missing. With `num_tasks` set, pass the task's index from 0, as `task=t`."
         )
     for name in keywords:
-        is_similar = difflib.SequenceMatcher(None, name.lower(), "task").quick_ratio() > 0.8
-        if is_similar or "task" in name.lower():
+        if "task" in name.lower():
             warnings.warn(
                 f"`update` got `{name}`, but no `task`. Only a new `task` restarts the optimizer.",
                 stacklevel=3,
@@ -229,7 +230,7 @@ def _refuse_manual_shards(gradient: Vector, counter: jax.Array) -> None:
     def varying_axes(array: jax.Array) -> frozenset[str]:
         return jax.typeof(array).manual_axis_type.varying
 
-    if axes := frozenset().union(*map(varying_axes, gradient)) - varying_axes(counter):
+    if axes := frozenset().union(*map(varying_axes, gradient.pieces)) - varying_axes(counter):
         raise ValueError(
             f"The gradients differ along the `shard_map` axes {sorted(axes)}, so each device "
             "would measure its own norm. Replicate the parameters and differentiate "

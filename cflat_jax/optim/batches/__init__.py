@@ -1,0 +1,1 @@
+"""Takes the gradients of a loss, on a whole batch or on its parts."""

@@ -1,0 +1,1 @@
+"""Works around XLA's slow convolutions inside conditionals on a CPU."""
