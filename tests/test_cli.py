@@ -81,6 +81,9 @@ from cflat_jax.options import flag
         ("compare --optimizers turbo,fast", "'vanilla'"),
         ("compare --optimizers turbo,turbo", "each optimizer once"),
         ("compare --seeds 0", "greater than or equal to 1"),
+        ("compare --baseline sam", "Choose one of vanilla, cflat, turbo."),
+        ("compare --methods lwf,wa --optimizers sam --baseline icarl", "one of sam, lwf, wa."),
+        ("compare --baseline cflat,turbo", "one optimizer or method"),
     ],
 )
 def test_refused_in_one_line_that_names_the_remedy(command, remedy, tmp_path, monkeypatch, capsys):

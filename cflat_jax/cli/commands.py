@@ -36,10 +36,12 @@ from cflat_jax.options import flag, without
 from cflat_jax.paths import readable, user_path
 from cflat_jax.report.cells import Table
 from cflat_jax.report.comparisons import comparison_tables
+from cflat_jax.report.conclusions import conclusions
 from cflat_jax.report.formats import terminal
 from cflat_jax.report.tables import evaluation_table, published, run_tables
+from cflat_jax.storage.comparison_folder import saved_baseline
 from cflat_jax.storage.manifest import Manifest, Request
-from cflat_jax.storage.results import Comparison
+from cflat_jax.storage.results import Comparison, Results
 
 
 def _presets(name: str | None) -> str:
@@ -60,6 +62,17 @@ def _show(*tables: Table) -> None:
     if not console.is_terminal:  # A file has no edge at which to fold a table.
         console.width = 160
     console.print(*map(terminal, tables))
+
+
+def _show_outcome(found: Results | Comparison, out: str, is_saved: bool) -> None:
+    if isinstance(found, Comparison):
+        _show(*comparison_tables(found, baseline=saved_baseline(user_path(out))))
+    else:
+        _show(*run_tables(found))
+    if is_saved:
+        print(f"Saved in {readable(out)}")
+    if isinstance(found, Comparison) and (sentences := conclusions(found)):
+        print("", *sentences, sep="\n")
 
 
 def _evaluate(run: str, model: Model, out: str | None = None, **options: Any) -> None:
@@ -116,12 +129,9 @@ def _train(command: str, options: dict[str, Any], argv: list[str]) -> None:
             sep="\n",
         )
         return
-    is_grid = isinstance(found, Comparison)
     if is_first_host():
-        _show(*(comparison_tables(found) if is_grid else run_tables(found)))
-        if not options.get("dry_run"):
-            print(f"Saved in {readable(out)}")
-    if is_grid and found.failures:
+        _show_outcome(found, out, is_saved=not options.get("dry_run"))
+    if isinstance(found, Comparison) and found.failures:
         raise ExperimentError(
             f"{counted(len(found.failures), 'run')} failed. The others are saved."
         )

@@ -31,7 +31,15 @@ def with_objects(options: dict[str, Any]) -> dict[str, Any]:
             single = variants(found[kind])
             choice, more = single[0] if len(single) == 1 else (found[kind], {})
             found |= more | {kind: choice}
+    if "baseline" in found:
+        found["baseline"] = _baseline(found["baseline"])
     return _objects(found)
+
+
+def _baseline(text: str) -> Variant | str:
+    """Leaves it to the comparison to refuse anything but a single name."""
+    named = variants(text)
+    return _variant("baseline", named[0]) if len(named) == 1 else text
 
 
 def _variant(kind: str, variant: Variant) -> Variant:

@@ -212,6 +212,12 @@ def build_parser() -> argparse.ArgumentParser:
         "--out", help="Folder for the files. Default: DIR/report, or ./report for several."
     )
     _add_by(reporting, "classifier")
+    reporting.add_argument(
+        "--baseline",
+        metavar="NAME",
+        help="The optimizer or method against which the paired differences are taken, as the "
+        "tables name it. Default: the comparison's.",
+    )
     listing = add_command("presets", "List the published experiments, or show one's options.")
     listing.usage = "%(prog)s [NAME]"
     listing.add_argument("name", nargs="?", default=None, help="A preset, or a file of one.")
@@ -225,8 +231,9 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     command = typed["command"]
     subparser = subparsers(parser)[command]
     known = subparser._option_string_actions
-    # A table's --methods and --optimizers only narrow it.
-    named = with_objects(without(typed, ReproductionOptions) if command == "reproduce" else typed)
+    # A table's --methods and --optimizers only narrow it, and a report's --baseline is a label.
+    may_name_code = {"reproduce": without(typed, ReproductionOptions), "report": {}}
+    named = with_objects(may_name_code.get(command, typed))
     for kind in ("method", "optimizer"):
         for choice in (named.get(kind), *(variant.choice for variant in named.get(f"{kind}s", ()))):
             for name, field in fields_for({kind: choice}).items():

@@ -2,11 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from cflat_jax.errors import counted
+from cflat_jax.report.baselines import cflat_row_for, partners_of
 from cflat_jax.report.cells import Name, Number, Table, mark_best
 from cflat_jax.report.differences import Estimate, order_of, pairs
 from cflat_jax.report.names import method_name, named_runs, optimizer_name
@@ -28,7 +29,10 @@ _FAILED = Number(None, absent="failed")
 
 
 def comparison_tables(
-    comparison: Comparison, by: str = "classifier", in_full: bool = False
+    comparison: Comparison,
+    by: str = "classifier",
+    in_full: bool = False,
+    baseline: str | None = None,
 ) -> list[Table]:
     """`by` only says whose accuracies `comparison` holds."""
     if comparison.planned:
@@ -42,7 +46,7 @@ def comparison_tables(
         if in_full:
             scored.append(_transfer(comparison))
         scored += [_grid(comparison, metric) for metric in ("avg", "last")]
-        scored += [_differences(comparison), _trials(comparison)]
+        scored += [_differences(comparison, baseline), _trials(comparison)]
         others = diagnostic_tables(named_runs(comparison))
     tables = [*(table._replace(by=by) for table in scored), *others, _failures(comparison)]
     return [table.without_empty_columns() for table in tables if table.rows]
@@ -148,38 +152,50 @@ def _grid(comparison: Comparison, metric: str) -> Table:
     return table._replace(bold_means="The best optimizer for each method is in bold.")
 
 
-def _differences(comparison: Comparison) -> Table:
+def _differences(comparison: Comparison, baseline: str | None) -> Table:
+    # A single pair has no interval, so it is shown only where its difference is the point.
+    pairs_turbo = any(cflat_row_for(comparison, name) for name in comparison.runs)
+    fewest_pairs = 1 if baseline or pairs_turbo or comparison.controls else 2
     rows = []
-    arms = {name: comparison.arms[name] for name in comparison.runs}
     for name, runs in named_runs(comparison).items():
-        row = {arm.optimizer: n for n, arm in arms.items() if arm.method == arms[name].method}
-        first = "vanilla" if "vanilla" in row else next(iter(row))
-        baselines = {
-            optimizer_name(first): comparison.runs[row[first]],
-            "control": comparison.controls.get(name, []),
-        }
-        for label, baseline in baselines.items():
-            paired = pairs(runs, baseline)
-            if name != row[first] and paired and (len(paired) > 1 or comparison.controls):
-                avg, last = (Estimate.of_gap(paired, metric) for metric in ("avg", "last"))
-                ours, theirs = (
-                    sum(run.grad_evals for run in side) for side in zip(*paired, strict=True)
-                )
-                ratio = Number(ours / theirs if theirs else None, absent="", suffix="×")
-                verdicts = ["collapsed"] * 2 if _collapses(paired) else [avg.verdict, last.verdict]
-                rows.append(
-                    [Name.joined(name, " − ", label), ratio, avg.cell(), last.cell(), *verdicts]
-                )
-    notes = [f"The intervals are over {_repeats(comparison)[1]}."]
+        for label, subtracted in _subtracted(comparison, name, baseline):
+            paired = pairs(runs, subtracted)
+            if len(paired) >= fewest_pairs:
+                rows.append([Name.joined(name, " − ", label), *_difference_cells(paired)])
+    if any(len(runs) > 1 for runs in comparison.runs.values()):
+        notes = [f"The intervals are over {_repeats(comparison)[1]}."]
+    else:
+        notes = ["One seed gives no interval."]
     said = []
     if comparison.controls:
         notes.append("A control is the base optimizer with more epochs.")
-    elif any(arm.optimizer == "vanilla" for arm in arms.values()):
+    elif any(arm.optimizer == "vanilla" for arm in comparison.arms.values()):
         said.append("--control adds vanilla at the same number of gradients.")
     head = ["", "Gradients", "Avg", "Last", "Avg is", "Last is"]
     return Table(
         "differences", "Paired differences, with 95% intervals", head, rows, notes, remarks=said
     )
+
+
+def _subtracted(
+    comparison: Comparison, row: str, baseline: str | None
+) -> Iterator[tuple[str, list[Results]]]:
+    """Yields the label and the runs of everything that a row is paired with."""
+    row_names = {name: name for name in named_runs(comparison)}
+    for partner in partners_of(comparison, row, baseline):
+        arm = comparison.arms[partner]
+        has_same_method = arm.method == comparison.arms[row].method
+        label = optimizer_name(arm.optimizer) if has_same_method else row_names[partner]
+        yield label, comparison.runs[partner]
+    yield "control", comparison.controls.get(row, [])
+
+
+def _difference_cells(paired: Sequence[tuple[Results, Results]]) -> list[str]:
+    avg, last = (Estimate.of_gap(paired, metric) for metric in ("avg", "last"))
+    ours, theirs = (sum(run.grad_evals for run in side) for side in zip(*paired, strict=True))
+    ratio = Number(ours / theirs if theirs else None, absent="", suffix="×")
+    verdicts = ["collapsed"] * 2 if _collapses(paired) else [avg.verdict, last.verdict]
+    return [ratio, avg.cell(), last.cell(), *verdicts]
 
 
 def _collapses(paired: Sequence[tuple[Results, Results]]) -> bool:

@@ -53,11 +53,16 @@ class Estimate(NamedTuple):
         return cls.over([a for a, _ in paired], gaps)
 
     @property
+    def is_noise(self) -> bool:
+        """Whether the interval of a difference holds zero."""
+        return self.margin is not None and abs(self.mean) <= self.margin + 1e-9
+
+    @property
     def verdict(self) -> str:
         """Of a difference."""
         if self.margin is None:
             return "needs more seeds"
-        if abs(self.mean) <= self.margin + 1e-9:
+        if self.is_noise:
             return "within noise"
         return "better" if self.mean > 0 else "worse"
 

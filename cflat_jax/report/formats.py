@@ -25,17 +25,18 @@ def terminal(table: Table) -> rich.console.Group:
     return rich.console.Group("", Text(table.title, style="bold"), grid, *below)
 
 
-def markdown(table: Table) -> str:
-    def plain(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", " ".join(text.split()))
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", " ".join(text.split()))
 
+
+def markdown(table: Table) -> str:
     def cell(text: str) -> str:
-        return f"**{plain(text)}**" if is_best(text) else plain(text)
+        return f"**{markdown_text(text)}**" if is_best(text) else markdown_text(text)
 
     head, *rows = (f"| {' | '.join(map(cell, row))} |" for row in [table.head, *table.rows])
     grid = "\n".join([head, "|---" + "|--:" * (len(table.head) - 1) + "|", *rows])
-    below = map(plain, [*table.caption, *table.remarks])
-    return "\n\n".join([f"### {plain(table.title)}", grid, *below]) + "\n"
+    below = map(markdown_text, [*table.caption, *table.remarks])
+    return "\n\n".join([f"### {markdown_text(table.title)}", grid, *below]) + "\n"
 
 
 def inert(text: str) -> str:

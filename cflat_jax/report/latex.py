@@ -54,9 +54,13 @@ def _row(cells: list[str]) -> str:
     return " & ".join(map(_cell, cells)) + r" \\"
 
 
+def comment(text: str) -> str:
+    return "% " + " ".join(text.split())
+
+
 def table(whole: Table) -> str:
     """It needs the booktabs package. With graphicx too, a wide table shrinks to fit."""
-    remarks = ["% " + " ".join(remark.split()) for remark in whole.remarks]
+    remarks = [comment(remark) for remark in whole.remarks]
     floats = []
     for first in range(0, len(whole.rows), _MOST_ROWS):
         if first:

@@ -49,11 +49,18 @@ OPTIMIZER_NAMES = {
 _SYMBOLS = {"rho": "ρ", "lam": "λ", "beta": "β", "alpha": "α", "gamma": "γ"}
 
 
+def split_label(label: str) -> tuple[str, dict[str, str]]:
+    """Takes "turbo:k=9" apart into "turbo" and {"k": "9"}."""
+    choice, *options = re.split(r":(?=[\w-]+=)", label)
+    parts = (option.partition("=") for option in options)
+    return choice, {name: value for name, _, value in parts}
+
+
 def _name(label: str, names: Mapping[str, str]) -> Name:
     """Prints "turbo:beta=auto:k=9" as "C-Flat Turbo (β = auto, k = 9)"."""
-    choice, *options = re.split(r":(?=[\w-]+=)", label)
+    choice, options = split_label(label)
     text = names.get(choice, choice.removeprefix(OWN_PREFIX))
-    pairs = (option.split("=", 1) for option in options)
+    pairs = options.items()
     settings = [f"{_SYMBOLS.get(name, name.replace('_', ' '))} = {value}" for name, value in pairs]
     return Name(label, f"{text} ({', '.join(settings)})" if settings else text)
 
@@ -64,6 +71,11 @@ def method_name(label: str) -> Name:
 
 def optimizer_name(label: str) -> Name:
     return _name(label, OPTIMIZER_NAMES)
+
+
+def short_name(label: str) -> str:
+    """Prints an optimizer for a sentence, in which "C-Flat Turbo" would blur with "C-Flat"."""
+    return printed(_name(label, OPTIMIZER_NAMES | {"turbo": "Turbo"}))
 
 
 def backbone_name(typed: str) -> Name:

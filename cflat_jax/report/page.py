@@ -10,19 +10,22 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from cflat_jax.errors import ExperimentError, some_of, trusting
 from cflat_jax.paths import user_path
 from cflat_jax.report import formats, latex, plots
+from cflat_jax.report.baselines import check_baseline, possible_baselines
 from cflat_jax.report.cells import Name, Table, printed
 from cflat_jax.report.comparisons import comparison_tables, title_of
+from cflat_jax.report.conclusions import conclusions
 from cflat_jax.report.merging import Merged, merge
 from cflat_jax.report.names import named_runs
 from cflat_jax.report.tables import run_tables
 from cflat_jax.report.training_plots import training_figures
 from cflat_jax.storage import curves, products
+from cflat_jax.storage.comparison_folder import saved_baseline
 from cflat_jax.storage.results import Comparison, Results, checked_by
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Part: TypeAlias = "Table | Figure"
+Part: TypeAlias = "Table | Figure | str"
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem;
        color: #1c1c1c; background: #fff }
@@ -33,6 +36,7 @@ th, td { padding: .25rem .75rem; text-align: right; border-bottom: 1px solid #dd
 th:first-child, td:first-child { text-align: left; padding-left: 0; min-width: 8rem }
 .number { white-space: nowrap }
 p { margin: .5rem 0; color: #444; font-size: .9rem }
+p.conclusion { margin-top: 2rem; color: inherit; font-size: 1rem; font-weight: 600 }
 figure { margin: 2.5rem 0; text-align: center }
 img { max-width: 100% }
 """
@@ -43,6 +47,7 @@ def report(
     *more: str | os.PathLike[str],
     out: str | os.PathLike[str] | None = None,
     by: str = "classifier",
+    baseline: str | None = None,
 ) -> Path:
     """Writes a report on finished work, and returns the path of its HTML page.
 
@@ -54,10 +59,12 @@ def report(
             class order and seed, and each protocol gets tables of its own.
         out: Where to write. By default `report` within `run`; or, with `more`, in this directory.
         by: Whose accuracies a comparison shows: "classifier" or "nearest-mean".
+        baseline: The optimizer or method that paired differences are taken against, as the tables
+            name it. By default that which the comparison was given, or else vanilla.
     """
     roots = [user_path(place) for place in (run, *more)]
     with trusting(f"the results and curves in {some_of([*map(str, roots)])}"):
-        files = _files(_parts(roots, checked_by(by)))
+        files = _files(_parts(roots, checked_by(by), baseline))
     default = Path("report") if more else roots[0] / "report"
     target = user_path(out) if out else default
     products.write(target, "report", files)
@@ -84,11 +91,20 @@ def _files(parts: list[Part]) -> dict[str, bytes]:
     tables = []
     pictures = []
     body = []
+    markdown = []
+    typeset = []
     counts: Counter[str] = Counter()
     for part in parts:
         if isinstance(part, Table):
-            tables += [part] if part.name else []
             body.append(formats.hypertext(part))
+            if part.name:
+                tables.append(part)
+                markdown.append(formats.markdown(part))
+                typeset.append(latex.table(part))
+        elif isinstance(part, str):
+            body.append(f'<p class="conclusion">{html.escape(part)}</p>')
+            markdown.append(formats.markdown_text(part) + "\n")
+            typeset.append(latex.comment(part) + "\n")
         else:
             name = str(part.get_label())
             counts[name] += 1
@@ -96,8 +112,8 @@ def _files(parts: list[Part]) -> dict[str, bytes]:
             body.append(_image(pictures[-1]))
     texts = {
         "index.html": _page(printed(tables[0].title), body),
-        "tables.md": "\n".join(map(formats.markdown, tables)),
-        "tables.tex": "\n".join(map(latex.table, tables)),
+        "tables.md": "\n".join(markdown),
+        "tables.tex": "\n".join(typeset),
         "figures.tex": "\n".join(latex.figure(p.name, p.caption, p.inches) for p in pictures),
         "preview.tex": latex.PREVIEW,
     } | {f"{table.name}.csv": formats.comma_separated(table) for table in tables}
@@ -107,10 +123,11 @@ def _files(parts: list[Part]) -> dict[str, bytes]:
     return files
 
 
-def _parts(roots: list[Path], by: str) -> list[Part]:
-    """Returns the report's tables and figures. A table without a name is only for the page."""
+def _parts(roots: list[Path], by: str, baseline: str | None) -> list[Part]:
+    """Returns the tables, sentences and figures. A table without a name is only for the page."""
     root = roots[0] if len(roots) == 1 else None
     if root and (root / Results.file_name).exists():
+        _check_baseline(baseline, [])
         (comparison,) = merge(roots).comparisons
         tables = run_tables(Results.load(root), in_full=True)
         return [*tables, *_illustrations(_scored(comparison, by), Path(), by)]
@@ -119,9 +136,14 @@ def _parts(roots: list[Path], by: str) -> list[Part]:
     else:
         comparisons, notes = merge(roots)
         root = Path()
+    comparisons = [_scored(each, by) for each in comparisons]
+    _check_baseline(baseline, comparisons)
+    if baseline is None and len(roots) == 1:
+        baseline = saved_baseline(roots[0])
     parts: list[Part] = []
-    for number, comparison in enumerate((_scored(each, by) for each in comparisons), 1):
-        tables = comparison_tables(comparison, by, in_full=True)
+    for number, comparison in enumerate(comparisons, 1):
+        tables = comparison_tables(comparison, by, in_full=True, baseline=baseline)
+        sentences = conclusions(comparison, by)
         tables[0] = tables[0]._replace(remarks=[*notes, *tables[0].remarks])
         if len(comparisons) > 1:
             tables = [
@@ -131,8 +153,21 @@ def _parts(roots: list[Path], by: str) -> list[Part]:
                 )
                 for t in tables
             ]
-        parts += tables + ([] if comparison.reproduces else _illustrations(comparison, root, by))
+            sentences = [f"Protocol {number}: {sentence}" for sentence in sentences]
+        parts += [*tables, *sentences]
+        parts += [] if comparison.reproduces else _illustrations(comparison, root, by)
     return parts
+
+
+def _check_baseline(baseline: str | None, comparisons: list[Comparison]) -> None:
+    names = [
+        name for each in comparisons if not each.reproduces for name in possible_baselines(each)
+    ]
+    if baseline is not None and not names:
+        raise ExperimentError(
+            "A single run or a reproduced table has no paired differences. Leave out --baseline."
+        )
+    check_baseline(baseline, names)
 
 
 def _scored(comparison: Comparison, by: str) -> Comparison:

@@ -2,14 +2,24 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 from cflat_jax.config.schema import Values
+from cflat_jax.errors import ExperimentError
 from cflat_jax.storage import files
 from cflat_jax.storage.contents import PLOT_NAME
 from cflat_jax.storage.manifest import Manifest, Request
 from cflat_jax.storage.out_folder import OutFolder
 from cflat_jax.storage.results import Comparison
 from cflat_jax.storage.run_folder import RunFolder
+
+
+def saved_baseline(folder: Path) -> str | None:
+    """Returns the `--baseline` that the comparison in a folder was last given, if any."""
+    try:
+        return Request.load(folder / Request.file_name).options.get("baseline")
+    except ExperimentError:  # Results can be shown without the description of their work.
+        return None
 
 
 class ComparisonFolder(OutFolder[Request]):

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from cflat_jax.experiment import Comparison, Results, compare, evaluate, forget, learn, load, run
+from cflat_jax.storage.comparison_folder import saved_baseline
 from tests.release.record import COMMON, FINISHED
 from tests.release.test_format_1 import assert_holds
 from tests.runs import losses
@@ -66,6 +67,13 @@ def test_comparison_knows_its_runs_and_trials():
     assert compare(out="comparison", resume=True) == old and len(old.trials) == 2
     compare(out="comparison", overwrite=True, method="simplecil", optimizers="vanilla", **COMMON)
     assert len(list(Path("comparison").rglob("results.json"))) == 1
+
+
+def test_comparison_takes_a_baseline_without_changing_its_results():
+    old = Comparison.load("comparison")
+    baseline = list(old.runs)[-1]
+    assert compare(out="comparison", resume=True, baseline=baseline) == old
+    assert saved_baseline(Path("comparison")) == baseline
 
 
 def test_evaluation_is_known_as_ours():

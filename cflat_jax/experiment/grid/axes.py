@@ -13,6 +13,7 @@ from cflat_jax.data.sources import SourceOptions
 from cflat_jax.data.stream import StreamOptions
 from cflat_jax.errors import ExperimentError
 from cflat_jax.options import Count, Options, describe, flag, split_commas
+from cflat_jax.report.baselines import check_baseline
 
 _SHARED = {*SourceOptions.model_fields, *StreamOptions.model_fields, "seed", "method", "optimizer"}
 
@@ -67,6 +68,17 @@ def _labels(axis: tuple[Variant, ...]) -> list[str]:
     return [variant.label for variant in axis]
 
 
+def _single_label(value: Any) -> str | None:
+    """Takes one method or optimizer, in any form that an axis takes."""
+    if value is None:
+        return None
+    named = variants(value) if isinstance(value, str) else (Variant.of(value),)
+    if len(named) != 1:
+        raise ValueError("it should be one optimizer or method")
+    label = named[0].label
+    return None if label.lower() == "none" else label
+
+
 Axis = Annotated[
     tuple[Any, ...], pydantic.PlainValidator(variants), pydantic.PlainSerializer(_labels)
 ]
@@ -98,6 +110,9 @@ class ComparisonOptions(Options):
     control: bool = False
     """For each optimizer, also train vanilla with more epochs, so that it takes as many
     gradients."""
+    baseline: Annotated[str | None, pydantic.BeforeValidator(_single_label)] = None
+    """One of the --optimizers or --methods, against which the paired differences are taken.
+    Default: vanilla, or else the first optimizer."""
 
     def swept(self) -> dict[str, list[Any]]:
         """Returns the sweep, with its values checked and as JSON."""
@@ -136,6 +151,7 @@ class ComparisonOptions(Options):
             raise ExperimentError("--optimizers must name one at least, such as turbo.")
         _check_axis("method", self.methods)
         _check_axis("optimizer", self.optimizers)
+        check_baseline(self.baseline, _labels(self.optimizers + self.methods))
 
     def grown_by(self, later: Self) -> dict[str, Any]:
         """Returns the axes of both. A user's own object takes the place of its saved name."""

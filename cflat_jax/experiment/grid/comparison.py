@@ -54,7 +54,8 @@ def compare(
         **options: The flags of `cflat compare`, with underscores: those of `run` without
             `optimizer`, and `methods=["replay", Mine], optimizers=["vanilla", ("turbo", {"k": 9})],
             orders=3, seeds=2, control=True, sweep={"rho": [0.02, 0.05]}, workers=2`. A resumed
-            comparison may add methods, optimizers, orders and seeds.
+            comparison may add methods, optimizers, orders and seeds. `baseline="cflat"` names the
+            optimizer or method against which `report(out)` takes the paired differences.
     """
     where = check_group(WorkerOptions, options)
     where.prepare(executor)
@@ -72,9 +73,10 @@ def compare(
     named = folder.saved.named if folder.saved and folder.has_work else axes.named()
     planner = Planner(asked.preset, display, asked.settled, begun)
     cells = Cells.of(planner, axes, shared, named)
+    saved_axes = axes.model_dump(mode="json", fallback=repr, exclude_none=True)
     request = Request(
         preset=planner.preset.name or None,
-        options=as_json(cells.shared) | axes.model_dump(mode="json", fallback=repr),
+        options=as_json(cells.shared) | saved_axes,
         settled=dict(asked.settled),
         named=named,
     )
