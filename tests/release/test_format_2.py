@@ -71,9 +71,8 @@ def test_comparison_knows_its_runs_and_trials():
 
 def test_comparison_takes_a_baseline_without_changing_its_results():
     old = Comparison.load("comparison")
-    baseline = list(old.runs)[-1]
-    assert compare(out="comparison", resume=True, baseline=baseline) == old
-    assert saved_baseline(Path("comparison")) == baseline
+    assert compare(out="comparison", resume=True, baseline="replay") == old
+    assert saved_baseline(Path("comparison")) == "replay"
 
 
 def test_evaluation_is_known_as_ours():
