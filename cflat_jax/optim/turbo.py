@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from cflat_jax.optim.core import precision
-from cflat_jax.optim.core.branching import Flag, when
+from cflat_jax.optim.core.branching import Flag, one_after, when
 from cflat_jax.optim.core.cache import Cache, Refresh
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step
 from cflat_jax.optim.core.trigger import Moments, Trigger
@@ -140,15 +140,14 @@ def algorithm_1(
         makes_new_arrays=True,
     )
 
-    direction = g_s + p.lam * g_f  # Line 24.
-
     # Lines 8 and 20 come last, so that a gradient which is not finite leaves the caches alone.
-    finite = step.holds_on_all_shards(is_finite(direction) & jnp.isfinite(step.g_norm + g_0_norm))
+    finite = jnp.isfinite(step.g_norm + g_0_norm) & is_finite(heading) & is_finite(g_f)
+    finite = step.holds_on_all_shards(finite)
     storing = p.cache_decay, p.most_beta
     v_s = v_s.refreshed_if(finite & sharp.refreshes, step, heading, g, g_norm, *storing)
     v_f = v_f.refreshed_if(finite & flat.refreshes, step, g_f, g_0, g_0_norm, *storing)
     taken = taken + sharp.refreshes + takes_g_0 + flat.refreshes
-    return Outcome(direction, Found(v_s, v_f, watched_norm), taken, finite)
+    return Outcome(one_after(v_s.filled_at + v_f.filled_at) * (g_s + p.lam * g_f), Found(v_s, v_f, watched_norm), taken, finite)
 
 
 def decide(

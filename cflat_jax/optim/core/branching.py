@@ -61,3 +61,12 @@ def when(
     if makes_new_arrays:
         return jax.lax.cond(~is_needed, cheap, for_those_in_need)
     return jax.lax.cond(is_needed, for_those_in_need, cheap)
+
+
+def one_after(number: jax.Array) -> jax.Array:
+    """Returns 1, but only once `number` is known, which has to be -2 or more.
+
+    XLA overwrites an array only if all that reads it is certain to have run. Multiplying by this
+    tells it so, where an optimization barrier is dropped too early.
+    """
+    return jnp.where(number < -2, 0, 1)

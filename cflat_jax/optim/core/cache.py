@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.core.branching import Flag, when
+from cflat_jax.optim.core.branching import Flag, one_after, when
 from cflat_jax.optim.core.step import ScalarOrSchedule, Step
 from cflat_jax.optim.core.trained import PyTree, TrainedLeaves
 from cflat_jax.optim.core.vector import Vector, dot, norm, unit
@@ -87,11 +87,12 @@ class Cache(NamedTuple):
 
         def refreshed() -> Self:
             old = self.vector(step)
-            new, length = _across(term, gradient, gradient_norm, step.trained.epsilon)
-            along_old = length * _ratio(dot(new, old), norm(old))
+            along, length = _split(term, gradient, gradient_norm, step.trained.epsilon)
+            along_old = (length > 0) * dot(term - along * gradient, unit(old))
             fit = self._refitted(along_old, length, gradient_norm, most_beta)
-            old_weight = self.is_filled * step.value_of(decay)
-            mixed = old_weight * old + (1 - step.value_of(decay)) * length * new
+            old_weight = one_after(jnp.abs(along_old)) * self.is_filled * step.value_of(decay)
+            weight = (length > 0) * (1 - step.value_of(decay))
+            mixed = old_weight * old + weight * term - weight * along * gradient
             component = step.trained.put(mixed, self.cached_component)
             return self._replace(cached_component=component, filled_at=step.index, fit=fit)
 
@@ -108,18 +109,21 @@ class Cache(NamedTuple):
         return Fit(self.is_filled, _ratio(along, length), _ratio(length, gradient_norm), beta)
 
 
-def _across(
+def _split(
     term: Vector, gradient: Vector, gradient_norm: jax.Array, epsilon: float
-) -> tuple[Vector, jax.Array]:
-    """Returns the direction and the length of the term's part across the gradient."""
-    # Dividing the term, rather than the gradient, spares a copy of unit(gradient).
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the term's part along the gradient, as a multiple of it, and the rest's length.
+
+    No vector here is used twice, so the compiler stores none.
+    """
     along = _ratio(dot(unit(term, gradient_norm), gradient), gradient_norm)
     along = jnp.where(jnp.isfinite(along), along, 0)  # A vanishing gradient overflows it.
-    across = term - along * gradient
-    length = norm(across)
+    size = norm(term)
+    rest = unit(term, size) - _ratio(along, size) * gradient
+    length = size * jnp.sqrt(dot(rest, rest))
     # Reuse would stretch mere rounding noise to β·‖g‖, so that counts as zero.
     noise = _rounding_error(epsilon) * (1 + jnp.abs(along)) * gradient_norm
-    return unit(across, length), jnp.where(length <= noise, 0, length)
+    return along, jnp.where(length <= noise, 0, length)
 
 
 def _ratio(a: jax.Array, b: jax.Array) -> jax.Array:

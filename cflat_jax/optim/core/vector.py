@@ -10,6 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from cflat_jax.optim.core.branching import is_traced, when
+
+_LEAST_SQUARE = 1e-20
+"""Above this, the squares that underflow in float32 add nothing to the sum."""
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +58,19 @@ def dot(a: Vector, b: Vector) -> jax.Array:
 
 def norm(a: Vector) -> jax.Array:
     """Returns ‖a‖, also where the squares of the entries would underflow or overflow."""
+    if not is_traced(a):
+        return _scaled_norm(a)
+    return jax.lax.platform_dependent(a, cpu=_norm_in_one_pass, default=_scaled_norm)
+
+
+def _norm_in_one_pass(a: Vector) -> jax.Array:
+    """For a CPU, where a second pass takes longer than a conditional. On a GPU it is the reverse."""
+    square = dot(a, a)
+    is_in_range = (square > _LEAST_SQUARE) & (square < jnp.inf)
+    return when(~is_in_range, lambda: _scaled_norm(a), lambda: jnp.sqrt(square))
+
+
+def _scaled_norm(a: Vector) -> jax.Array:
     peak = abs(a).reduced(functools.partial(jnp.max, initial=0), jnp.maximum)
     peak = jax.lax.stop_gradient(peak)
     scaled = unit(a, peak)
@@ -62,8 +80,8 @@ def norm(a: Vector) -> jax.Array:
 def unit(a: Vector, length: jax.Array | None = None) -> Vector:
     """Returns a / ‖a‖, with unit(0) = 0. Pass `length` when ‖a‖ is already known."""
     length = norm(a) if length is None else length
-    divisor = jnp.where(length > 0, length, 1)
-    return jax.tree.map(lambda x: x / divisor.astype(x.dtype), a)
+    # The compiler stores a quotient that is used twice, where it computes a product again.
+    return a * (1 / jnp.where(length >= jnp.finfo(length.dtype).tiny, length, 1))
 
 
 def orthogonal(a: Vector, b: Vector) -> Vector:
