@@ -110,7 +110,7 @@ def main() -> int:
     args = parser.parse_args()
 
     uncured = mock.patch(
-        "cflat_jax.optim.link.transformation.with_fast_convolutions", lambda function: function
+        "cflat_jax.optim.link.optimizer.with_fast_convolutions", lambda function: function
     )
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, batch {args.batch_size}")
     print(f"{'model':<12}{'plain ms':>10}{'full ms':>10}{'ratio':>8}")

@@ -51,17 +51,21 @@ class Workload:
     def init(self) -> Any:
         return self.model.init(jax.random.key(0), jnp.zeros(self.inputs))["params"]
 
-    def batch(self, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        rng = np.random.default_rng(seed)
-        return rng.standard_normal(self.inputs, np.float32), rng.integers(
-            _CLASSES, size=self.inputs[0]
+    def batch(self, seed: int) -> tuple[np.ndarray, ...]:
+        """Its weight varies from batch to batch, so that Turbo's triggers fire now and then."""
+        rng, size = np.random.default_rng(seed), self.inputs[0]
+        weights = np.full(size, rng.lognormal(0, 0.3), np.float32)
+        return (
+            rng.standard_normal(self.inputs, np.float32),
+            rng.integers(_CLASSES, size=size),
+            weights,
         )
 
     def loss(self, params: Any, batch: Any) -> jax.Array:
-        images, labels = batch
+        images, labels, weights = batch
         # Given no statistics, BatchNorm makes its own anew, which this loop has no use for.
         features, _ = self.model.apply({"params": params}, images, mutable=True)
-        return optax.softmax_cross_entropy_with_integer_labels(features, labels).mean()
+        return jnp.mean(weights * optax.softmax_cross_entropy_with_integer_labels(features, labels))
 
     def start(self, flat: Any) -> tuple[Any, Any, Any]:
         params = self.init()

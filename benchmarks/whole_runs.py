@@ -25,16 +25,12 @@ from cflat_jax.backends.cpu import keep_scratch_memory
 _RESNET = {"method": "replay", "backbone": "resnet32", "batch_size": 64, "memory": 64}
 _VIT = {"method": "ease", "backbone": "facebook/dinov2-small", "image_size": 112, "batch_size": 16}
 MODELS: dict[str, dict[str, Any]] = {
-    "resnet": _RESNET | {"train_per_class": 64, "epochs": 9},
-    "vit": _VIT | {"train_per_class": 16, "epochs": 9},
+    "resnet": _RESNET | {"train_per_class": 128, "epochs": 45},
+    "vit": _VIT | {"train_per_class": 32, "epochs": 45},
 }
-"""A task takes a multiple of nine steps, as steady's cycle does."""
+"""A task takes 180 steps or more. In a far shorter one, Turbo's opening burst would dominate."""
 STREAM = {"max_classes": 4, "increment": 2, "test_per_class": 4, "progress": False}
-OPTIMIZERS: dict[str, dict[str, Any]] = {
-    "vanilla": {"optimizer": "vanilla"},
-    "steady": {"optimizer": "steady"},
-    "sam on a quarter": {"optimizer": "sam", "share": 0.25},
-}
+OPTIMIZERS = "vanilla", "turbo", "steady"
 AUTHORS = "the authors' C-Flat"
 _PYTORCH_STEPS = 5
 
@@ -55,8 +51,8 @@ def measured(name: str, args: argparse.Namespace) -> str:
             request = "cflat " + ("channels-last" if name == "resnet" else "contiguous")
             ask(request)  # A warm-up.
         for seed in range(args.seeds):
-            for label, optimizer in OPTIMIZERS.items():
-                run = experiment.run(data=args.data, seed=seed, **STREAM | options | optimizer)
+            for label in args.optimizers:
+                run = experiment.run(data=args.data, seed=seed, optimizer=label, **STREAM | options)
                 speeds[label].append(run.images_per_second)
                 gradients[label].append(run.grad_evals_per_step)
             if args.pytorch:
@@ -77,6 +73,7 @@ def main() -> None:
     add("--data", default="cifar100", help="As for cflat run.")
     add("--models", nargs="+", choices=MODELS, default=list(MODELS))
     add("--options", type=json.loads, default={}, help='For all models: {"batch_size": 64}.')
+    add("--optimizers", nargs="+", default=OPTIMIZERS)
     add("--seeds", type=int, default=3)
     add("--pytorch", nargs="?", const=sys.executable, help="A Python with torch and infty.")
     args = parser.parse_args()

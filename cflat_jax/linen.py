@@ -76,7 +76,7 @@ def train_step(
         measured = measure_call(loss_fn, state.params, args, has_aux, split)
         if not has_scales:
             return measured
-        scales[OVERWRITE_WITH_GRADIENT] = measured.gradients.whole[OVERWRITE_WITH_GRADIENT]
+        scales[OVERWRITE_WITH_GRADIENT] = measured.whole[OVERWRITE_WITH_GRADIENT]
         return measured.converted(
             lambda grads: grads["params"], lambda point: {**state.params, "params": point}
         )

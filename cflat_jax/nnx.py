@@ -134,7 +134,7 @@ def _in_parts(
     pairs = zip(before, changes, strict=True)
     after = [old + new if is_count(old) else new.astype(old.dtype) for old, new in pairs]
     nnx.update(_modules_in((model, args[1:])), jax.tree.unflatten(structure, after))
-    return measured._replace(aux=aux)
+    return dataclasses.replace(measured, aux=aux)
 
 
 def _with_own_streams(tree: Any, number: jax.Array) -> Any:

@@ -112,7 +112,8 @@ def main(settings: dict[str, Any], batch_file: str) -> None:
     @functools.cache
     def stepper(optimizer: str, form: str, size: str = "") -> Callable[[], Any]:
         layout = torch.contiguous_format if form == "contiguous" else torch.channels_last
-        model = copy.deepcopy(original).to(device, memory_format=layout)
+        model: Any = copy.deepcopy(original)
+        model = model.to(device, memory_format=layout)
         images = torch.from_numpy(batch["images"]).permute(0, 3, 1, 2)
         images = images.to(device).contiguous(memory_format=layout)
         if optimizer == "features":

@@ -11,6 +11,7 @@ QUARTER = "SAM on a quarter"
 EIGHTH = "SAM on an eighth"
 STEADY = "steady"
 TURBO = "Turbo"
+TUNED = "Turbo, β tuned"
 FITTED = "Turbo, auto"
 UNTRIGGERED = "Turbo, auto, no trigger"
 MSAM = "MSAM"
@@ -35,8 +36,9 @@ ARMS = {
     EIGHTH: Arm("sam:share=0.125"),
     STEADY: Arm("steady"),
     TURBO: Arm("turbo"),
+    TUNED: Arm("turbo", tunes=("rho", "beta")),
     FITTED: Arm("turbo:beta=auto"),
-    UNTRIGGERED: Arm("turbo:beta=auto:trigger=none"),
+    UNTRIGGERED: Arm("turbo:beta=auto:trigger=none:refresh=age"),
     "SAM": Arm("sam"),
     "LookSAM": Arm("looksam:beta=0.7"),
     "AE-SAM": Arm("ae-sam"),

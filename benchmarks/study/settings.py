@@ -16,6 +16,7 @@ from benchmarks.study.arms import (
     SHORTER,
     STEADY,
     STEERED,
+    TUNED,
     TURBO,
     UNTRIGGERED,
 )
@@ -43,12 +44,13 @@ class Setting:
 
 
 def _ladders(**values: tuple[Any, ...]) -> dict[str, Ladder]:
-    """Tuning starts in the middle of each."""
-    return {name: Ladder(rungs, rungs[len(rungs) // 2]) for name, rungs in values.items()}
+    """Tuning starts in the middle of each, and for Turbo's β at the paper's value."""
+    ladders = {name: Ladder(rungs, rungs[len(rungs) // 2]) for name, rungs in values.items()}
+    return ladders | {"beta": Ladder((0.1, 0.2, 0.4, 0.8, 1.6), 0.8)}
 
 
 _EVERY = tuple(arm for arm in ARMS if arm not in (SHORTER, AVERAGED, EIGHTH, UNTRIGGERED))
-_MAIN = SGD, CFLAT, STEERED, STEADY, TURBO, FITTED
+_MAIN = SGD, CFLAT, STEERED, STEADY, TURBO, TUNED, FITTED
 _RADII = 0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8
 
 _FASHION = Subset("fashion", classes=10, train=200, scored=500, size=14)
@@ -106,6 +108,15 @@ SAME_EPOCHS: dict[str, Setting] = {
         _REPLAY,
         _ladders(lr=(0.01, 0.03, 0.1)) | {"rho": Ladder(_RADII, 0.02)},
         arms=_EVERY,
+        seeds=10,
+        tuning_seeds=2,
+    ),
+    # The first task has 1,500 steps, and the others 1,640. The paper's have 1,565 or more.
+    "fashion-long-tasks": Setting(
+        dataclasses.replace(_FASHION, train=1200),
+        _REPLAY | {"epochs": 20},
+        _ladders(lr=(0.001, 0.003, 0.01, 0.03, 0.1), rho=_RADII),
+        arms=(SGD, CFLAT, STEADY, TURBO, TUNED, FITTED),
         seeds=10,
         tuning_seeds=2,
     ),

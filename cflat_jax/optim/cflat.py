@@ -3,16 +3,9 @@
 from typing import Any
 
 from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.step import (
-    DifferenceState,
-    Outcome,
-    ScalarOrSchedule,
-    Step,
-    difference_state,
-)
+from cflat_jax.optim.core.step import DifferenceState, Outcome, ScalarOrSchedule, Step
 from cflat_jax.optim.core.vector import unit
-from cflat_jax.optim.link.masks import Mask
-from cflat_jax.optim.link.transformation import Optimizer, transformation
+from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
 
 
 def cflat(
@@ -52,7 +45,7 @@ def cflat(
     def rule(step: Step, state: DifferenceState) -> Outcome:
         return cflat_step(step, state, rho, probe_radius, lam)
 
-    return transformation(rule, mask, difference_state, adaptive=adaptive)
+    return transformation(rule, mask, DifferenceState.initial, adaptive=adaptive)
 
 
 def cflat_step(

@@ -10,8 +10,7 @@ from cflat_jax.optim.core import precision, validation
 from cflat_jax.optim.core.branching import when
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.core.trained import TrainedLeaves
-from cflat_jax.optim.link.masks import Mask
-from cflat_jax.optim.link.transformation import Optimizer, transformation
+from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
 
 
 @precision.takes_differences

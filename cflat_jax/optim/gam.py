@@ -1,16 +1,9 @@
 """GAM."""
 
 from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.step import (
-    DifferenceState,
-    Outcome,
-    ScalarOrSchedule,
-    Step,
-    difference_state,
-)
+from cflat_jax.optim.core.step import DifferenceState, Outcome, ScalarOrSchedule, Step
 from cflat_jax.optim.core.vector import orthogonal, unit
-from cflat_jax.optim.link.masks import Mask
-from cflat_jax.optim.link.transformation import Optimizer, transformation
+from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
 
 
 def gam(
@@ -62,4 +55,4 @@ def gam(
         across = orthogonal(step.g + (1 - beta) * g_0, probed)
         return Outcome(probed - gamma * across, state, 3 + retaken)
 
-    return transformation(rule, mask, difference_state)
+    return transformation(rule, mask, DifferenceState.initial)

@@ -1,16 +1,9 @@
 """GSAM."""
 
 from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.step import (
-    DifferenceState,
-    Outcome,
-    ScalarOrSchedule,
-    Step,
-    difference_state,
-)
+from cflat_jax.optim.core.step import DifferenceState, Outcome, ScalarOrSchedule, Step
 from cflat_jax.optim.core.vector import orthogonal
-from cflat_jax.optim.link.masks import Mask
-from cflat_jax.optim.link.transformation import Optimizer, transformation
+from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
 
 
 def gsam(rho: ScalarOrSchedule = 0.1, alpha: float = 0.2, *, mask: Mask = None) -> Optimizer:
@@ -42,4 +35,4 @@ def gsam(rho: ScalarOrSchedule = 0.1, alpha: float = 0.2, *, mask: Mask = None) 
         g_s = step.sam_gradient(rho)
         return Outcome(g_s - alpha * orthogonal(step.g, g_s), state, 1 + retaken)
 
-    return transformation(rule, mask, difference_state)
+    return transformation(rule, mask, DifferenceState.initial)

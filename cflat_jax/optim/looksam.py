@@ -10,9 +10,8 @@ from cflat_jax.optim.core.branching import when
 from cflat_jax.optim.core.cache import Beta, Cache
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.core.trained import TrainedLeaves
-from cflat_jax.optim.core.vector import is_finite, unit
-from cflat_jax.optim.link.masks import Mask
-from cflat_jax.optim.link.transformation import Optimizer, transformation
+from cflat_jax.optim.core.vector import Polar, is_finite, unit
+from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
 
 
 @precision.takes_differences
@@ -66,7 +65,7 @@ def looksam(
             exact, retaken = step.in_full_precision()
             g_s = exact.sam_gradient(rho)
             finite = step.holds_on_all_shards(is_finite(g_s) & jnp.isfinite(step.g_norm))
-            new = cache.refreshed_if(finite, exact, g_s - exact.g, exact.g, exact.g_norm)
+            new = cache.refreshed_if(finite, exact, Polar.of(g_s - exact.g), exact.g, exact.g_norm)
             return Outcome(g_s, state._replace(sharpness_cache=new), 1 + retaken, finite)
 
         def reuse() -> Outcome:

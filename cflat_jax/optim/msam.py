@@ -8,8 +8,7 @@ from cflat_jax.optim.core import validation
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.core.trained import PyTree, TrainedLeaves
 from cflat_jax.optim.core.vector import unit
-from cflat_jax.optim.link.masks import Mask
-from cflat_jax.optim.link.transformation import Optimizer, transformation
+from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
 
 
 class MSAMState(NamedTuple):

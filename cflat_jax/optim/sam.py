@@ -9,8 +9,7 @@ from cflat_jax.optim.core import validation
 from cflat_jax.optim.core.step import CounterState, Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.core.trained import TrainedLeaves
 from cflat_jax.optim.core.vector import dot, unit
-from cflat_jax.optim.link.masks import Mask
-from cflat_jax.optim.link.transformation import Optimizer, transformation
+from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
 
 _FIRST_RADIUS = 1e-3
 _RISE = 0.35

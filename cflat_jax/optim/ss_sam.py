@@ -5,8 +5,7 @@ import jax
 from cflat_jax.optim.core import validation
 from cflat_jax.optim.core.branching import when
 from cflat_jax.optim.core.step import CounterState, Outcome, ScalarOrSchedule, Step
-from cflat_jax.optim.link.masks import Mask
-from cflat_jax.optim.link.transformation import Optimizer, transformation
+from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
 
 
 def ss_sam(
@@ -43,7 +42,8 @@ def ss_sam(
         Training Deep Neural Networks", 2022.
     """
     validation.radius(rho=rho)
-    validation.probability(probability)
+    if not callable(probability):
+        validation.fraction(probability=probability)
     try:
         jax.eval_shape(jax.random.fold_in, key, 0)
     except (TypeError, ValueError):

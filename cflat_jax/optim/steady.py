@@ -2,11 +2,10 @@
 
 import jax.numpy as jnp
 
-from cflat_jax.optim import turbo
-from cflat_jax.optim.core.branching import Flag, when
+from cflat_jax.optim.core.branching import Flag
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step
-from cflat_jax.optim.core.vector import unit
-from cflat_jax.optim.turbo import Symbols, TurboState
+from cflat_jax.optim.core.vector import Vector, unit
+from cflat_jax.optim.turbo import Symbols, TurboState, decide, is_g_0_of_use, only_if
 
 
 def compensated(p: Symbols, step: Step) -> Symbols:
@@ -33,20 +32,12 @@ def fitted(p: Symbols, state: TurboState, applies: Flag = True) -> Symbols:
 def fitted_step(step: Step, state: TurboState, p: Symbols) -> Outcome:
     """A fitted reuse takes no gradient, so most steps need only one sum of g and the caches."""
     p = fitted(p, state)
-    sharp, flat = turbo.decide(step, state, p, g_0_norm=step.g_norm)
+    sharp, flat = decide(step, state, p, step.g_norm)
 
-    def from_the_caches() -> Outcome:
-        v_s, v_f = state.sharpness_cache, state.flatness_cache
-        beta_s = p.beta_s * sharp.adds * v_s.has_term(step, p.rho)
-        beta_f = p.beta_f * flat.adds * v_f.has_term(step, p.rho_probe)
-        g_s = step.g + beta_s * step.g_norm * unit(v_s.vector(step))
-        g_f = beta_f * step.g_norm * unit(v_f.vector(step))
-        return turbo.without_gradients(step, state, g_s + p.lam * g_f)
+    def from_the_caches() -> Vector:
+        sharpness = sharp.reuses * p.beta_s * unit(state.sharpness_cache.vector(step))
+        flatness = flat.reuses * p.beta_f * unit(state.flatness_cache.vector(step))
+        return step.g + step.g_norm * (sharpness + p.lam * flatness)
 
-    takes_g_0 = sharp.adds & turbo.is_g_0_of_use(step, state, p)
-    outcome = when(
-        sharp.refreshes | takes_g_0 | flat.refreshes,
-        lambda: turbo.algorithm_1(step, state, p, sharp, flat),
-        from_the_caches,
-    )
-    return turbo.recorded(step, state, p, outcome)
+    takes_g_0 = sharp.adds & is_g_0_of_use(step, state, p)
+    return only_if(sharp.refreshes | takes_g_0 | flat.refreshes, step, state, p, from_the_caches)

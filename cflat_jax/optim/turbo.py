@@ -1,5 +1,6 @@
 """C-Flat Turbo's rule, with the line and equation numbers of the paper's Algorithm 1."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from cflat_jax.optim.core.branching import Flag, one_after, when
 from cflat_jax.optim.core.cache import Cache, Refresh
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step
 from cflat_jax.optim.core.trigger import Moments, Trigger
-from cflat_jax.optim.core.vector import Vector, is_finite, norm, unit
+from cflat_jax.optim.core.vector import Polar, Vector, norm, unit
 
 
 class TurboRecord(NamedTuple):
@@ -72,99 +73,86 @@ class Symbols(NamedTuple):
     most_beta: float = jnp.inf
 
 
-class Found(NamedTuple):
-    """What the gradients of a step add to the state."""
-
-    v_s: Cache
-    v_f: Cache
-    g_0_norm: jax.Array
-
-
 class Decision(NamedTuple):
     """What becomes of one term."""
 
     adds: jax.Array
     refreshes: jax.Array
+    reuses: jax.Array
     moments: Moments
 
 
 def turbo_step(step: Step, state: TurboState, p: Symbols) -> Outcome:
     """Most steps add neither term. Deciding that first spares them all further work."""
-    sharp, flat = decide(step, state, p, g_0_norm=step.g_norm)
-    outcome = when(
-        sharp.adds | flat.adds,
-        lambda: algorithm_1(step, state, p, sharp, flat),
-        lambda: without_gradients(step, state, step.g),
-    )
-    return recorded(step, state, p, outcome)
+    sharp, flat = decide(step, state, p, step.g_norm)
+    return only_if(sharp.adds | flat.adds, step, state, p, otherwise=lambda: step.g)
 
 
-def algorithm_1(
-    step: Step, state: TurboState, p: Symbols, sharp: Decision, flat_at_theta: Decision
-) -> Outcome:
+def algorithm_1(step: Step, state: TurboState, p: Symbols) -> Outcome:
+    """Its outcome has the two caches and ‖g_0‖ in the place of a state."""
     v_s, v_f = state.sharpness_cache, state.flatness_cache
+    sharp, flat_at_theta = decide(step, state, p, step.g_norm)
     takes_g_0 = sharp.adds & is_g_0_of_use(step, state, p)
     exact, taken = step.in_full_precision(sharp.refreshes | (flat_at_theta.refreshes & ~takes_g_0))
     g, g_norm = exact.g, exact.g_norm
 
-    # Lines 5 to 13: SAM's gradient g_s (Eq. 4), or its simulation from the cache.
-    heading = when(
+    # Lines 5 to 13: g_s − g, from SAM's gradient (Eq. 4) or simulated from the cache.
+    increment = when(
         sharp.refreshes,
-        lambda: exact.sam_gradient(p.rho) - g,
-        lambda: unit(v_s.vector(step)),
+        lambda: Polar.of(exact.sam_gradient(p.rho) - g),
+        lambda: Polar(sharp.reuses * p.beta_s * g_norm, unit(v_s.vector(step))),
         makes_new_arrays=True,
     )
-    beta_s = p.beta_s * sharp.adds * v_s.has_term(step, p.rho)
-    g_s = g + jnp.where(sharp.refreshes, 1, beta_s * g_norm) * heading
+    g_s = g + increment.length * increment.heading
 
     # Lines 14 and 15: g_0 at the proxy point θ + ε_1 (Eq. 5), which is θ without a sharpness term.
-    # Each branch works ε_1 out for itself, which spares keeping it.
     def epsilon_1() -> Vector:
-        return step.perturbation(takes_g_0 * step.value_of(p.rho), unit(heading))
+        return step.perturbation(takes_g_0 * step.value_of(p.rho), increment.heading)
 
     g_0 = when(takes_g_0, lambda: step.gradient_at(epsilon_1()), lambda: g, makes_new_arrays=True)
     g_0_norm = norm(g_0)
-
-    # Lines 16 to 23: the flatness gradient g_1 − g_0, or its simulation from the cache.
     watched_norm = jnp.where(takes_g_0, g_0_norm, step.g_norm)
+
+    # Lines 16 to 23: the flatness gradient g_f, measured or simulated from the cache.
     _, flat = decide(step, state, p, watched_norm)
-    adds_g_f = flat.adds & v_f.has_term(step, p.rho_probe)
 
-    def g_1() -> Vector:
-        return step.gradient_at(step.perturbation(p.rho_probe, unit(g_0, g_0_norm), epsilon_1()))
+    def measured() -> Polar:
+        g_1 = step.gradient_at(step.perturbation(p.rho_probe, unit(g_0, g_0_norm), epsilon_1()))
+        return Polar.of(g_1 - g_0)
 
-    g_f = when(
-        flat.refreshes,
-        lambda: g_1() - g_0,
-        lambda: adds_g_f * (p.reuses_g_0 * g_0 + p.beta_f * g_0_norm * unit(v_f.vector(step))),
-        makes_new_arrays=True,
-    )
+    def simulated() -> Polar:
+        heading = p.reuses_g_0 * unit(g_0, g_0_norm) + p.beta_f * unit(v_f.vector(step))
+        return Polar(flat.reuses * g_0_norm, heading)
 
-    # Lines 8 and 20 come last, so that a gradient which is not finite leaves the caches alone.
-    finite = jnp.isfinite(step.g_norm + g_0_norm) & is_finite(heading) & is_finite(g_f)
-    finite = step.holds_on_all_shards(finite)
+    g_f = when(flat.refreshes, measured, simulated, makes_new_arrays=True)
+
+    # Lines 8 and 20 come late, so that a gradient which is not finite leaves the caches alone.
+    lengths = step.g_norm + increment.length + g_0_norm + g_f.length
+    finite = step.holds_on_all_shards(jnp.isfinite(lengths))
     storing = p.cache_decay, p.most_beta
-    v_s = v_s.refreshed_if(finite & sharp.refreshes, step, heading, g, g_norm, *storing)
+    v_s = v_s.refreshed_if(finite & sharp.refreshes, step, increment, g, g_norm, *storing)
     v_f = v_f.refreshed_if(finite & flat.refreshes, step, g_f, g_0, g_0_norm, *storing)
+
+    # Line 24.
+    direction = one_after(v_s.filled_at + v_f.filled_at) * (g_s + p.lam * g_f.length * g_f.heading)
     taken = taken + sharp.refreshes + takes_g_0 + flat.refreshes
-    return Outcome(one_after(v_s.filled_at + v_f.filled_at) * (g_s + p.lam * g_f), Found(v_s, v_f, watched_norm), taken, finite)
+    return Outcome(direction, (v_s, v_f, watched_norm), taken, finite)
 
 
-def decide(
-    step: Step, state: TurboState, p: Symbols, g_0_norm: jax.Array
-) -> tuple[Decision, Decision]:
+def decide(step: Step, state: TurboState, p: Symbols, g_0_norm: jax.Array) -> list[Decision]:
     """Line 4, and the tests of lines 5 and 6 for sharpness, and of 16 and 17 for flatness."""
-
-    def of_term(moments: Moments, cache: Cache, gradient_norm: jax.Array) -> Decision:
+    decisions = []
+    for moments, cache, gradient_norm, radius in (
+        (state.sharpness_moments, state.sharpness_cache, step.g_norm, p.rho),
+        (state.flatness_moments, state.flatness_cache, g_0_norm, p.rho_probe),
+    ):
         fires, moments = p.trigger.observe(step, moments, gradient_norm)
         is_due = cache.is_due(step, p.k, p.refresh)
-        # An empty cache has nothing to simulate a term from.
-        return Decision(fires & (is_due | cache.is_filled), fires & is_due, moments)
-
-    return (
-        of_term(state.sharpness_moments, state.sharpness_cache, step.g_norm),
-        of_term(state.flatness_moments, state.flatness_cache, g_0_norm),
-    )
+        adds = fires & (is_due | cache.is_filled)  # An empty cache has nothing to simulate.
+        decisions.append(
+            Decision(adds, fires & is_due, adds & cache.has_term(step, radius), moments)
+        )
+    return decisions
 
 
 def is_g_0_of_use(step: Step, state: TurboState, p: Symbols) -> jax.Array:
@@ -172,21 +160,24 @@ def is_g_0_of_use(step: Step, state: TurboState, p: Symbols) -> jax.Array:
     return p.reuses_g_0 | state.flatness_cache.is_due(step, p.k, p.refresh)
 
 
-def without_gradients(step: Step, state: TurboState, direction: Vector) -> Outcome:
-    found = Found(state.sharpness_cache, state.flatness_cache, step.g_norm)
-    return Outcome(direction, found, finite=True)
+def only_if(
+    flag: jax.Array, step: Step, state: TurboState, p: Symbols, otherwise: Callable[[], Vector]
+) -> Outcome:
+    """Runs the algorithm behind one conditional, and makes the new state.
 
-
-def recorded(step: Step, state: TurboState, p: Symbols, outcome: Outcome) -> Outcome:
-    """Makes the new state. On a GPU, each number that left a branch would cost a kernel more."""
+    The state's numbers are worked out afterwards, since each costs a GPU a copy to leave a branch.
+    """
+    unchanged = state.sharpness_cache, state.flatness_cache, step.g_norm
+    outcome = when(
+        flag,
+        lambda: algorithm_1(step, state, p),
+        lambda: Outcome(otherwise(), unchanged, finite=True),
+    )
     v_s, v_f, g_0_norm = outcome.state
     sharp, flat = decide(step, state, p, g_0_norm)
     flags = sharp.adds, sharp.refreshes, flat.adds, flat.refreshes
-    after = state._replace(
-        sharpness_moments=sharp.moments,
-        flatness_moments=flat.moments,
-        sharpness_cache=v_s,
-        flatness_cache=v_f,
-        last_step=TurboRecord(*flags, p.k, step.g_norm, g_0_norm),
+    record = TurboRecord(*flags, p.k, step.g_norm, g_0_norm)
+    after = state._replace(sharpness_moments=sharp.moments, flatness_moments=flat.moments)
+    return outcome._replace(
+        state=after._replace(sharpness_cache=v_s, flatness_cache=v_f, last_step=record)
     )
-    return outcome._replace(state=after)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from cflat_jax.optim.core import validation
@@ -11,8 +10,7 @@ from cflat_jax.optim.core.cache import Beta, Cache, Refresh
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.core.trained import TrainedLeaves
 from cflat_jax.optim.core.trigger import Spread, Trigger
-from cflat_jax.optim.link.masks import Mask
-from cflat_jax.optim.link.transformation import Optimizer, transformation
+from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
 from cflat_jax.optim.steady import compensated, fitted, fitted_step
 from cflat_jax.optim.turbo import Symbols, TurboRecord, TurboState, turbo_step
 
@@ -104,9 +102,10 @@ def cflat_turbo(
         "A Faster Path to Continual Learning", CVPR 2026, arXiv 2604.11064, Algorithm 1.
     """
     probe_radius = rho if rho_probe is None else rho_probe
+    tasks = 1 if num_tasks is None else num_tasks
     validation.radius(rho=rho, rho_probe=probe_radius)
     validation.non_negative(lam=lam, k_growth=k_growth)
-    validation.positive_integer(k=k, num_tasks=1 if num_tasks is None else num_tasks)
+    validation.positive_integer(k=k, num_tasks=tasks)
     validation.decay(cache_decay=cache_decay)
     validation.one_of("refresh", refresh, ("age", "step"))
     validation.one_of("compensate", compensate, (False, True))
@@ -118,7 +117,7 @@ def cflat_turbo(
     take_step = fitted_step if isinstance(beta, str) else turbo_step
 
     def rule(step: Step, state: TurboState) -> Outcome:
-        k_t = _interval(step.task, k, k_growth, num_tasks)
+        k_t = jnp.int32(k + k_growth * jnp.minimum(step.task, tasks - 1) // tasks)
         b = step.value_of(fixed_beta)
         p = Symbols(rho, probe_radius, lam, b, b, k_t, gate, refresh, cache_decay)
         if compensate:
@@ -173,10 +172,7 @@ def steady(rho: ScalarOrSchedule = 0.05, *, mask: Mask = None) -> Optimizer:
 
 def default_beta(trigger: Trigger) -> Beta | None:
     """Returns None if only the step can tell, as for a schedule or an injected setting."""
-    if callable(trigger.margin):
-        return None
-    is_rare = _is_rare(trigger)
-    if is_traced(is_rare):
+    if callable(trigger.margin) or is_traced(is_rare := _is_rare(trigger)):
         return None
     return PAPER_BETA if is_rare else "auto"
 
@@ -187,8 +183,3 @@ def _is_rare(trigger: Trigger, index: Any = None) -> Flag:
         return False
     margin: Any = trigger.margin(index) if callable(trigger.margin) else trigger.margin
     return (margin >= 1) & (trigger.decay == 0.9)
-
-
-def _interval(task: jax.Array, k: int, k_growth: float, num_tasks: int | None) -> jax.Array:
-    growth = 0 if num_tasks is None else k_growth * jnp.minimum(task, num_tasks - 1) // num_tasks
-    return jnp.asarray(k + growth).astype(jnp.int32)

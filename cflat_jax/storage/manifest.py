@@ -140,6 +140,7 @@ class Request(Description):
     """Describes a comparison. Its options include the comparison's own."""
 
     file_name = "compare.json"
+    format_version: int = 5
 
     settled: dict[str, Any] = pydantic.Field(default_factory=dict)
     """The defaults with which it began, where they have changed since."""

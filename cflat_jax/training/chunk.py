@@ -64,7 +64,7 @@ def add_gradients(
     """Adds `function` of each leaf of each step's gradient to `total`. Nothing is updated."""
 
     def added(problem: Problem, total: Any, turn: Turn) -> Any:
-        grads = problem.measure(turn, at.params, at.stats).gradients.whole
+        grads = problem.measure(turn, at.params, at.stats).whole
         return jax.tree.map(lambda sum, leaf: sum + function(leaf), total, grads)
 
     def body(number: jax.Array, total: Any) -> Any:

@@ -103,7 +103,9 @@ class Problem:
             part_loss = self._part_loss(turn, stats, split)
             measured = measure(part_loss, params, (turn.batch,), split, reads_whole=True)
         if self.next_stats:
-            return measured._replace(aux=self.next_stats(stats, measured.aux, turn.batch))
+            return dataclasses.replace(
+                measured, aux=self.next_stats(stats, measured.aux, turn.batch)
+            )
         return measured
 
     def _part_loss(self, turn: Turn, stats: Any, split: Split) -> PartLoss:
@@ -162,10 +164,7 @@ def step(problem: Problem, carry: Carry, turn: Turn) -> tuple[Carry, dict[str, j
         measured = measured.converted(devices.kept_in_place, devices.kept_in_place)
         # So that all optimizers round the same gradient alike.
         measured = measured.converted(problem.backend.layers.once, lambda point: point)
-        is_replicated = not devices.splits_weights
-        return measured._replace(
-            gradients=dataclasses.replace(measured.gradients, is_replicated=is_replicated)
-        )
+        return dataclasses.replace(measured, is_replicated=not devices.splits_weights)
 
     flat_state, *descent_state = carry.optimizer_state
     measured, (corrected, flat_state) = hand_over(
@@ -182,6 +181,6 @@ def step(problem: Problem, carry: Carry, turn: Turn) -> tuple[Carry, dict[str, j
     updates = jax.tree.map(optax.tree.scale, problem.rate_scales, updates)
     state = (flat_state, *descent_state)
 
-    report = optimizer.report(carry.optimizer_state, state, measured.gradients.whole, corrected)
+    report = optimizer.report(carry.optimizer_state, state, measured.whole, corrected)
     report["loss"] = measured.loss
     return Carry(optax.apply_updates(params, updates), measured.aux, state), report

@@ -111,7 +111,7 @@ def test_compiled_layouts_are_fast_and_values_equal(model):
     params, loss = model()
     (updates, state), layouts = compile_update(params, loss)
     with mock.patch(
-        "cflat_jax.optim.link.transformation.with_fast_convolutions", lambda function: function
+        "cflat_jax.optim.link.optimizer.with_fast_convolutions", lambda function: function
     ):
         (expected, _), uncured_layouts = compile_update(params, loss)
     assert layouts and layouts <= FAST_LAYOUTS
@@ -178,7 +178,7 @@ def test_training_step_lowers_for_accelerators_untouched(platform):
 
     module, for_cpu = export(platform), export("cpu")
     with mock.patch(
-        "cflat_jax.optim.link.transformation.with_fast_convolutions", lambda function: function
+        "cflat_jax.optim.link.optimizer.with_fast_convolutions", lambda function: function
     ):
         uncured = export(platform)
     assert sorted(operations(module)) == sorted(operations(uncured)) != sorted(operations(for_cpu))

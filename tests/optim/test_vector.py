@@ -71,7 +71,7 @@ def test_joining_changes_no_update(monkeypatch):
         return jax.lax.scan(step, (random_tree(0), turbo.init(random_tree(0))), length=7)[0]
 
     point, state = descend()
-    monkeypatch.setattr("cflat_jax.optim.core.trained._MOST_JOINED_ENTRIES", 0)
+    monkeypatch.setattr("cflat_jax.optim.core.joining._MOST_ENTRIES", 0)
     assert len(shapes_of_pieces(point)) == len(SHAPES)
     expected_point, expected_state = descend()
     assert state.grad_evals == 1 + 1 + 4 + 2 + 2 + 4 + 2

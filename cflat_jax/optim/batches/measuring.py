@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.batches.gradients import Backward, Gradients, Measured
+from cflat_jax.optim.batches.gradients import Backward, Measured
 from cflat_jax.optim.batches.parts import Part, Reduction, Rows, Split, with_own_keys
 from cflat_jax.optim.core.branching import is_traced
 from cflat_jax.optim.core.trained import PyTree, is_float_array
@@ -152,18 +152,18 @@ def _in_parts(
         def rest(factor: ArrayLike) -> PyTree:
             return total(backwards[1](factor)) if is_put_off else _scaled(rest_now, factor)
 
-    gradients = Gradients(
+    shapes = jax.eval_shape(lambda: loss_fn(params, batch, jnp.int32(0)))
+    return Measured(
+        *_joined(outputs, shapes, rows, split),
         whole=whole,
+        grad_fn=grad_fn,
         perturbed=perturbed,
-        rows=groups[0] if rows.shards > 1 else _first(groups[0]),
         gradient_at=lambda point, turns: of_shard(point, turns)[0](scale),
+        rows=groups[0] if rows.shards > 1 else _first(groups[0]),
         rest=rest,
         share=rows.share,
         shards=rows.shards,
     )
-    shapes = jax.eval_shape(lambda: loss_fn(params, batch, jnp.int32(0)))
-    loss, aux = _joined(outputs, shapes, rows, split)
-    return Measured(loss, aux, gradients, grad_fn)
 
 
 def _joined(outputs: Sequence[_Output], shapes: Any, rows: Rows, split: Split) -> tuple[Any, Any]:

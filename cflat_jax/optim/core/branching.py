@@ -66,7 +66,6 @@ def when(
 def one_after(number: jax.Array) -> jax.Array:
     """Returns 1, but only once `number` is known, which has to be -2 or more.
 
-    XLA overwrites an array only if all that reads it is certain to have run. Multiplying by this
-    tells it so, where an optimization barrier is dropped too early.
+    Multiplying by it orders the work, so that XLA may overwrite what the earlier work has read.
     """
     return jnp.where(number < -2, 0, 1)

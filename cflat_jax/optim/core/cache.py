@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from cflat_jax.optim.core.branching import Flag, one_after, when
 from cflat_jax.optim.core.step import ScalarOrSchedule, Step
 from cflat_jax.optim.core.trained import PyTree, TrainedLeaves
-from cflat_jax.optim.core.vector import Vector, dot, norm, unit
+from cflat_jax.optim.core.vector import Polar, Vector, dot, norm, unit
 
 Refresh = Literal["age", "step"]
 Beta: TypeAlias = float | Literal["auto"]
@@ -74,56 +74,43 @@ class Cache(NamedTuple):
         self,
         flag: Flag,
         step: Step,
-        term: Vector,
-        gradient: Vector,
-        gradient_norm: jax.Array,
+        term: Polar,
+        g: Vector,
+        g_norm: jax.Array,
         decay: float = 0.0,
         most_beta: float = math.inf,
-    ) -> Self:
-        """v ← decay·v + (1 − decay)·the part of `term` that is orthogonal to `gradient` (Eq. 16).
+    ) -> "Cache":
+        """v ← decay·v + (1 − decay)·the part of `term` that is orthogonal to g (Eq. 16).
 
         `most_beta` bounds what that part enters into the fit.
         """
 
-        def refreshed() -> Self:
+        def refreshed() -> Cache:
+            # The part across g is never used twice, so that the compiler does not store it.
             old = self.vector(step)
-            along, length = _split(term, gradient, gradient_norm, step.trained.epsilon)
-            along_old = (length > 0) * dot(term - along * gradient, unit(old))
-            fit = self._refitted(along_old, length, gradient_norm, most_beta)
-            old_weight = one_after(jnp.abs(along_old)) * self.is_filled * step.value_of(decay)
-            weight = (length > 0) * (1 - step.value_of(decay))
-            mixed = old_weight * old + weight * term - weight * along * gradient
+            cosine = _ratio(dot(term.heading, g), g_norm)
+            along = _ratio(cosine, g_norm)
+            across = term.heading - along * g
+            length = term.length * jnp.sqrt(dot(across, across))
+            # Reuse would stretch mere rounding noise to β·‖g‖, so that counts as zero.
+            noise = _rounding_error(step.trained.epsilon) * (g_norm + abs(cosine) * term.length)
+            weight, length = (jnp.where(length > noise, x, 0) for x in (term.length, length))
+
+            on_old = dot(term.heading, old) - cosine * dot(unit(g, g_norm), old)
+            along_old = self.is_filled * weight * _ratio(on_old, norm(old))
+            best = jnp.clip(_ratio(along_old, g_norm), -most_beta, most_beta)
+            beta = _FIT_DECAY * self.is_filled * self.fit.fitted_beta + (1 - _FIT_DECAY) * best
+            fit = Fit(
+                self.is_filled, _ratio(along_old, length), _ratio(length, g_norm), beta.clip(0)
+            )
+
+            kept = one_after(abs(along_old)) * self.is_filled * step.value_of(decay)
+            weight *= 1 - step.value_of(decay)
+            mixed = kept * old + weight * term.heading - weight * along * g
             component = step.trained.put(mixed, self.cached_component)
             return self._replace(cached_component=component, filled_at=step.index, fit=fit)
 
         return when(flag, refreshed, lambda: self)
-
-    def _refitted(
-        self, along: jax.Array, length: jax.Array, gradient_norm: jax.Array, most: float
-    ) -> Fit:
-        """`along` is the new component's extent in the old one's direction."""
-        along = jnp.where(self.is_filled, along, 0)
-        beta = _FIT_DECAY * jnp.where(self.is_filled, self.fit.fitted_beta, 0)
-        best = jnp.clip(_ratio(along, gradient_norm), -most, most)
-        beta = jnp.maximum(beta + (1 - _FIT_DECAY) * best, 0)
-        return Fit(self.is_filled, _ratio(along, length), _ratio(length, gradient_norm), beta)
-
-
-def _split(
-    term: Vector, gradient: Vector, gradient_norm: jax.Array, epsilon: float
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the term's part along the gradient, as a multiple of it, and the rest's length.
-
-    No vector here is used twice, so the compiler stores none.
-    """
-    along = _ratio(dot(unit(term, gradient_norm), gradient), gradient_norm)
-    along = jnp.where(jnp.isfinite(along), along, 0)  # A vanishing gradient overflows it.
-    size = norm(term)
-    rest = unit(term, size) - _ratio(along, size) * gradient
-    length = size * jnp.sqrt(dot(rest, rest))
-    # Reuse would stretch mere rounding noise to β·‖g‖, so that counts as zero.
-    noise = _rounding_error(epsilon) * (1 + jnp.abs(along)) * gradient_norm
-    return along, jnp.where(length <= noise, 0, length)
 
 
 def _ratio(a: jax.Array, b: jax.Array) -> jax.Array:

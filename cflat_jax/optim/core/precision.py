@@ -21,10 +21,6 @@ def takes_differences(state_type: Kind) -> Kind:
     return state_type
 
 
-def _is_marked(node: Any) -> bool:
-    return getattr(node, "takes_differences", False)
-
-
 def _users_choice() -> str | None:
     return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
 
@@ -36,8 +32,8 @@ def for_differences() -> contextlib.AbstractContextManager[None]:
 
 def is_raised_for(state: Any) -> bool:
     """Says whether an optimizer in `state` needs full float32, and the user has left it to us."""
-    is_needed = any(map(_is_marked, jax.tree.leaves(state, is_leaf=_is_marked)))
-    return is_needed and _users_choice() is None
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: hasattr(node, "takes_differences"))
+    return any(hasattr(node, "takes_differences") for node in nodes) and _users_choice() is None
 
 
 def needed_by(state: Any) -> contextlib.AbstractContextManager[None]:

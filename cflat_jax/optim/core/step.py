@@ -37,14 +37,14 @@ class CounterState(NamedTuple):
 class DifferenceState(CounterState):
     """The same counters, for an optimizer that subtracts gradients."""
 
+    @classmethod
+    def initial(cls, _: TrainedLeaves) -> Self:
+        return cls(*zero_counters())
+
 
 def zero_counters() -> CounterState:
     # Three arrays rather than one: a buffer cannot be donated twice.
     return CounterState(*(jnp.zeros((), jnp.int32) for _ in CounterState._fields))
-
-
-def difference_state(_: TrainedLeaves) -> DifferenceState:
-    return DifferenceState(*zero_counters())
 
 
 class Outcome(NamedTuple):

@@ -6,6 +6,7 @@ passes under `jit`, go through.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -24,24 +25,15 @@ def _require(name: str, value: Any, holds: Callable[[float], bool], expected: st
         raise ValueError(message)
 
 
-def non_negative(**values: Any) -> None:
+def _check(holds: Callable[[float], bool], expected: str, /, **values: Any) -> None:
     for name, value in values.items():
-        _require(name, value, lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
+        _require(name, value, holds, expected)
 
 
-def positive_integer(**values: Any) -> None:
-    for name, value in values.items():
-        _require(name, value, lambda x: x >= 1 and x.is_integer(), "a whole number, 1 or more")
-
-
-def decay(**values: Any) -> None:
-    for name, value in values.items():
-        _require(name, value, lambda x: 0 <= x < 1, "at least 0 and below 1")
-
-
-def fraction(**values: Any) -> None:
-    for name, value in values.items():
-        _require(name, value, lambda x: 0 <= x <= 1, "between 0 and 1")
+non_negative = partial(_check, lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
+positive_integer = partial(_check, lambda x: x >= 1 and x.is_integer(), "a whole number, 1 or more")
+decay = partial(_check, lambda x: 0 <= x < 1, "at least 0 and below 1")
+fraction = partial(_check, lambda x: 0 <= x <= 1, "between 0 and 1")
 
 
 def share_of_batch(value: Any) -> None:
@@ -56,20 +48,14 @@ def radius(**values: Any) -> None:
 
 def beta(value: Any) -> None:
     if not (isinstance(value, str) and value == "auto"):
-        _require(
-            "beta", value, lambda x: 0 <= x < math.inf, 'a finite number, 0 or more, or "auto"'
-        )
+        expected = 'a finite number, 0 or more, or "auto"'
+        _require("beta", value, lambda x: 0 <= x < math.inf, expected)
 
 
 def trigger(value: Any) -> None:
     if value is not None and not callable(value):
         expected = "a number, a schedule, or None to fire at every step"
         _require("trigger", value, lambda x: not math.isnan(x), expected)
-
-
-def probability(value: Any) -> None:
-    if not callable(value):
-        fraction(probability=value)
 
 
 def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,18 @@ class Vector:
         return functools.reduce(combine, map(reduce, self.pieces), zero)
 
 
+class Polar(NamedTuple):
+    """The vector length·heading."""
+
+    length: jax.Array
+    heading: Vector
+
+    @classmethod
+    def of(cls, a: Vector) -> "Polar":
+        length = norm(a)
+        return cls(length, unit(a, length))
+
+
 def working_dtype(leaves: Iterable[Any]) -> jnp.dtype:
     """Returns the type in which to compute with `leaves`: their widest, and at least float32."""
     wide = any(jnp.result_type(leaf) == jnp.float64 for leaf in leaves)
@@ -64,7 +76,7 @@ def norm(a: Vector) -> jax.Array:
 
 
 def _norm_in_one_pass(a: Vector) -> jax.Array:
-    """For a CPU, where a second pass takes longer than a conditional. On a GPU it is the reverse."""
+    """On a CPU a second pass takes longer than a conditional. On a GPU it is the reverse."""
     square = dot(a, a)
     is_in_range = (square > _LEAST_SQUARE) & (square < jnp.inf)
     return when(~is_in_range, lambda: _scaled_norm(a), lambda: jnp.sqrt(square))

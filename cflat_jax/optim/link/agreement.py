@@ -3,6 +3,7 @@
 The optimizer would take the difference for curvature, and train wrongly without a sign.
 """
 
+import operator
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 
 from cflat_jax.optim.core.branching import is_traced, when
 from cflat_jax.optim.core.step import Step
+from cflat_jax.optim.core.trained import PyTree, TrainedLeaves
 from cflat_jax.optim.core.vector import Vector, norm
 
 REFUSED = -1
@@ -25,9 +27,9 @@ _REMEDY = (
 )
 
 
-def require_untouched(updates: list[Any], expected: list[Any]) -> None:
+def require_untouched(trained: TrainedLeaves, updates: PyTree, taken: PyTree) -> None:
     """Compares `updates` with a gradient that this package took. It needs no computation."""
-    if any(incoming is not leaf for incoming, leaf in zip(updates, expected, strict=True)):
+    if not all(map(operator.is_, trained.leaves_of(updates), trained.leaves_of(taken))):
         raise ValueError(f"A transformation has changed the gradient on its way here. {_REMEDY}")
 
 

@@ -17,7 +17,9 @@ _EXPECTED = (
 )
 
 
-def trained_leaves(params: PyTree, mask: Mask, grads: PyTree = None) -> TrainedLeaves:
+def trained_leaves(
+    params: PyTree, mask: Mask, grads: PyTree = None, is_replicated: bool = False
+) -> TrainedLeaves:
     """A leaf is trained if `mask` selects it, it holds floats, and its gradient is not None."""
     _refuse_masked_nodes(params)
     selected = _selected_leaves(params, mask)
@@ -34,7 +36,7 @@ def trained_leaves(params: PyTree, mask: Mask, grads: PyTree = None) -> TrainedL
                 "floating-point leaves can be perturbed. Exclude it with `mask`."
             )
         flags.append(is_trained)
-    return TrainedLeaves(params, tuple(flags))
+    return TrainedLeaves(params, tuple(flags), is_replicated)
 
 
 def _refuse_masked_nodes(params: PyTree) -> None:

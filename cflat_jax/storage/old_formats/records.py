@@ -29,6 +29,8 @@ _IMPLIED_BEFORE_FORMAT_4 = {
     "online": False,
     "shots": None,
 }
+_DEFAULTS_BEFORE_FORMAT_5 = {"refresh": "age"}
+"""Of a comparison, whose runs that have yet to begin must match the others."""
 _RULE_AS_OPTION = ("pixel_range", "format-1")
 """How format 2 said that work which began in format 1 scales each image by itself."""
 
@@ -71,7 +73,9 @@ def _request(content: Content, folder: Path) -> Content:
         settled = dict(_IMPLIED_IN_FORMAT_1)
         if runs:
             settled |= _changed_defaults(folder / runs[0])
-    return content | {"runs": runs, "settled": _IMPLIED_BEFORE_FORMAT_4 | settled}
+    if content["format_version"] < 4:
+        settled = _IMPLIED_BEFORE_FORMAT_4 | settled
+    return content | {"runs": runs, "settled": _DEFAULTS_BEFORE_FORMAT_5 | settled}
 
 
 def _runs_in(folder: Path) -> list[str]:

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.batches.gradients import Gradients
+from cflat_jax.optim.batches.gradients import Measured
 from cflat_jax.optim.core import precision, validation
-from cflat_jax.optim.core.branching import is_traced
+from cflat_jax.optim.core.branching import is_traced, one_after
 from cflat_jax.optim.core.step import Outcome, Step, zero_counters
 from cflat_jax.optim.core.trained import PyTree, TrainedLeaves, sharded_like
 from cflat_jax.optim.core.vector import Vector, norm
@@ -58,10 +58,12 @@ class Optimizer(optax.GradientTransformationExtraArgs):
         Frozen leaves already have a gradient of zero. This also keeps weight decay from moving
         them, and spares their moments.
         """
-        return optax.partition(
-            {True: base, False: optax.set_to_zero()},
-            lambda params: trained_leaves(params, self._mask).labels(),
-        )
+
+        def labels(params: PyTree) -> PyTree:
+            trained = trained_leaves(params, self._mask)
+            return trained.tree_of(trained.flags)
+
+        return optax.partition({True: base, False: optax.set_to_zero()}, labels)
 
 
 def transformation(
@@ -88,7 +90,7 @@ def transformation(
         grad_fn: GradFn | None = None,
         task: ArrayLike | None = None,
         check_gradient: bool = True,
-        flat_gradients: Gradients | None = None,
+        flat_gradients: Measured | None = None,
         **extra_args: Any,
     ) -> tuple[PyTree, Any]:
         if params is None:
@@ -102,9 +104,8 @@ def transformation(
         if task is None:
             _notice_missing_task(needs_task, extra_args)
         current = state.last_task if task is None else _task_index(task)
-        trained = trained_leaves(params, mask, updates)
-        if flat_gradients is not None and flat_gradients.is_replicated:
-            trained = dataclasses.replace(trained, is_replicated=True)
+        is_replicated = flat_gradients is not None and flat_gradients.is_replicated
+        trained = trained_leaves(params, mask, updates, is_replicated)
 
         def step_from(grads: PyTree, grad_fn: GradFn) -> Step:
             g = trained.take(grads, "`updates`")
@@ -121,9 +122,7 @@ def transformation(
             if flat_gradients.share < 1 and not reads_gradient:
                 raise ValueError("This optimizer takes no further gradient, so it has no `share`.")
             if check_gradient:
-                agreement.require_untouched(
-                    trained.leaves_of(updates), trained.leaves_of(flat_gradients.whole)
-                )
+                agreement.require_untouched(trained, updates, flat_gradients.whole)
             direction, after = _on_own_gradients(rule, step_from, flat_gradients, trained, state)
         return trained.put(direction, trained.without_frozen(updates)), after
 
@@ -155,7 +154,7 @@ def _as_link(rule: Rule, step: Step, state: Any, is_checked: bool) -> tuple[Vect
 def _on_own_gradients(
     rule: Rule,
     step_from: Callable[[PyTree, GradFn], Step],
-    gradients: Gradients,
+    gradients: Measured,
     trained: TrainedLeaves,
     before: Any,
 ) -> tuple[Vector, Any]:
@@ -174,10 +173,8 @@ def _on_own_gradients(
         direction, state = jax.tree.map(_pooled, outcomes)
         state = jax.tree.map(sharded_like, state, before)
     if gradients.rest is not None:
-        # This is 1, but known only once the step has ended. The rest's backward pass then comes
-        # last, and its gradient can go on to the base optimizer without waiting in memory.
-        afterwards = jnp.minimum(state.task_step + 1, 1)
-        rest = trained.take(gradients.rest(afterwards), "`updates`")
+        # Coming last, this gradient can go on to the base optimizer without waiting in memory.
+        rest = trained.take(gradients.rest(one_after(state.task_step)), "`updates`")
         direction = rest + float(gradients.share) * direction
     return direction, state
 
@@ -196,11 +193,7 @@ def _restrict(grad_fn: GradFn, trained: TrainedLeaves) -> Callable[[Vector], Vec
 
     # The cache of `jit` has the user's loss traced once, however many branches evaluate it.
     staged = jax.jit(with_fast_convolutions(gradient_at))
-
-    def dispatch(epsilon: Vector) -> Vector:
-        return staged(epsilon) if is_traced(epsilon) else gradient_at(epsilon)
-
-    return dispatch
+    return lambda epsilon: staged(epsilon) if is_traced(epsilon) else gradient_at(epsilon)
 
 
 def _notice_missing_task(is_needed: bool, keywords: Iterable[str]) -> None:
@@ -226,11 +219,8 @@ def _task_index(task: ArrayLike) -> jax.Array:
 
 def _refuse_manual_shards(gradient: Vector, counter: jax.Array) -> None:
     """Inside `shard_map`, devices that share one state have to see one gradient."""
-
-    def varying_axes(array: jax.Array) -> frozenset[str]:
-        return jax.typeof(array).manual_axis_type.varying
-
-    if axes := frozenset().union(*map(varying_axes, gradient.pieces)) - varying_axes(counter):
+    shared, *varying = (jax.typeof(x).manual_axis_type.varying for x in (counter, *gradient.pieces))
+    if axes := frozenset().union(*varying) - shared:
         raise ValueError(
             f"The gradients differ along the `shard_map` axes {sorted(axes)}, so each device "
             "would measure its own norm. Replicate the parameters and differentiate "

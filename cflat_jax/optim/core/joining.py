@@ -1,0 +1,66 @@
+"""Joins the small leaves into one piece of a vector.
+
+On a GPU, every operation on every array is a kernel, which takes microseconds however small the
+array is. Joining a large leaf would cost more in copying than it saves, and a sharded one would
+have to be gathered.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from cflat_jax.optim.core.vector import Vector, working_dtype
+
+_MOST_ENTRIES = 2**16
+
+
+class Joining(NamedTuple):
+    shapes: list[tuple[int, ...]]
+    is_joined: list[bool]
+
+    @classmethod
+    def of(cls, leaves: list[Any], is_replicated: bool) -> "Joining":
+        dtype = working_dtype(leaves)
+
+        def joins(leaf: Any) -> bool:
+            fits = jnp.size(leaf) <= _MOST_ENTRIES and working_dtype([leaf]) == dtype
+            return fits and (is_replicated or not _may_be_sharded(leaf))
+
+        return cls([jnp.shape(leaf) for leaf in leaves], [joins(leaf) for leaf in leaves])
+
+    def join(self, arrays: list[jax.Array]) -> Vector:
+        pairs = list(zip(arrays, self.is_joined, strict=True))
+        pieces = [array for array, is_joined in pairs if not is_joined]
+        if small := [x.transpose(_order(x.ndim)).ravel() for x, is_joined in pairs if is_joined]:
+            # The barrier keeps the compiler from joining them anew for each use.
+            pieces.append(jax.lax.optimization_barrier(jnp.concatenate(small)))
+        return Vector(tuple(pieces))
+
+    def cut(self, vector: Vector) -> list[jax.Array]:
+        pieces = iter(vector.pieces)
+        arrays, stop = [], 0
+        for shape, is_joined in zip(self.shapes, self.is_joined, strict=True):
+            if not is_joined:
+                arrays.append(next(pieces))
+                continue
+            order = _order(len(shape))
+            start, stop = stop, stop + math.prod(shape)
+            entries = jax.lax.slice_in_dim(vector.pieces[-1], start, stop)
+            array = entries.reshape([shape[axis] for axis in order])
+            arrays.append(jnp.moveaxis(array, range(len(shape)), order))
+        return arrays
+
+
+def _order(ndim: int) -> list[int]:
+    """cuDNN keeps a convolution's last axis first. Any other order would take transpositions."""
+    return [ndim - 1, *range(ndim - 1)] if ndim > 2 else list(range(ndim))
+
+
+def _may_be_sharded(leaf: Any) -> bool:
+    """How an array lies along automatic mesh axes is not known until it is compiled."""
+    sharding = jax.typeof(leaf).sharding
+    meshes = sharding.mesh, jax.sharding.get_abstract_mesh()
+    has_automatic_axis = any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes)
+    return has_automatic_axis or sharding.spec != jax.P(*[None] * jnp.ndim(leaf))
