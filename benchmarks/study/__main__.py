@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.study import scores
 from benchmarks.study.protocol import Study
 from benchmarks.study.settings import SETTINGS
-from benchmarks.study.tables import figure, tables
+from benchmarks.study.tables import figure, headline, tables
 from cflat_jax.backends.cpu import keep_scratch_memory
 from cflat_jax.data.dataset import Dataset
 from cflat_jax.data.sources import SourceOptions, load_dataset
@@ -60,7 +60,7 @@ def main() -> None:
     add("--step-times", action="store_true", help="Only time a step of each optimizer.")
     add("--workers", type=int, help="As for cflat compare.")
     add("--scheduler", help="Likewise.")
-    add("--plot", type=Path, help="A PNG file for accuracy against cost.")
+    add("--plots", type=Path, help="A folder for the plots.")
     args = parser.parse_args()
     try:
         if args.out:
@@ -70,8 +70,9 @@ def main() -> None:
     files = {name: args.results / f"{name}.csv" for name in SETTINGS}
     found = {name: scores.read(file) for name, file in files.items() if file.exists()}
     print("\n".join(map(markdown, tables(found))))
-    if args.plot:
-        args.plot.write_bytes(png(figure(found)))
+    if args.plots:
+        (args.plots / "accuracy-against-cost.png").write_bytes(png(figure(found)))
+        (args.plots / "turbo-and-cflat.png").write_bytes(png(headline(found)))
 
 
 if __name__ == "__main__":

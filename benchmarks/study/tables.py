@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.study.arms import ARMS, CFLAT, FITTED, SGD, STEERED, UNTRIGGERED
+from benchmarks.study.arms import ARMS, CFLAT, FITTED, SGD, TUNED, TURBO, UNTRIGGERED
 from benchmarks.study.scores import Arms, Score, Tested
 from benchmarks.study.settings import SAME_TIME, SETTINGS
 from cflat_jax.report.cells import Number, Table
@@ -84,18 +84,25 @@ def _radii(found: Found) -> Table:
 
 
 def _caches(found: Found) -> Table:
-    means = {
-        name: _mean(arms[arm])
-        for name, arms in found.items()
-        for arm in (FITTED, UNTRIGGERED)
-        if arm in arms
-    }
-    rows = [[name, Number(mean.cosine), Number(mean.size)] for name, mean in means.items()]
-    return Table("caches", "How well the cache predicts", ["Problem", "Cosine", "Size"], rows)
+    rows = []
+    for name, arms in found.items():
+        for arm in filter(arms.__contains__, (FITTED, UNTRIGGERED)):
+            mean = _mean(arms[arm])
+            beta = arms[TUNED].options["beta"] if TUNED in arms else ""
+            rows.append([name, Number(mean.cosine), Number(mean.size), str(beta)])
+    head = ["Problem", "Cosine", "Size", "The β that tuning chose"]
+    return Table("caches", "How well the cache predicts", head, rows)
 
 
 _WRONG_LABELS = "wrong-labels", "wrong-labels-tasks", "fashion-noise-long"
-_CLEAN_LABELS = "fashion", "fashion-few-exemplars", "cifar-memo", "cifar-ease", "cifar-resnet18"
+_CLEAN_LABELS = (
+    "fashion",
+    "fashion-long-tasks",
+    "fashion-few-exemplars",
+    "cifar-memo",
+    "cifar-ease",
+    "cifar-resnet18",
+)
 
 
 def tables(found: Found) -> list[Table]:
@@ -122,7 +129,7 @@ def figure(found: Found) -> Any:
                 gain = _gain(name, arms, arm)
                 length = arms[arm].options.get("epochs", epochs) / epochs
                 cost = _mean(arms[arm]).gradients * length
-                look = _look(number, is_advised=arm == STEERED)
+                look = _look(number, is_turbo=arm == TURBO)
                 handles[arm] = axes.errorbar(cost, gain.mean, gain.margin, elinewidth=0.6, **look)
         axes.axhline(0, color="grey", linewidth=1)
         axes.set(title=name, xlabel="Gradients ÷ SGD's", ylabel="Points above SGD", xlim=(0, 4.3))
@@ -131,7 +138,29 @@ def figure(found: Found) -> Any:
     return whole
 
 
-def _look(number: int, is_advised: bool) -> dict[str, Any]:
-    if is_advised:
+def headline(found: Found) -> Any:
+    """Plots Turbo beside C-Flat on every problem that has both: gradients, and gain over SGD."""
+    names = [name for name in (*_CLEAN_LABELS, *_WRONG_LABELS) if TURBO in found.get(name, ())]
+    whole, (costs, gains) = new_figure("headline", "Turbo and C-Flat", 1, 2)
+    for arm, shift, colour in ((CFLAT, -0.18, "C0"), (TURBO, 0.18, "C1")):
+        places = np.arange(len(names)) + shift
+        gradients = [_mean(found[name][arm]).gradients for name in names]
+        bars = costs.barh(places, gradients, 0.34, color=colour, label=arm)
+        costs.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
+        estimates = [_gain(name, found[name], arm) for name in names]
+        means, margins = [e.mean for e in estimates], [e.margin for e in estimates]
+        gains.errorbar(means, places, xerr=margins, fmt="o", color=colour, markersize=5)
+    limits = len(names) - 0.5, -0.5
+    costs.set(xlabel="Gradients a step", xlim=(0, 4.6), ylim=limits)
+    costs.set_yticks(range(len(names)), names)
+    gains.set(xlabel="Points of accuracy above SGD, with 95% intervals", ylim=limits)
+    gains.set_yticks(range(len(names)), [])
+    gains.axvline(0, color="grey", linewidth=1)
+    whole.legend(loc="outside upper center", ncols=2, frameon=False)
+    return whole
+
+
+def _look(number: int, is_turbo: bool) -> dict[str, Any]:
+    if is_turbo:
         return {"fmt": "*", "color": "black", "markersize": 13, "zorder": 4}
     return {"fmt": "osD^v"[number % 5], "color": f"C{number % 9}", "markersize": 6, "zorder": 3}
