@@ -29,7 +29,8 @@ from cflat_jax.models.resnet import RESNETS
 from cflat_jax.models.vit import VITS
 
 PLAIN = "The base optimizer"
-OPTIMIZERS: dict[str, tuple[Any, float]] = {
+Choices = dict[str, tuple[Any, float]]
+OPTIMIZERS: Choices = {
     PLAIN: (None, 1),
     "SAM on a quarter": (cflat_jax.sam(), 0.25),
     "SAM": (cflat_jax.sam(), 1),
@@ -92,7 +93,7 @@ class Training(nn.Module):
         return self.backbone(images, train=True)
 
 
-def memory_table() -> str:
+def memory_table(optimizers: Choices) -> str:
     layers: list[Any] = [part for _ in range(20) for part in (nn.Dense(1024), nn.tanh)]
     workloads = {
         "20 dense layers, batch 16": Workload(nn.Sequential(layers), (16, 1024), optax.adamw(1e-3)),
@@ -106,7 +107,7 @@ def memory_table() -> str:
 
     rows = [
         [name, *(copies(work, *choice) for work in workloads.values())]
-        for name, choice in OPTIMIZERS.items()
+        for name, choice in optimizers.items()
     ]
     return table([["Copies of the parameters", *workloads], *rows])
 
@@ -131,10 +132,10 @@ def stepper(work: Workload, flat: Any, share: float) -> Callable[[int], tuple[fl
     return advance
 
 
-def time_table(batch_size: int, steps: int) -> str:
+def time_table(optimizers: Choices, batch_size: int, steps: int) -> str:
     resnet = RESNETS["resnet18"].clone(stem="imagenet", layers=choose_backend(Devices()).layers)
     work = Workload(Training(resnet), (batch_size, 64, 64, 3), optax.sgd(0.01, momentum=0.9))
-    steppers = {name: stepper(work, *choice) for name, choice in OPTIMIZERS.items()}
+    steppers = {name: stepper(work, *choice) for name, choice in optimizers.items()}
     taken: dict[str, list[tuple[float, int]]] = {name: [] for name in steppers}
     for number in range(steps + 1):  # In turns, so that a drift in the machine meets all alike.
         for name, advance in steppers.items():
@@ -155,13 +156,15 @@ def main() -> None:
     parser.add_argument("--only", choices=("memory", "time"))
     parser.add_argument("--batch-size", type=int, default=10)
     parser.add_argument("--steps", type=int, default=90, help="a multiple of steady's 9 is fairest")
+    parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
     args = parser.parse_args()
+    optimizers = {name: OPTIMIZERS[name] for name in (PLAIN, *args.optimizers)}
     keep_scratch_memory()
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}\n")
     if args.only != "time":
-        print(memory_table(), end="\n\n", flush=True)
+        print(memory_table(optimizers), end="\n\n", flush=True)
     if args.only != "memory":
-        print(time_table(args.batch_size, args.steps))
+        print(time_table(optimizers, args.batch_size, args.steps))
 
 
 if __name__ == "__main__":

@@ -23,14 +23,13 @@ from cflat_jax import experiment
 from cflat_jax.backends.cpu import keep_scratch_memory
 
 _RESNET = {"method": "replay", "backbone": "resnet32", "batch_size": 64, "memory": 64}
-_VIT = {"method": "ease", "backbone": "facebook/dinov2-small", "image_size": 112, "batch_size": 16}
+_VIT = {"method": "ease", "backbone": "facebook/dinov2-small", "image_size": 112, "batch_size": 8}
 MODELS: dict[str, dict[str, Any]] = {
-    "resnet": _RESNET | {"train_per_class": 128, "epochs": 45},
-    "vit": _VIT | {"train_per_class": 32, "epochs": 45},
+    "resnet": _RESNET | {"train_per_class": 128, "epochs": 25},
+    "vit": _VIT | {"train_per_class": 40, "epochs": 10},
 }
-"""A task takes 180 steps or more. In a far shorter one, Turbo's opening burst would dominate."""
+"""A task takes 100 steps or more. In a far shorter one, Turbo would hardly fill its caches."""
 STREAM = {"max_classes": 4, "increment": 2, "test_per_class": 4, "progress": False}
-OPTIMIZERS = "vanilla", "turbo", "steady"
 AUTHORS = "the authors' C-Flat"
 _PYTORCH_STEPS = 5
 
@@ -73,7 +72,7 @@ def main() -> None:
     add("--data", default="cifar100", help="As for cflat run.")
     add("--models", nargs="+", choices=MODELS, default=list(MODELS))
     add("--options", type=json.loads, default={}, help='For all models: {"batch_size": 64}.')
-    add("--optimizers", nargs="+", default=OPTIMIZERS)
+    add("--optimizers", nargs="+", default=["vanilla", "turbo"])
     add("--seeds", type=int, default=3)
     add("--pytorch", nargs="?", const=sys.executable, help="A Python with torch and infty.")
     args = parser.parse_args()

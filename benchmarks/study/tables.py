@@ -141,7 +141,8 @@ def figure(found: Found) -> Any:
 def headline(found: Found) -> Any:
     """Plots Turbo beside C-Flat on every problem that has both: gradients, and gain over SGD."""
     names = [name for name in (*_CLEAN_LABELS, *_WRONG_LABELS) if TURBO in found.get(name, ())]
-    whole, (costs, gains) = new_figure("headline", "Turbo and C-Flat", 1, 2)
+    whole, (costs, gains) = new_figure("headline", "C-Flat Turbo beside C-Flat", 2)
+    whole.set_figheight(4)
     for arm, shift, colour in ((CFLAT, -0.18, "C0"), (TURBO, 0.18, "C1")):
         places = np.arange(len(names)) + shift
         gradients = [_mean(found[name][arm]).gradients for name in names]

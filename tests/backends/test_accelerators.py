@@ -53,6 +53,11 @@ def training_program(platform, **options):
     return str(caught.value)
 
 
+def tuned_for_a_cpu(text):
+    """Finds the barriers, apart from those on the optimizer's one flat vector."""
+    return re.findall(r"optimization_barrier (?!\S+ : tensor<\d+xf32>$).*", text, re.M)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("platform", "precision", "backbone", "expected"),
@@ -73,11 +78,11 @@ def test_every_product_asks_for_the_precision(platform, precision, backbone, exp
     assert {tuple(re.findall(r"HIGH(?:EST)?|DEFAULT", line)) for line in products} == {
         (expected, expected)
     }
-    assert "optimization_barrier" not in text and "bf16" not in text
+    assert not tuned_for_a_cpu(text) and "bf16" not in text
 
 
 def test_only_the_cpu_gets_its_tuning(data):
-    assert "optimization_barrier" in training_program("cpu", data=data, backbone="resnet4")
+    assert tuned_for_a_cpu(training_program("cpu", data=data, backbone="resnet4"))
 
 
 @pytest.mark.slow

@@ -62,7 +62,7 @@ ONE_FOR_EACH_METHOD = {preset.options["method"]: preset for preset in built_in_p
 def test_preset_takes_a_turbo_step_at_toy_size(method, domains):
     """These have the three kinds of objective: with branches, with prompts and with extras."""
     preset = ONE_FOR_EACH_METHOD[method]
-    options = toy(preset, domains) | {"plain_first_task": False}
+    options = toy(preset, domains) | {"plain_first_task": False, "k": 1}
     results = run(preset=preset.name, progress=False, **options)
     assert (results.steps, results.grad_evals) == (1, 4)
     assert results.preset == preset.name and results.paper is None

@@ -23,6 +23,7 @@ from tests.tiny import COMMAND
 pytestmark = pytest.mark.slow
 # A batch of 6 does not divide among 4 devices, and the 14 images of a task leave a short one.
 OPTIONS = {"backbone": "resnet4", "epochs": 2, "batch_size": 6, "lr": 0.01, "trigger": 0, "k": 2}
+OPTIONS["refresh"] = "age"  # So that every task, however short, measures and reuses.
 WIDE = OPTIONS | {"backbone": "vit-wide", "image_size": 8, "method": "icarl", "lr": 1e-3}
 
 

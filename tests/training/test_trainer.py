@@ -136,11 +136,11 @@ def test_later_tasks_reuse_the_compiled_step(caplog):
     assert caplog.text.count("XLA compilation of jit(train_chunk)") == 1
 
 
-@pytest.mark.parametrize(("task", "refreshes"), [(0, 6), (2, 4), (4, 3)])
-def test_turbo_is_told_the_task(task, refreshes):
-    """Thirty steps, at intervals of 5, 9 and 13. A step costs 2, or 4 at a refresh."""
+@pytest.mark.parametrize(("task", "plain_steps", "refreshes"), [(0, 4, 6), (2, 8, 3), (4, 12, 2)])
+def test_turbo_is_told_the_task(task, plain_steps, refreshes):
+    """Thirty steps, at intervals of 5, 9 and 13. A refresh costs 4, and a step after one 2."""
     cost = fit("turbo", task, trigger=None, epochs=15, first_epochs=15)[2]
-    assert cost.grad_evals == 60 + 2 * refreshes
+    assert cost.grad_evals == 60 - plain_steps + 2 * refreshes
 
 
 @pytest.mark.parametrize(("block_steps", "chunk_seconds"), [(256, 0), (3, 0), (3, 1e6)])
