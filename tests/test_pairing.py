@@ -4,8 +4,10 @@ import math
 
 import pytest
 
+from cflat_jax.diagnostics import ReuseSummary, TermSummary
 from cflat_jax.report.comparisons import comparison_tables
 from cflat_jax.report.conclusions import conclusions
+from cflat_jax.report.tables import remarks
 from cflat_jax.storage.results import Arm, Comparison, Failure, Results, Trial
 
 
@@ -211,3 +213,14 @@ def test_turbo_meets_cflat_and_its_control_with_any_baseline(baseline, expected)
     found = differences(comparison_of(rows, controls={"turbo": runs(4, 5, 6)}), baseline)
     assert list(found) == expected
     assert found["turbo − cflat"] == ("0.30×", "+4.00 [+1.52, +6.48]")
+
+
+@pytest.mark.parametrize("rate", [0, 0.01])
+def test_turbo_that_corrected_no_step_is_not_praised_for_its_speed_alone(rate):
+    never = TermSummary(0, 0, 0, 0, None, None)
+    reuse = ReuseSummary(100, never, TermSummary(rate, rate, 0, 0, None, None))
+    turbo = runs(80, 70, 90, gradients=1, reuse=reuse)
+    turbo[0].config["beta"] = 0.8
+    (sentence,) = conclusions(comparison_of({"cflat": CFLAT, "turbo": turbo}))
+    assert sentence.startswith("Turbo corrected no step, so it took 1 gradient") == (rate == 0)
+    assert ("corrected no step" in "".join(remarks(turbo[0]))) == (rate == 0)

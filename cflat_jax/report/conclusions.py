@@ -10,7 +10,7 @@ from cflat_jax.report.baselines import cflat_row_for
 from cflat_jax.report.cells import printed
 from cflat_jax.report.differences import Estimate, order_of, pairs
 from cflat_jax.report.names import method_name, short_name
-from cflat_jax.report.tables import has_collapsed
+from cflat_jax.report.tables import has_collapsed, has_only_idled
 from cflat_jax.storage.results import Comparison, Results
 
 
@@ -64,7 +64,8 @@ def _gradients(turbo: _Side, cflat: _Side) -> str:
     ours = round(statistics.mean(run.grad_evals_per_step for run in turbo.runs), 2)
     theirs = round(statistics.mean(run.grad_evals_per_step for run in cflat.runs), 2)
     noun = "gradient" if ours == 1 else "gradients"
-    return f"{turbo.name} took {ours:g} {noun} a step where {cflat.name} took {theirs:g}"
+    idling = "corrected no step, so it " if all(map(has_only_idled, turbo.runs)) else ""
+    return f"{turbo.name} {idling}took {ours:g} {noun} a step where {cflat.name} took {theirs:g}"
 
 
 def _speed(turbo: _Side, cflat: _Side) -> str:

@@ -92,6 +92,12 @@ def has_collapsed(run: Results) -> bool:
     return (has_exploded or is_stuck) and run.last <= _NEAR_CHANCE * 100 / _rivals(run)
 
 
+def has_only_idled(run: Results) -> bool:
+    """Says whether the run had Turbo, which never added a term."""
+    terms = (run.reuse.sharpness, run.reuse.flatness) if run.reuse else ()
+    return bool(terms) and not any(term.trigger_rate for term in terms)
+
+
 def remarks(run: Results) -> list[str]:
     found = []
     if has_collapsed(run):
@@ -101,6 +107,11 @@ def remarks(run: Results) -> list[str]:
         )
     if run.paper:
         found.append(published(run.config["optimizer"], run.paper.avg, run.paper.last))
+    if has_only_idled(run):
+        found.append(
+            "Turbo corrected no step, so this is the base optimizer's result. It begins once its "
+            "trigger has fired at a multiple of --k steps. Train for longer, or lower --k."
+        )
     if run.reuse and (warning := run.reuse.warning(run.config["beta"])):
         found.append(warning)
     has_given_radius = run.config.get("rho") not in (None, 0, "auto")

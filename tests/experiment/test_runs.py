@@ -26,7 +26,7 @@ FLAGS = ["--max-classes", "6", "--train-per-class", "80", "--epochs", "4"]
 @pytest.fixture(scope="module")
 def compared(tmp_path_factory, optimised):
     out = tmp_path_factory.mktemp("comparison")
-    return compare(optimizers=["vanilla", "turbo"], seeds=2, out=out, **SMALL), out
+    return compare(optimizers=["vanilla", "turbo"], seeds=2, k=2, out=out, **SMALL), out
 
 
 def test_memory_prevents_the_forgetting_of_fine_tuning(compared):
