@@ -141,12 +141,12 @@ def figure(found: Found) -> Any:
 def headline(found: Found) -> Any:
     """Plots Turbo beside C-Flat on every problem that has both: gradients, and gain over SGD."""
     names = [name for name in (*_CLEAN_LABELS, *_WRONG_LABELS) if TURBO in found.get(name, ())]
-    whole, (costs, gains) = new_figure("headline", "C-Flat Turbo beside C-Flat", 2)
-    whole.set_figheight(4)
-    for arm, shift, colour in ((CFLAT, -0.18, "C0"), (TURBO, 0.18, "C1")):
+    whole, (costs, gains) = new_figure("headline", "", 2)
+    whole.set_figheight(4.4)
+    for arm, shift, colour in ((CFLAT, -0.27, "C0"), (TURBO, 0, "C1"), (TUNED, 0.27, "C2")):
         places = np.arange(len(names)) + shift
         gradients = [_mean(found[name][arm]).gradients for name in names]
-        bars = costs.barh(places, gradients, 0.34, color=colour, label=arm)
+        bars = costs.barh(places, gradients, 0.25, color=colour, label=arm)
         costs.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
         estimates = [_gain(name, found[name], arm) for name in names]
         means, margins = [e.mean for e in estimates], [e.margin for e in estimates]
@@ -157,7 +157,7 @@ def headline(found: Found) -> Any:
     gains.set(xlabel="Points of accuracy above SGD, with 95% intervals", ylim=limits)
     gains.set_yticks(range(len(names)), [])
     gains.axvline(0, color="grey", linewidth=1)
-    whole.legend(loc="outside upper center", ncols=2, frameon=False)
+    whole.legend(loc="outside lower center", ncols=3, frameon=False)
     return whole
 
 
