@@ -10,7 +10,7 @@ from cflat_jax.optim.core.branching import when
 from cflat_jax.optim.core.cache import Beta, Cache
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.core.trained import TrainedLeaves
-from cflat_jax.optim.core.vector import Polar, is_finite, unit
+from cflat_jax.optim.core.vector import Polar, unit
 from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
 
 
@@ -64,8 +64,9 @@ def looksam(
         def refresh() -> Outcome:
             exact, retaken = step.in_full_precision()
             g_s = exact.sam_gradient(rho)
-            finite = step.holds_on_all_shards(is_finite(g_s) & jnp.isfinite(step.g_norm))
-            new = cache.refreshed_if(finite, exact, Polar.of(g_s - exact.g), exact.g, exact.g_norm)
+            term = Polar.of(g_s - exact.g)
+            finite = step.holds_on_all_shards(jnp.isfinite(term.length + step.g_norm))
+            new = cache.refreshed_if(finite, exact, term, exact.g, exact.g_norm)
             return Outcome(g_s, state._replace(sharpness_cache=new), 1 + retaken, finite)
 
         def reuse() -> Outcome:

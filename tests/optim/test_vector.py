@@ -92,6 +92,6 @@ def test_idle_step_does_no_arithmetic_for_each_leaf():
         lowered = jax.jit(step).trace(params, tx.init(params)).lower(lowering_platforms=("cuda",))
         main = lowered.compiler_ir().body.operations[0].regions[0].blocks[0]
         names = [operation.operation.name.removeprefix("stablehlo.") for operation in main]
-        return [name for name in names if name not in ("slice", "concatenate", "constant")]
+        return [name for name in names if name not in ("dynamic_slice", "concatenate", "constant")]
 
     assert operations(30) == operations(3)

@@ -28,7 +28,7 @@ class Split:
     aux_reduction: PyTree = None
 
     def __post_init__(self) -> None:
-        validation.share_of_batch(self.share)
+        validation.share(share=self.share)
         validation.positive_integer(accumulate=self.accumulate, shards=self.shards)
         validation.one_of("reduction", self.reduction, ("mean", "sum"))
         for reduction in jax.tree.leaves(self.aux_reduction):

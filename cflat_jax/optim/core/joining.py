@@ -5,15 +5,20 @@ array is. Joining a large leaf would cost more in copying than it saves, and a s
 have to be gathered.
 """
 
+import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from cflat_jax.optim.core.branching import is_traced
 from cflat_jax.optim.core.vector import Vector, working_dtype
 
 _MOST_ENTRIES = 2**16
+_slice = functools.partial(jax.lax.dynamic_slice, allow_negative_indices=False)
 
 
 class Joining(NamedTuple):
@@ -35,22 +40,30 @@ class Joining(NamedTuple):
         pieces = [array for array, is_joined in pairs if not is_joined]
         if small := [x.transpose(_order(x.ndim)).ravel() for x, is_joined in pairs if is_joined]:
             # The barrier keeps the compiler from joining them anew for each use.
-            pieces.append(jax.lax.optimization_barrier(jnp.concatenate(small)))
+            pieces.append(
+                jax.lax.optimization_barrier(jnp.concatenate(_apart_on_a_cpu(small, within=small)))
+            )
         return Vector(tuple(pieces))
 
     def cut(self, vector: Vector) -> list[jax.Array]:
-        pieces = iter(vector.pieces)
-        arrays, stop = [], 0
-        for shape, is_joined in zip(self.shapes, self.is_joined, strict=True):
-            if not is_joined:
-                arrays.append(next(pieces))
-                continue
+        shapes = list(itertools.compress(self.shapes, self.is_joined))
+        offsets = np.cumsum([0, *map(math.prod, shapes)], dtype=np.int32)
+        starts = _apart_on_a_cpu(list(offsets[:-1]), within=vector)
+        small = []
+        for shape, start in zip(shapes, starts, strict=True):
             order = _order(len(shape))
-            start, stop = stop, stop + math.prod(shape)
-            entries = jax.lax.slice_in_dim(vector.pieces[-1], start, stop)
+            entries = _slice(vector.pieces[-1], [start], [math.prod(shape)])
             array = entries.reshape([shape[axis] for axis in order])
-            arrays.append(jnp.moveaxis(array, range(len(shape)), order))
+            small.append(array.transpose(np.argsort(order)))
+        cuts, pieces = iter(_apart_on_a_cpu(small, within=vector)), iter(vector.pieces)
+        return [next(cuts if is_joined else pieces) for is_joined in self.is_joined]
+
+
+def _apart_on_a_cpu(arrays: list[Any], within: Any) -> list[Any]:
+    """The CPU's compiler then makes one kernel for all leaves of a shape, and not one for each."""
+    if not is_traced(within):
         return arrays
+    return jax.lax.platform_dependent(arrays, cpu=jax.lax.optimization_barrier, default=list)
 
 
 def _order(ndim: int) -> list[int]:

@@ -13,31 +13,24 @@ import jax
 import numpy as np
 
 
-def _require(name: str, value: Any, holds: Callable[[float], bool], expected: str) -> None:
-    if isinstance(value, jax.core.Tracer):
-        return
-    array = np.asarray(value)
-    is_number = array.ndim == 0 and array.dtype.kind in "iufV"  # bfloat16 is of kind V.
-    if not (is_number and holds(float(array))):
-        message = f"`{name}` must be {expected}, but got {value!r}."
-        if is_number and array.dtype.itemsize == 2:  # Where 0.999 has been rounded to 1.
-            message += " Give `optax.inject_hyperparams` hyperparam_dtype=jnp.float32."
-        raise ValueError(message)
-
-
 def _check(holds: Callable[[float], bool], expected: str, /, **values: Any) -> None:
     for name, value in values.items():
-        _require(name, value, holds, expected)
+        if isinstance(value, jax.core.Tracer):
+            continue
+        array = np.asarray(value)
+        is_number = array.ndim == 0 and array.dtype.kind in "iufV"  # bfloat16 is of kind V.
+        if not (is_number and holds(float(array))):
+            message = f"`{name}` must be {expected}, but got {value!r}."
+            if is_number and array.dtype.itemsize == 2:  # Where 0.999 has been rounded to 1.
+                message += " Give `optax.inject_hyperparams` hyperparam_dtype=jnp.float32."
+            raise ValueError(message)
 
 
 non_negative = partial(_check, lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
 positive_integer = partial(_check, lambda x: x >= 1 and x.is_integer(), "a whole number, 1 or more")
 decay = partial(_check, lambda x: 0 <= x < 1, "at least 0 and below 1")
 fraction = partial(_check, lambda x: 0 <= x <= 1, "between 0 and 1")
-
-
-def share_of_batch(value: Any) -> None:
-    _require("share", value, lambda x: 0 < x <= 1, "above 0 and at most 1")
+share = partial(_check, lambda x: 0 < x <= 1, "above 0 and at most 1")
 
 
 def radius(**values: Any) -> None:
@@ -48,14 +41,13 @@ def radius(**values: Any) -> None:
 
 def beta(value: Any) -> None:
     if not (isinstance(value, str) and value == "auto"):
-        expected = 'a finite number, 0 or more, or "auto"'
-        _require("beta", value, lambda x: 0 <= x < math.inf, expected)
+        _check(lambda x: 0 <= x < math.inf, 'a finite number, 0 or more, or "auto"', beta=value)
 
 
 def trigger(value: Any) -> None:
     if value is not None and not callable(value):
         expected = "a number, a schedule, or None to fire at every step"
-        _require("trigger", value, lambda x: not math.isnan(x), expected)
+        _check(lambda x: not math.isnan(x), expected, trigger=value)
 
 
 def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:

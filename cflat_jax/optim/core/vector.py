@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -40,10 +40,6 @@ class Vector:
     def __abs__(self) -> "Vector":
         return jax.tree.map(jnp.abs, self)
 
-    def reduced(self, reduce: Callable[[jax.Array], jax.Array], combine: Any) -> jax.Array:
-        zero = jnp.zeros((), working_dtype(self.pieces))
-        return functools.reduce(combine, map(reduce, self.pieces), zero)
-
 
 class Polar(NamedTuple):
     """The vector length·heading."""
@@ -65,7 +61,7 @@ def working_dtype(leaves: Iterable[Any]) -> jnp.dtype:
 
 def dot(a: Vector, b: Vector) -> jax.Array:
     # jnp.vdot flattens its arguments, which explicitly sharded arrays do not allow.
-    return (a * b).reduced(jnp.sum, operator.add)
+    return sum(map(jnp.sum, (a * b).pieces), jnp.zeros((), working_dtype(a.pieces)))
 
 
 def norm(a: Vector) -> jax.Array:
@@ -83,8 +79,8 @@ def _norm_in_one_pass(a: Vector) -> jax.Array:
 
 
 def _scaled_norm(a: Vector) -> jax.Array:
-    peak = abs(a).reduced(functools.partial(jnp.max, initial=0), jnp.maximum)
-    peak = jax.lax.stop_gradient(peak)
+    peaks = (jnp.max(piece, initial=0) for piece in abs(a).pieces)
+    peak = jax.lax.stop_gradient(functools.reduce(jnp.maximum, peaks, jnp.float32(0)))
     scaled = unit(a, peak)
     return peak * jnp.sqrt(jnp.where(peak == 0, 1, dot(scaled, scaled)))
 
@@ -100,8 +96,3 @@ def orthogonal(a: Vector, b: Vector) -> Vector:
     """Returns a without its part along b."""
     heading = unit(b)
     return a - dot(a, heading) * heading
-
-
-def is_finite(a: Vector) -> jax.Array:
-    """Any entry that is infinite or NaN shows in the sum, which is quicker to test."""
-    return jnp.isfinite(a.reduced(jnp.sum, operator.add))
