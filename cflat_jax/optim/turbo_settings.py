@@ -88,7 +88,7 @@ def cflat_turbo(
 
     Examples:
         >>> import cflat_jax, jax, jax.numpy as jnp, optax
-        >>> tx = optax.chain(cflat_jax.cflat_turbo(num_tasks=10), optax.sgd(0.1))
+        >>> tx = optax.chain(cflat_jax.cflat_turbo(num_tasks=10), optax.sgd(0.001))
         >>> grad_fn = jax.grad(lambda w: jnp.sum(jnp.array([1.0, 3.0]) * w**2))
         >>> params = jnp.ones(2)
         >>> state = tx.init(params)
@@ -96,7 +96,7 @@ def cflat_turbo(
         ...     updates, state = tx.update(grad_fn(params), state, params, grad_fn=grad_fn, task=0)
         ...     params = optax.apply_updates(params, updates)
         >>> int(optax.tree.get(state, "grad_evals"))  # C-Flat would have taken 40.
-        13
+        14
 
     References:
         "A Faster Path to Continual Learning", CVPR 2026, arXiv 2604.11064, Algorithm 1.
