@@ -29,7 +29,7 @@ from tests.tiny import COMMAND
 # With a low trigger and a short interval, caches and moments matter within these few steps.
 # A higher rate would amplify the rounding in which two backends differ.
 OPTIONS = {"backbone": "resnet4", "epochs": 3, "batch_size": 8, "lr": 0.03, "trigger": 0, "k": 3}
-OPTIONS["refresh"] = "age"
+OPTIONS["k_growth"] = 0
 
 
 def flags(data, out, *more):
