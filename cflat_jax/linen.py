@@ -48,7 +48,8 @@ def train_step(
         extra_args: Further keywords for the optimizer, which also gets the loss as `value`.
 
     Returns:
-        The new state, and what `loss_fn` returned at the unperturbed parameters.
+        The new state, and what `loss_fn` returned at the unperturbed parameters. For `sam` with a
+        share, it is at the perturbed ones.
 
     Examples:
         >>> import cflat_jax.linen, flax.linen as nn, jax, jax.numpy as jnp, optax

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,8 @@ def train_step(
         extra_args: Further keywords for the optimizer, which also gets the loss as `value`.
 
     Returns:
-        What `loss_fn` returned at the unperturbed parameters.
+        What `loss_fn` returned at the unperturbed parameters. For `sam` with a share, it is at the
+        perturbed ones, as are the new statistics.
 
     Examples:
         >>> import cflat_jax.nnx, jax.numpy as jnp, optax
@@ -64,12 +65,13 @@ def train_step(
         True
     """
     split = Split(share, accumulate, shards, weight, reduction, aux_reduction)
+    functional = None if split.is_whole else _InParts(model, optimizer.wrt, args)
 
     def measure_bare_arrays() -> Measured:
-        if split.is_whole:
-            measured = _at_once(model, optimizer.wrt, loss_fn, args, has_aux)
+        if functional:
+            measured = functional.measure(loss_fn, has_aux, split)
         else:
-            measured = _in_parts(model, optimizer.wrt, loss_fn, args, has_aux, split)
+            measured = _at_once(model, optimizer.wrt, loss_fn, args, has_aux)
         return measured.converted(nnx.as_pure, lambda params: params)
 
     def update(grads: nnx.State, _: Any, params: nnx.State, **keywords: Any) -> None:
@@ -81,6 +83,8 @@ def train_step(
     params = nnx.state(model, optimizer.wrt)
     keywords = {"task": task, **(extra_args or {})}
     measured, _ = hand_over(measure_bare_arrays, update, optimizer.opt_state, params, **keywords)
+    if functional:
+        measured = functional.advanced(measured)
     return measured.output(has_aux)
 
 
@@ -102,39 +106,48 @@ def _at_once(
     return Measured.of_whole(loss, aux, grads, jax.grad(perturbed_loss))
 
 
-def _in_parts(
-    model: nnx.Module,
-    wrt: Any,
-    loss_fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    has_aux: bool,
-    split: Split,
-) -> Measured:
-    """Starts each part from the step's first state. Statistics are averaged, and counts add up."""
-    kept_model, kept_args = _copy_modules((model, args))
+class _InParts(NamedTuple):
+    """Starts each pass from the step's first state. Statistics are averaged, and counts add up."""
 
-    def changing(tree: Any) -> nnx.State:
-        return nnx.state(_modules_in(tree), nnx.Not(nnx.Any(nnx.Param, nnx.RngKey, wrt)))
+    model: nnx.Module
+    wrt: Any
+    args: tuple[Any, ...]
 
-    def is_count(leaf: Any) -> bool:
-        return jnp.issubdtype(jnp.result_type(leaf), jnp.integer)
+    def measure(self, loss_fn: Callable[..., Any], has_aux: bool, split: Split) -> Measured:
+        """Its `aux` is the loss's, and what the pass has changed in the modules."""
+        kept_model, kept_args = _copy_modules((self.model, self.args))
+        before = jax.tree.leaves(self._changing((self.model, self.args[1:])))
 
-    def evaluate(params: nnx.State, part: Any, number: Any) -> tuple[jax.Array, Any]:
-        copies = _with_own_streams(_copy_modules((kept_model, kept_args[1:])), number)
-        copy, further_args = copies
-        nnx.update(copy, params)
-        loss, aux = call_loss(loss_fn, copy, (part, *further_args), has_aux, is_part=True)
-        pairs = zip(before, jax.tree.leaves(changing(copies)), strict=True)
-        return loss, (aux, [new - old if is_count(old) else new for old, new in pairs])
+        def evaluate(params: nnx.State, part: Any, number: Any) -> tuple[jax.Array, Any]:
+            is_part = number is not None
+            copies = _copy_modules((kept_model, kept_args[1:]))
+            if is_part:
+                copies = _with_own_streams(copies, number)
+            copy, further_args = copies
+            nnx.update(copy, params)
+            loss, aux = call_loss(loss_fn, copy, (part, *further_args), has_aux, is_part)
+            pairs = zip(before, jax.tree.leaves(self._changing(copies)), strict=True)
+            return loss, (aux, [new - old if _is_count(old) else new for old, new in pairs])
 
-    before, structure = jax.tree.flatten(changing((model, args[1:])))
-    split = dataclasses.replace(split, aux_reduction=(split.aux_reduction, None))
-    measured = measure(evaluate, nnx.state(kept_model, wrt), kept_args, split)
-    aux, changes = measured.aux
-    pairs = zip(before, changes, strict=True)
-    after = [old + new if is_count(old) else new.astype(old.dtype) for old, new in pairs]
-    nnx.update(_modules_in((model, args[1:])), jax.tree.unflatten(structure, after))
-    return dataclasses.replace(measured, aux=aux)
+        split = dataclasses.replace(split, aux_reduction=(split.aux_reduction, None))
+        return measure(evaluate, nnx.state(kept_model, self.wrt), kept_args, split)
+
+    def advanced(self, measured: Measured) -> Measured:
+        """Makes those changes to the modules, and leaves the loss's own `aux`."""
+        aux, changes = measured.aux
+        modules = _modules_in((self.model, self.args[1:]))
+        before, structure = jax.tree.flatten(self._changing(modules))
+        pairs = zip(before, changes, strict=True)
+        after = [old + new if _is_count(old) else new.astype(old.dtype) for old, new in pairs]
+        nnx.update(modules, jax.tree.unflatten(structure, after))
+        return dataclasses.replace(measured, aux=aux)
+
+    def _changing(self, tree: Any) -> nnx.State:
+        return nnx.state(_modules_in(tree), nnx.Not(nnx.Any(nnx.Param, nnx.RngKey, self.wrt)))
+
+
+def _is_count(leaf: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.integer)
 
 
 def _with_own_streams(tree: Any, number: jax.Array) -> Any:

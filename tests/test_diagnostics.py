@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import cflat_jax
 from cflat_jax import diagnostics
@@ -147,3 +148,22 @@ def test_exact_terms_and_their_history():
     assert rows[2]["v_s_cosine"] == pytest.approx(-1)
     # log 0.2 = −1.6 and log 0.8 = −0.2, in bins of 0.5 from −12.
     assert np.flatnonzero(rows[0]["sharpness_ratios"]).tolist() == [20, 23]
+
+
+def test_model_with_dropout_is_measured_by_its_weights_alone():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    graph, state = nnx.split(model)
+
+    def bowl(state):
+        """Its Hessian is twice the identity, for all nine weights."""
+        merged = nnx.merge(graph, state, copy=True)
+        weights = jax.tree.leaves(nnx.state(merged, nnx.Param))
+        return sum(jnp.sum(w**2) for w in weights) + 0 * merged(jnp.ones(2)).sum()
+
+    length = float(bowl(state)) ** 0.5
+    rise = (length + 0.5) ** 2 - length**2
+    assert diagnostics.sharpness(bowl, state, rho=0.5) == pytest.approx(rise, 1e-4)
+    assert diagnostics.hessian_trace(bowl, state)[0] == pytest.approx(18, 1e-4)
+    line = diagnostics.landscape(bowl, state, offsets=[0, 1], directions=[state])
+    np.testing.assert_allclose(line, [length**2, 4 * length**2], 1e-5)

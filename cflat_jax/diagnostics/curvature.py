@@ -1,7 +1,8 @@
 """How flat a loss is around given parameters.
 
 Each function takes `loss_fn(params, *args)`. Data passed as `args` stays out of the compiled
-program, so the same `loss_fn` is compiled once for all batches.
+program, so the same `loss_fn` is compiled once for all batches. Only the floating-point arrays of
+`params` are moved, so it may also hold random keys and counters.
 """
 
 import functools
@@ -14,6 +15,7 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
+from cflat_jax.optim.core.trained import floats_of, with_floats
 from cflat_jax.optim.xla_cpu.convolutions import with_fast_convolutions
 
 LossFn = Callable[..., jax.Array]
@@ -22,8 +24,8 @@ LossFn = Callable[..., jax.Array]
 @functools.partial(jax.jit, static_argnames="loss_fn")
 def _expansion(loss_fn: LossFn, params: Any, args: Any, offset: Any, direction: Any) -> Any:
     """Gives the loss, its gradient, and the Hessian times `direction`, at `params` + `offset`."""
-    origin, unravel = ravel_pytree(params)
-    evaluate = jax.value_and_grad(lambda point: loss_fn(unravel(point), *args))
+    origin, unravel = ravel_pytree(floats_of(params))
+    evaluate = jax.value_and_grad(lambda point: loss_fn(with_floats(params, unravel(point)), *args))
 
     def expand(point: jax.Array, direction: jax.Array) -> Any:
         (value, gradient), (_, product) = jax.jvp(evaluate, (point,), (direction,))
@@ -42,7 +44,7 @@ class _Local:
 
     def __init__(self, loss_fn: LossFn, params: Any, args: Any) -> None:
         self._expand = functools.partial(_expansion, loss_fn, params, args)
-        shape = jax.eval_shape(lambda: ravel_pytree(params)[0])
+        shape = jax.eval_shape(lambda: ravel_pytree(floats_of(params))[0])
         self.zero = np.zeros(shape.size)
         self._dtype = shape.dtype
 
@@ -141,16 +143,17 @@ def landscape(
     is a list of trees like `params`, or the number of random ones to draw. A random one has the
     norm of the weights in each slice along a leaf's last axis, and leaves biases and scales alone.
     """
+    origin = floats_of(params)
     if isinstance(directions, int):
         rng = np.random.default_rng(seed)
-        draw = functools.partial(jax.tree.map, lambda leaf: _filter_normalised(leaf, rng), params)
+        draw = functools.partial(jax.tree.map, lambda leaf: _filter_normalised(leaf, rng), origin)
         directions = [draw() for _ in range(directions)]
     values = np.empty((len(offsets),) * len(directions))
     for index in np.ndindex(values.shape):
-        point = params
+        point = origin
         for position, direction in zip(index, directions, strict=True):
-            point = optax.tree.add_scale(point, offsets[position], direction)
-        values[index] = _value(loss_fn, point, args)
+            point = optax.tree.add_scale(point, offsets[position], floats_of(direction))
+        values[index] = _value(loss_fn, with_floats(params, point), args)
     return values
 
 

@@ -10,9 +10,14 @@ import numpy as np
 import optax
 
 from cflat_jax.optim.turbo import TurboState
+from cflat_jax.optim.turbo_settings import SteeredTurboState
 
 _TERMS = ("sharpness", "flatness")
 _LEAST_COMPARISONS = 5
+
+
+def is_turbo_state(node: Any) -> bool:
+    return isinstance(node, (TurboState, SteeredTurboState))
 
 
 def step_record(optimizer_state: optax.OptState) -> dict[str, jax.Array]:
@@ -24,8 +29,8 @@ def step_record(optimizer_state: optax.OptState) -> dict[str, jax.Array]:
     component, and `_size` is the new component's length divided by its gradient's. There are also
     `gradient_norm` and `proxy_gradient_norm`.
     """
-    nodes = jax.tree.leaves(optimizer_state, is_leaf=lambda node: isinstance(node, TurboState))
-    states = [node for node in nodes if isinstance(node, TurboState)]
+    nodes = jax.tree.leaves(optimizer_state, is_leaf=is_turbo_state)
+    states = [node for node in nodes if is_turbo_state(node)]
     if len(states) != 1:
         raise ValueError(f"The state must hold one `cflat_turbo`, but holds {len(states)}.")
     last = states[0].last_step

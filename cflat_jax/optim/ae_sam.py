@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax
 
 from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.branching import when
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.core.trained import TrainedLeaves
 from cflat_jax.optim.core.trigger import Moments, Trigger
 from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
+from cflat_jax.optim.sam import sam_if
 
 
 class AESAMState(NamedTuple):
@@ -60,7 +60,6 @@ def ae_sam(
 
     def rule(step: Step, state: AESAMState) -> Outcome:
         fires, moments = gate.observe(step, state.sharpness_moments, step.g_norm)
-        direction = when(fires, lambda: step.sam_gradient(rho), lambda: step.g)
-        return Outcome(direction, state._replace(sharpness_moments=moments), fires)
+        return sam_if(fires, step, state._replace(sharpness_moments=moments), rho)
 
     return transformation(rule, mask, initial_state)

@@ -1,17 +1,38 @@
 """C-Flat."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.step import DifferenceState, Outcome, ScalarOrSchedule, Step
+import jax
+
+from cflat_jax.optim.core import precision, validation
+from cflat_jax.optim.core.steering import Radius, first_radius, with_radius
+from cflat_jax.optim.core.step import (
+    DifferenceState,
+    Outcome,
+    ScalarOrSchedule,
+    Step,
+    zero_counters,
+)
+from cflat_jax.optim.core.trained import TrainedLeaves
 from cflat_jax.optim.core.vector import unit
 from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
 
 
+@precision.takes_differences
+class SteeredCFlatState(NamedTuple):
+    """The counters of `CounterState`, and the radius for the task's next step."""
+
+    grad_evals: jax.Array
+    task_step: jax.Array
+    last_task: jax.Array
+    steered_radius: jax.Array
+
+
 def cflat(
-    rho: ScalarOrSchedule = 0.05,
+    rho: Radius = 0.05,
     lam: float = 0.2,
     *,
+    strength: float | None = None,
     rho_probe: ScalarOrSchedule | None = None,
     adaptive: bool = False,
     mask: Mask = None,
@@ -21,8 +42,10 @@ def cflat(
     Use it as you would `cflat_turbo`.
 
     Args:
-        rho: Radius of the perturbations. Schedules get the step within the task.
+        rho: Radius of the perturbations. Schedules get the step within the task. "auto" steers
+            it by the loss, as in `sam`.
         lam: Weight of the flatness term. With 0, the update is that of `sam`.
+        strength: That of `rho="auto"`, as in `sam`.
         rho_probe: Radius of the flatness probe; `rho` if None. A smaller one weakens that term.
         adaptive: Scale each weight's perturbation by its size, as for `sam`.
         mask: Which leaves are trained, as for `cflat_turbo`.
@@ -38,22 +61,27 @@ def cflat(
     References:
         Bian et al., "Make Continual Learning Stronger via C-Flat", NeurIPS 2024.
     """
-    probe_radius = rho if rho_probe is None else rho_probe
-    validation.radius(rho=rho, rho_probe=probe_radius)
+    if rho_probe is not None:
+        validation.radius(rho_probe=rho_probe)
     validation.non_negative(lam=lam)
 
-    def rule(step: Step, state: DifferenceState) -> Outcome:
-        return cflat_step(step, state, rho, probe_radius, lam)
+    def rule(step: Step, state: Any, radius: ScalarOrSchedule) -> Outcome:
+        return cflat_step(step, state, radius, radius if rho_probe is None else rho_probe, lam)
 
-    return transformation(rule, mask, DifferenceState.initial, adaptive=adaptive)
+    def initial_state(trained: TrainedLeaves) -> DifferenceState | SteeredCFlatState:
+        if isinstance(rho, str):
+            return SteeredCFlatState(*zero_counters(), first_radius(trained))
+        return DifferenceState.initial(trained)
+
+    return transformation(with_radius(rule, rho, strength), mask, initial_state, adaptive=adaptive)
 
 
 def cflat_step(
     step: Step, state: Any, rho: ScalarOrSchedule, rho_probe: ScalarOrSchedule, lam: float
 ) -> Outcome:
-    step, retaken = step.in_full_precision()
+    step, taken = step.prepared()
     g_s = step.sam_gradient(rho)
     to_proxy = step.perturbation(rho, unit(g_s - step.g))
     g_0 = step.gradient_at(to_proxy)
     g_f = step.gradient_at(step.perturbation(rho_probe, unit(g_0), after=to_proxy)) - g_0
-    return Outcome(g_s + lam * g_f, state, 3 + retaken)
+    return Outcome(g_s + lam * g_f, state, 3 + taken)

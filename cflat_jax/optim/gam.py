@@ -46,13 +46,13 @@ def gam(
     validation.non_negative(gamma=gamma)
 
     def rule(step: Step, state: DifferenceState) -> Outcome:
-        step, retaken = step.in_full_precision()
+        step, taken = step.prepared()
         g_s = step.sam_gradient(probe_radius)
         to_proxy = step.perturbation(rho, unit(g_s - step.g))
         g_0 = step.gradient_at(to_proxy)
         g_1 = step.gradient_at(step.perturbation(probe_radius, unit(g_0), after=to_proxy))
         probed = alpha * g_s + (1 - alpha) * g_1
         across = orthogonal(step.g + (1 - beta) * g_0, probed)
-        return Outcome(probed - gamma * across, state, 3 + retaken)
+        return Outcome(probed - gamma * across, state, 3 + taken)
 
     return transformation(rule, mask, DifferenceState.initial)

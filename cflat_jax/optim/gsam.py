@@ -31,8 +31,8 @@ def gsam(rho: ScalarOrSchedule = 0.1, alpha: float = 0.2, *, mask: Mask = None) 
     validation.non_negative(alpha=alpha)
 
     def rule(step: Step, state: DifferenceState) -> Outcome:
-        step, retaken = step.in_full_precision()
+        step, taken = step.prepared()
         g_s = step.sam_gradient(rho)
-        return Outcome(g_s - alpha * orthogonal(step.g, g_s), state, 1 + retaken)
+        return Outcome(g_s - alpha * orthogonal(step.g, g_s), state, 1 + taken)
 
     return transformation(rule, mask, DifferenceState.initial)

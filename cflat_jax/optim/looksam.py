@@ -62,12 +62,12 @@ def looksam(
         cache = state.sharpness_cache.current(step)
 
         def refresh() -> Outcome:
-            exact, retaken = step.in_full_precision()
+            exact, taken = step.prepared()
             g_s = exact.sam_gradient(rho)
             term = Polar.of(g_s - exact.g)
             finite = step.holds_on_all_shards(jnp.isfinite(term.length + step.g_norm))
             new = cache.refreshed_if(finite, exact, term, exact.g, exact.g_norm)
-            return Outcome(g_s, state._replace(sharpness_cache=new), 1 + retaken, finite)
+            return Outcome(g_s, state._replace(sharpness_cache=new), 1 + taken, finite)
 
         def reuse() -> Outcome:
             relative = cache.fit.fitted_beta if isinstance(beta, str) else beta

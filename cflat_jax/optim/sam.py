@@ -1,24 +1,24 @@
 """Sharpness-aware minimisation."""
 
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from cflat_jax.optim.core import validation
+from cflat_jax.optim.core.branching import Flag, when
+from cflat_jax.optim.core.steering import Radius, direction_lengthening, first_radius, with_radius
 from cflat_jax.optim.core.step import CounterState, Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.core.trained import TrainedLeaves
-from cflat_jax.optim.core.vector import dot, unit
 from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
-
-_FIRST_RADIUS = 1e-3
-_RISE = 0.35
-"""How far the perturbation is to raise the loss."""
-_PACE = 0.01
-"""The most that the radius's logarithm changes in a step. A short task thus ends before the radius
-matters, which is as it should be: flatness only slows a network that has yet to fit its data."""
+from cflat_jax.optim.link.stepping import climbs_on_a_share
 
 
+@climbs_on_a_share
+class SAMState(CounterState):
+    """The counters alone."""
+
+
+@climbs_on_a_share
 class SteeredState(NamedTuple):
     """The counters of `CounterState`, and the radius for the task's next step."""
 
@@ -29,7 +29,7 @@ class SteeredState(NamedTuple):
 
 
 def sam(
-    rho: ScalarOrSchedule | Literal["auto"] = 0.05, *, adaptive: bool = False, mask: Mask = None
+    rho: Radius = 0.05, *, strength: float | None = None, adaptive: bool = False, mask: Mask = None
 ) -> Optimizer:
     """SAM: replaces the gradient by the one at `rho` uphill, at two gradients a step.
 
@@ -37,8 +37,9 @@ def sam(
 
     Args:
         rho: Radius of the perturbation. Schedules get the step within the task. "auto" starts
-            each task with a tiny radius, and slowly steers it to where the perturbation raises
-            the loss by 0.35. That can ruin a rare class, or any loss but a mean cross-entropy.
+            each task with a tiny radius, and slowly steers it by the loss, whatever its scale.
+        strength: With "auto", the perturbation is to raise each batch's loss by this much of its
+            size. None is 0.25.
         adaptive: Scale each weight's perturbation by its size, as ASAM (Kwon et al., ICML 2021)
             does. `rho` is then relative, and wants to be about ten times as large.
         mask: Which leaves are trained, as for `cflat_turbo`.
@@ -55,31 +56,29 @@ def sam(
         Foret et al., "Sharpness-Aware Minimization for Efficiently Improving Generalization",
         ICLR 2021.
     """
-    if isinstance(rho, str):
-        validation.one_of("rho", rho, ("auto",))
-        return transformation(_steered_step, mask, _steered_state, adaptive=adaptive)
-    validation.radius(rho=rho)
 
-    def rule(step: Step, state: CounterState) -> Outcome:
-        return Outcome(step.sam_gradient(rho), state, 1)
+    def rule(step: Step, state: Any, radius: ScalarOrSchedule) -> Outcome:
+        return Outcome(step.sam_gradient(radius), state, 1)
 
-    return transformation(rule, mask, adaptive=adaptive)
+    def initial_state(trained: TrainedLeaves) -> SAMState | SteeredState:
+        if isinstance(rho, str):
+            return SteeredState(*zero_counters(), first_radius(trained))
+        return SAMState(*zero_counters())
 
-
-def _steered_state(trained: TrainedLeaves) -> SteeredState:
-    radius = jnp.full((), _FIRST_RADIUS, trained.working_dtype)
-    return SteeredState(*zero_counters(), radius)
+    steered = with_radius(rule, rho, strength, _lengthening)
+    return transformation(steered, mask, initial_state, adaptive=adaptive)
 
 
-def _steered_step(step: Step, state: SteeredState) -> Outcome:
-    radius = jnp.where(step.index == 0, _FIRST_RADIUS, state.steered_radius)
-    epsilon = step.perturbation(radius, unit(step.g, step.g_norm))
-    g_s = step.gradient_at(epsilon)
+def _lengthening(step: Step, outcome: Outcome) -> jax.Array:
+    """On a share s, the perturbation is 1/√s times as long, so it may do that much more."""
+    return float(step.share) ** 0.5 * direction_lengthening(step, outcome)
 
-    # The trapezoid rule gives the rise of these rows' loss from the two gradients.
-    rise_of_rows = dot(epsilon, step.g + g_s) / 2
-    rise = step.pooled(float(step.share) * rise_of_rows)
-    # Without a rise, there is no telling whether the radius is too small or far too large.
-    shortfall = jnp.log(_RISE / jnp.where(rise > 0, rise, _RISE))
-    steered = radius * jnp.exp(_PACE * jnp.clip(shortfall, -1, 1))
-    return Outcome(g_s, state._replace(steered_radius=steered), 1)
+
+def sam_if(flag: Flag, step: Step, state: Any, rho: ScalarOrSchedule) -> Outcome:
+    """Gives SAM's gradient on the steps that have `flag` set, and g on the others."""
+
+    def sam_step() -> Outcome:
+        ready, taken = step.prepared(subtracts=False)
+        return Outcome(ready.sam_gradient(rho), None, 1 + taken)
+
+    return when(flag, sam_step, lambda: Outcome(step.g, None, jnp.int32(0)))._replace(state=state)

@@ -3,9 +3,9 @@
 import jax
 
 from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.branching import when
 from cflat_jax.optim.core.step import CounterState, Outcome, ScalarOrSchedule, Step
 from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
+from cflat_jax.optim.sam import sam_if
 
 
 def ss_sam(
@@ -53,6 +53,6 @@ def ss_sam(
         step_key = jax.random.fold_in(jax.random.fold_in(key, step.task), step.index)
         # Always float32, so that the draws do not depend on the parameters' precision.
         drawn = jax.random.bernoulli(step_key, step.value_of(probability).astype("float32"))
-        return Outcome(when(drawn, lambda: step.sam_gradient(rho), lambda: step.g), state, drawn)
+        return sam_if(drawn, step, state, rho)
 
     return transformation(rule, mask)

@@ -1,11 +1,11 @@
 """What `steady` changes in Turbo's rule: a fitted β, and a compensated radius."""
 
+import jax
 import jax.numpy as jnp
 
-from cflat_jax.optim.core.branching import Flag
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step
 from cflat_jax.optim.core.vector import Vector, unit
-from cflat_jax.optim.turbo import Symbols, TurboState, decide, is_g_0_of_use, only_if
+from cflat_jax.optim.turbo import Symbols, TurboState, decide, only_if, reach
 
 
 def compensated(p: Symbols, step: Step) -> Symbols:
@@ -20,12 +20,15 @@ def compensated(p: Symbols, step: Step) -> Symbols:
     return p._replace(rho=widened(p.rho), rho_probe=widened(p.rho_probe), most_beta=1)
 
 
-def fitted(p: Symbols, state: TurboState, applies: Flag = True) -> Symbols:
-    """Takes each cache's own β. The exact g_f holds no g_0, so a fitted one leaves it out."""
+def fitted(p: Symbols, state: TurboState, kept: float | jax.Array = 0.0) -> Symbols:
+    """Takes each cache's own β. The exact g_f holds no g_0, so a fitted one leaves it out.
+
+    The paper's way of reuse is mixed in with the weight `kept`.
+    """
     return p._replace(
-        beta_s=jnp.where(applies, state.sharpness_cache.fit.fitted_beta, p.beta_s),
-        beta_f=jnp.where(applies, state.flatness_cache.fit.fitted_beta, p.beta_f),
-        reuses_g_0=jnp.logical_not(applies),
+        beta_s=kept * p.beta_s + (1 - kept) * state.sharpness_cache.fit.fitted_beta,
+        beta_f=kept * p.beta_f + (1 - kept) * state.flatness_cache.fit.fitted_beta,
+        g_0_weight=kept,
     )
 
 
@@ -39,5 +42,5 @@ def fitted_step(step: Step, state: TurboState, p: Symbols) -> Outcome:
         flatness = flat.reuses * p.beta_f * unit(state.flatness_cache.vector(step))
         return step.g + step.g_norm * (sharpness + p.lam * flatness)
 
-    takes_g_0 = sharp.adds & is_g_0_of_use(step, state, p)
+    takes_g_0 = sharp.adds & (reach(step, state, p) > 0)
     return only_if(sharp.refreshes | takes_g_0 | flat.refreshes, step, state, p, from_the_caches)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from cflat_jax.optim.core import precision
-from cflat_jax.optim.core.branching import Flag, one_after, when
+from cflat_jax.optim.core.branching import one_after, when
 from cflat_jax.optim.core.cache import Cache, Refresh
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step
 from cflat_jax.optim.core.trigger import Moments, Trigger
@@ -68,8 +68,8 @@ class Symbols(NamedTuple):
     trigger: Trigger
     refresh: Refresh
     cache_decay: float
-    reuses_g_0: Flag = True
-    """Whether a reused g_f includes g_0, as it does in the paper."""
+    g_0_weight: float | jax.Array = 1.0
+    """How much of g_0 a reused g_f includes. In the paper, it is all of it."""
     most_beta: float = jnp.inf
 
 
@@ -92,8 +92,9 @@ def algorithm_1(step: Step, state: TurboState, p: Symbols) -> Outcome:
     """Its outcome has the two caches and ‖g_0‖ in the place of a state."""
     v_s, v_f = state.sharpness_cache, state.flatness_cache
     sharp, flat_at_theta = decide(step, state, p, step.g_norm)
-    takes_g_0 = sharp.adds & is_g_0_of_use(step, state, p)
-    exact, taken = step.in_full_precision(sharp.refreshes | (flat_at_theta.refreshes & ~takes_g_0))
+    takes_g_0 = sharp.adds & (reach(step, state, p) > 0)
+    subtracts = sharp.refreshes | (flat_at_theta.refreshes & ~takes_g_0)
+    exact, taken = step.prepared(subtracts | takes_g_0, subtracts)
     g, g_norm = exact.g, exact.g_norm
 
     # Lines 5 to 13: g_s − g, from SAM's gradient (Eq. 4) or simulated from the cache.
@@ -107,9 +108,10 @@ def algorithm_1(step: Step, state: TurboState, p: Symbols) -> Outcome:
 
     # Lines 14 and 15: g_0 at the proxy point θ + ε_1 (Eq. 5), which is θ without a sharpness term.
     def epsilon_1() -> Vector:
-        return step.perturbation(takes_g_0 * step.value_of(p.rho), increment.heading)
+        distance = takes_g_0 * reach(step, state, p) * step.value_of(p.rho)
+        return step.perturbation(distance, increment.heading)
 
-    g_0 = when(takes_g_0, lambda: step.gradient_at(epsilon_1()), lambda: g, makes_new_arrays=True)
+    g_0 = when(takes_g_0, lambda: exact.gradient_at(epsilon_1()), lambda: g, makes_new_arrays=True)
     g_0_norm = norm(g_0)
     watched_norm = jnp.where(takes_g_0, g_0_norm, step.g_norm)
 
@@ -117,11 +119,11 @@ def algorithm_1(step: Step, state: TurboState, p: Symbols) -> Outcome:
     _, flat = decide(step, state, p, watched_norm)
 
     def measured() -> Polar:
-        g_1 = step.gradient_at(step.perturbation(p.rho_probe, unit(g_0, g_0_norm), epsilon_1()))
+        g_1 = exact.gradient_at(step.perturbation(p.rho_probe, unit(g_0, g_0_norm), epsilon_1()))
         return Polar.of(g_1 - g_0)
 
     def simulated() -> Polar:
-        heading = p.reuses_g_0 * unit(g_0, g_0_norm) + p.beta_f * unit(v_f.vector(step))
+        heading = p.g_0_weight * unit(g_0, g_0_norm) + p.beta_f * unit(v_f.vector(step))
         return Polar(flat.reuses * g_0_norm, heading)
 
     g_f = when(flat.refreshes, measured, simulated, makes_new_arrays=True)
@@ -155,9 +157,12 @@ def decide(step: Step, state: TurboState, p: Symbols, g_0_norm: jax.Array) -> li
     return decisions
 
 
-def is_g_0_of_use(step: Step, state: TurboState, p: Symbols) -> jax.Array:
-    """Where a reused g_f has no g_0 in it, only a refresh is worth that gradient."""
-    return p.reuses_g_0 | state.flatness_cache.is_due(step, p.k, p.refresh)
+def reach(step: Step, state: TurboState, p: Symbols) -> jax.Array:
+    """Returns how far towards the proxy point g_0 is taken, which is 1 in the paper.
+
+    Where a reused g_f has no g_0 in it, only a refresh is worth that gradient.
+    """
+    return jnp.where(state.flatness_cache.is_due(step, p.k, p.refresh), 1, p.g_0_weight)
 
 
 def only_if(

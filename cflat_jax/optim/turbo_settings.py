@@ -1,12 +1,14 @@
 """`cflat_turbo` and `steady`, which check Turbo's settings and hand them to its rule."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
-from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.branching import Flag, is_traced
+from cflat_jax.optim.core import precision, validation
+from cflat_jax.optim.core.branching import is_traced
 from cflat_jax.optim.core.cache import Beta, Cache, Refresh
+from cflat_jax.optim.core.steering import Radius, first_radius, with_radius
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.core.trained import TrainedLeaves
 from cflat_jax.optim.core.trigger import Spread, Trigger
@@ -23,14 +25,17 @@ STEADY: dict[str, Any] = {
     "refresh": "age",
     "compensate": True,
 }
+_FIELDS = [*TurboState.__annotations__.items(), ("steered_radius", jax.Array)]
+SteeredTurboState: Any = precision.takes_differences(NamedTuple("SteeredTurboState", _FIELDS))  # type: ignore[type-var]
 
 
 def cflat_turbo(
-    rho: ScalarOrSchedule = 0.05,
+    rho: Radius = 0.05,
     lam: float = 0.2,
     beta: Beta | None = None,
     k: int = 5,
     *,
+    strength: float | None = None,
     k_growth: float = 10,
     num_tasks: int | None = None,
     trigger: ScalarOrSchedule | None = 1.0,
@@ -55,13 +60,16 @@ def cflat_turbo(
     count, caches and triggers restart.
 
     Args:
-        rho: Radius of the perturbations. Schedules get the step within the task.
+        rho: Radius of the perturbations. Schedules get the step within the task. "auto" steers
+            it by the loss, as in `sam`.
         lam: Weight of the flatness term.
         beta: Length of a reused direction, relative to the gradient's. "auto" fits it to
             how well the cache has predicted its refreshes, and takes no gradient for reuse.
-            None is the paper's 0.8 with the paper's trigger or a wider margin. With any other
-            trigger it is "auto", because frequent reuse at 0.8 ruins training.
+            None is the paper's 0.8 with the paper's trigger or a wider margin. It passes gradually
+            into "auto" for other triggers, because frequent reuse at 0.8 ruins training. With
+            `rho="auto"`, None is "auto" too.
         k: Steps between refreshes of a cache, in task 0.
+        strength: That of `rho="auto"`, as in `sam`.
         k_growth: Task t refreshes every k + floor(k_growth·t / num_tasks) steps. The
             interval stops growing at the last task.
         num_tasks: Number of tasks; if given, `update` requires `task`. None keeps k fixed.
@@ -84,7 +92,7 @@ def cflat_turbo(
             cached, and their gradient is zero.
 
     Returns:
-        A transformation whose state is a `TurboState`.
+        A transformation whose state is a `TurboState`, or has its fields and `steered_radius`.
 
     Examples:
         >>> import cflat_jax, jax, jax.numpy as jnp, optax
@@ -96,34 +104,35 @@ def cflat_turbo(
         ...     updates, state = tx.update(grad_fn(params), state, params, grad_fn=grad_fn, task=0)
         ...     params = optax.apply_updates(params, updates)
         >>> int(optax.tree.get(state, "grad_evals"))  # C-Flat would have taken 40.
-        14
+        16
 
     References:
         "A Faster Path to Continual Learning", CVPR 2026, arXiv 2604.11064, Algorithm 1.
     """
-    probe_radius = rho if rho_probe is None else rho_probe
     tasks = 1 if num_tasks is None else num_tasks
-    validation.radius(rho=rho, rho_probe=probe_radius)
+    if rho_probe is not None:
+        validation.radius(rho_probe=rho_probe)
     validation.non_negative(lam=lam, k_growth=k_growth)
     validation.positive_integer(k=k, num_tasks=tasks)
     validation.decay(cache_decay=cache_decay)
     validation.one_of("refresh", refresh, ("age", "step"))
     validation.one_of("compensate", compensate, (False, True))
     gate = Trigger(trigger, trigger_decay, spread)
-    beta = default_beta(gate) if beta is None else beta
+    beta = default_beta(gate, rho) if beta is None else beta
     if beta is not None:
         validation.beta(beta)
     fixed_beta = PAPER_BETA if beta is None or isinstance(beta, str) else beta
     take_step = fitted_step if isinstance(beta, str) else turbo_step
 
-    def rule(step: Step, state: TurboState) -> Outcome:
+    def rule(step: Step, state: TurboState, radius: ScalarOrSchedule) -> Outcome:
+        probe_radius = radius if rho_probe is None else rho_probe
         k_t = jnp.int32(k + k_growth * jnp.minimum(step.task, tasks - 1) // tasks)
         b = step.value_of(fixed_beta)
-        p = Symbols(rho, probe_radius, lam, b, b, k_t, gate, refresh, cache_decay)
+        p = Symbols(radius, probe_radius, lam, b, b, k_t, gate, refresh, cache_decay)
         if compensate:
             p = compensated(p, step)
         if beta is None:
-            p = fitted(p, state, applies=jnp.logical_not(_is_rare(gate, step.index)))
+            p = fitted(p, state, kept=step.value_of(_rarity(gate, step.index)))
         state = state._replace(
             sharpness_cache=state.sharpness_cache.current(step),
             flatness_cache=state.flatness_cache.current(step),
@@ -133,7 +142,7 @@ def cflat_turbo(
     def initial_state(trained: TrainedLeaves) -> TurboState:
         dtype = trained.working_dtype
         record_dtypes = (bool, bool, bool, bool, jnp.int32, dtype, dtype)
-        return TurboState(
+        state = TurboState(
             *zero_counters(),
             sharpness_moments=gate.initial(dtype),
             flatness_moments=gate.initial(dtype),
@@ -141,12 +150,14 @@ def cflat_turbo(
             flatness_cache=Cache.empty(trained),
             last_step=TurboRecord(*(jnp.zeros((), kind) for kind in record_dtypes)),
         )
+        return SteeredTurboState(*state, first_radius(trained)) if isinstance(rho, str) else state
 
     needs_task = num_tasks is not None
-    return transformation(rule, mask, initial_state, needs_task=needs_task, adaptive=adaptive)
+    steered = with_radius(rule, rho, strength, _lengthening)
+    return transformation(steered, mask, initial_state, needs_task=needs_task, adaptive=adaptive)
 
 
-def steady(rho: ScalarOrSchedule = 0.05, *, mask: Mask = None) -> Optimizer:
+def steady(rho: Radius = 0.05, *, strength: float | None = None, mask: Mask = None) -> Optimizer:
     """Stands in for `cflat` at the same `rho`, at 1.33 gradients a step.
 
     Every ninth step is C-Flat's, at three times the radius. The steps between reuse its directions
@@ -154,7 +165,9 @@ def steady(rho: ScalarOrSchedule = 0.05, *, mask: Mask = None) -> Optimizer:
     `trigger=None`, `refresh="age"` and `compensate=True`, which is not in the paper.
 
     Args:
-        rho: Radius of the perturbations. Schedules get the step within the task.
+        rho: Radius of the perturbations. Schedules get the step within the task. "auto" steers
+            it by the loss, as in `sam`.
+        strength: That of `rho="auto"`, as in `sam`.
         mask: Which leaves are trained, as for `cflat_turbo`.
 
     Examples:
@@ -167,19 +180,31 @@ def steady(rho: ScalarOrSchedule = 0.05, *, mask: Mask = None) -> Optimizer:
         >>> int(state.grad_evals)
         12
     """
-    return cflat_turbo(rho, mask=mask, **STEADY)
+    return cflat_turbo(rho, strength=strength, mask=mask, **STEADY)
 
 
-def default_beta(trigger: Trigger) -> Beta | None:
-    """Returns None if only the step can tell, as for a schedule or an injected setting."""
-    if callable(trigger.margin) or is_traced(is_rare := _is_rare(trigger)):
+def _lengthening(_: Step, outcome: Outcome) -> jax.Array:
+    """Most steps measure nothing, so the last refresh stands for them."""
+    cache = outcome.state.sharpness_cache
+    return jnp.hypot(1, cache.is_filled * cache.fit.relative_size)
+
+
+def default_beta(trigger: Trigger, rho: Radius) -> Beta | None:
+    """Returns None for a mixture, or if only the step can tell, as for a schedule."""
+    if isinstance(rho, str):
+        return "auto"  # A fixed β has the same length at any radius, so it could not be steered.
+    if callable(trigger.margin) or is_traced((trigger.margin, trigger.decay)):
         return None
-    return PAPER_BETA if is_rare else "auto"
+    with jax.ensure_compile_time_eval():
+        rarity = float(_rarity(trigger))
+    return None if 0 < rarity < 1 else PAPER_BETA if rarity else "auto"
 
 
-def _is_rare(trigger: Trigger, index: Any = None) -> Flag:
-    """Says whether this is the paper's trigger, or has a wider margin."""
+def _rarity(trigger: Trigger, index: Any = None) -> Any:
+    """Is 1 for the paper's trigger or a wider margin, and falls to 0 away from those."""
     if trigger.margin is None or trigger.spread != "std":
-        return False
+        return 0.0
     margin: Any = trigger.margin(index) if callable(trigger.margin) else trigger.margin
-    return (margin >= 1) & (trigger.decay == 0.9)
+    by_margin = jnp.clip(2 * margin - 1, 0, 1)
+    by_decay = jnp.clip(1 - 20 * jnp.abs(trigger.decay - 0.9), 0, 1)
+    return by_margin * by_decay

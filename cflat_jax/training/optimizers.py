@@ -13,7 +13,7 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 import cflat_jax
-from cflat_jax.diagnostics.reuse import step_record
+from cflat_jax.diagnostics.reuse import is_turbo_state, step_record
 from cflat_jax.errors import ExperimentError
 from cflat_jax.optim.core.cache import Refresh
 from cflat_jax.optim.core.trigger import Spread, Trigger
@@ -61,17 +61,22 @@ class OptimizerOptions(Options):
     """The flat-minima optimizer, which corrects each gradient before the base optimizer gets it.
     vanilla corrects nothing. Default: vanilla, or turbo if one of its options is given."""
     rho: NonNegative | Literal["auto"] = _usual("rho")
-    """The radius of the perturbations. With auto, sam sets it by itself."""
+    """The radius of the perturbations. With auto, sam, cflat, turbo and steady steer it by the
+    loss. Like every option of Turbo's, it chooses turbo if no optimizer is named."""
+    strength: NonNegative | None = _usual("strength")
+    """With rho set to auto, the perturbation is to raise each batch's loss by this much of its
+    size. With none, that is 0.25."""
     share: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0
     """Take the further gradients on this share of each batch. With 0.25, sam costs 1.25 gradients a
-    step. The radius is adjusted for you. It does not apply to msam or to an optimizer of your
-    own."""
+    step. It chooses turbo if no optimizer is named. It does not apply to msam or to an optimizer of
+    your own."""
     lam: NonNegative = _usual("lam")
     """The weight of the flatness term."""
     beta: NonNegative | Literal["auto"] | None = _usual("beta")
     """The length of a reused direction, relative to the gradient's. With auto, it is fitted to how
-    well the cache predicts. Default: 0.8 for turbo with the paper's trigger, and otherwise auto. In
-    gam, it is an unrelated setting with the default 0.5."""
+    well the cache predicts. Default: 0.8 for turbo with the paper's trigger and a number for rho,
+    passing gradually into auto for other triggers. In gam, it is an unrelated setting with the
+    default 0.5."""
     k: Count = _usual("k")
     """The number of steps between refreshes of a cache, in the first task."""
     k_growth: NonNegative = _usual("k_growth")
@@ -183,7 +188,7 @@ def optimizer_options(values: Mapping[str, Any]) -> OptimizerOptions:
     read = {name: values.get(name, default) for name, default in defaults.items()}
     if isinstance(optimizer, str) and "beta" in read and read["beta"] is None:
         read["beta"] = defaults["beta"] or default_beta(  # The results are to state it.
-            Trigger(read["trigger"], read["trigger_decay"], read["spread"])
+            Trigger(read["trigger"], read["trigger_decay"], read["spread"]), read["rho"]
         )
     options = _options_type(optimizer)(optimizer=optimizer, **read)
     OptimizerSettings.of(options, 1, np.zeros(2, np.uint32)).check()
@@ -233,8 +238,9 @@ class OptimizerSettings:
     def report(self, before: Any, after: Any, gradient: Any, corrected: Any) -> dict[str, Any]:
         """Returns scalars about the step between two states of a chain that this one begins."""
         report = {"grad_evals": gradients_between(before, after)}
-        if isinstance(after[0], cflat_jax.TurboState):
+        if is_turbo_state(after[0]):
             report |= step_record(after[0])
-        if self.name not in _ONE_GRADIENT:
+        has_plain_gradient = self.name != "sam" or self.share == 1
+        if has_plain_gradient and self.name not in _ONE_GRADIENT:
             report |= correction_record(gradient, corrected)
         return report

@@ -13,7 +13,7 @@ from cflat_jax.backends import Backend
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.optim.batches.gradients import Measured, hand_over
-from cflat_jax.optim.batches.measuring import PartLoss, measure
+from cflat_jax.optim.batches.measuring import measure
 from cflat_jax.optim.batches.parts import Split
 from cflat_jax.training.optimizers import OptimizerSettings
 from cflat_jax.training.recipe import BaseOptimizer
@@ -93,29 +93,26 @@ class Problem:
         )
 
     def measure(self, turn: Turn, params: Any, stats: Any, share: float = 1.0) -> Measured:
-        """Takes the gradients, with the new statistics as `aux`."""
+        """Takes the gradients, with the loss's second output as `aux`."""
         split = Split(share, self.accumulate, self.shards, weight=lambda part: part.valid.sum())
-        if split.is_whole:
-            loss = self.loss_on(turn, stats)
-            measured = measure(lambda point, *_: loss(point), params, (), split)
-        else:
-            turn = turn._replace(batch=_padded(turn.batch, self.accumulate * self.shards))
-            part_loss = self._part_loss(turn, stats, split)
-            measured = measure(part_loss, params, (turn.batch,), split, reads_whole=True)
-        if self.next_stats:
-            return dataclasses.replace(
-                measured, aux=self.next_stats(stats, measured.aux, turn.batch)
-            )
-        return measured
+        turn = turn._replace(batch=_padded(turn.batch, split.count))
+        whole_loss = self.loss_on(turn, stats) if split.count == 1 else None
 
-    def _part_loss(self, turn: Turn, stats: Any, split: Split) -> PartLoss:
         def of_part(point: Any, part: Batch, number: Any) -> tuple[jax.Array, Any]:
+            if whole_loss and number is None:
+                return whole_loss(point)
             # A part that is all padding weighs nothing, but its statistics have to be finite.
             part = part._replace(valid=part.valid | ~part.valid.any())
             turn_of_part = Turn(part, None, turn.number * split.count + number)
             return self.loss_on(turn_of_part, stats)(point)
 
-        return of_part
+        return measure(of_part, params, (turn.batch,), split)
+
+    def new_stats(self, turn: Turn, stats: Any, measured: Measured) -> Any:
+        if self.next_stats is None:
+            return measured.aux
+        batch = _padded(turn.batch, self.accumulate * self.shards)
+        return self.next_stats(stats, measured.aux, batch)
 
     def descent(self, learning_rate: Any) -> optax.GradientTransformationExtraArgs:
         """Builds what turns the corrected gradient into an update."""
@@ -183,4 +180,5 @@ def step(problem: Problem, carry: Carry, turn: Turn) -> tuple[Carry, dict[str, j
 
     report = optimizer.report(carry.optimizer_state, state, measured.whole, corrected)
     report["loss"] = measured.loss
-    return Carry(optax.apply_updates(params, updates), measured.aux, state), report
+    stats = problem.new_stats(turn, carry.stats, measured)
+    return Carry(optax.apply_updates(params, updates), stats, state), report

@@ -249,12 +249,26 @@ def test_accumulation_changes_nothing_but_rounding(tmp_path):
     assert parts == pytest.approx(whole, rel=1e-4) and shards != pytest.approx(whole, rel=1e-3)
 
 
-def test_share_is_billed_and_a_huge_radius_is_named(tmp_path):
+@pytest.mark.parametrize(("optimizer", "cost"), [("sam", 1.25), ("cflat", 2)])
+def test_share_is_billed_and_changes_nothing_at_a_radius_of_zero(optimizer, cost, tmp_path):
+    options = SMALL | {"method": "finetune", "batch_size": 8, "epochs": 4}
+    shared = run(out=tmp_path / "share", optimizer=optimizer, share=0.25, rho=0, **options)
+    run(out=tmp_path / "plain", optimizer="vanilla", **options)
+    assert shared.grad_evals_per_step == cost and shared.config["share"] == 0.25
+    assert losses(tmp_path / "share") == pytest.approx(losses(tmp_path / "plain"), rel=1e-4)
+
+
+@pytest.mark.parametrize(("given", "beta"), [({"share": 0.25}, 0.8), ({"rho": "auto"}, "auto")])
+def test_share_or_automatic_radius_alone_chooses_turbo(given, beta):
+    options = {name: value for name, value in SMALL.items() if name != "optimizer"}
+    results = run(**options | {"method": "finetune", "batch_size": 8} | given)
+    assert (results.config["optimizer"], results.config["beta"]) == ("turbo", beta)
+    assert results.reuse.steps == results.steps
+
+
+def test_huge_radius_is_named(tmp_path):
     options = SMALL | {"method": "finetune", "optimizer": "sam", "batch_size": 8, "epochs": 4}
-    usual, huge = (
-        run(out=tmp_path / str(rho), share=0.25, rho=rho, **options) for rho in (0.01, 50)
-    )
-    assert usual.grad_evals_per_step == 1.25 and usual.config["share"] == 0.25
+    usual, huge = (run(out=tmp_path / str(rho), rho=rho, **options) for rho in (0.01, 50))
     assert all("correction" in row for row in curves(tmp_path / "50") if "loss" in row)
     assert "--rho 50" in "".join(remarks(huge)) and "--rho" not in "".join(remarks(usual))
 

@@ -10,6 +10,8 @@ import pytest
 
 import cflat_jax
 
+OF_THE_CHECK = 2
+"""The gradients with which a link compares the caller's, at its first step. MSAM takes none."""
 # By default Turbo does nothing until its k-th step, so tests of the first few take this one.
 early_turbo = functools.partial(cflat_jax.cflat_turbo, refresh="age")
 OPTIMIZERS = {

@@ -14,6 +14,7 @@ import pytest
 
 import cflat_jax
 from tests.optim.problems import (
+    OF_THE_CHECK,
     Calls,
     batches,
     drive,
@@ -76,9 +77,8 @@ def test_grad_evals_counts_the_gradients_that_ran(make, loop):
         result, _ = jax.lax.scan(lambda c, b: (step(*c, b), None), (params, tx.init(params)), data)
     else:
         result = drive(jax.jit(step) if loop == "jit" else step, params, tx.init(params), data)
-    checks = 0 if is_msam else 2  # Once, to compare the caller's gradient with `grad_fn`'s.
-    assert grad_evals(result[1]) + checks == len(calls.points)
-    assert (grad_evals(result[1]) > 30) != is_msam
+    assert grad_evals(result[1]) == len(calls.points)
+    assert (grad_evals(result[1]) > 30 + OF_THE_CHECK) != is_msam
     chex.assert_trees_all_close(result[0], train(tx, steps=30)[0], atol=1e-4)
 
 
@@ -102,7 +102,8 @@ def test_new_task_restarts_all_but_the_count(make):
     continued = drive(step, params, used, batches(9, seed=1), task=1)
     fresh = drive(step, params, tx.init(params), batches(9, seed=1), task=1)
     chex.assert_trees_all_equal(continued[0], fresh[0])
-    assert grad_evals(continued[1]) == grad_evals(used) + grad_evals(fresh[1])
+    checked_again = 0 if make is cflat_jax.msam else OF_THE_CHECK
+    assert grad_evals(continued[1]) == grad_evals(used) + grad_evals(fresh[1]) - checked_again
 
 
 @every_optimizer

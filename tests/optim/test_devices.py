@@ -106,14 +106,36 @@ def test_parts_of_a_sharded_batch(kind, parts):
     chex.assert_trees_all_close(jax.device_get(found), jax.device_get(expected), atol=1e-5)
 
 
-def test_share_moves_no_rows_between_devices():
-    tx, mesh = cflat_jax.sam(), mesh_of()
+@pytest.mark.parametrize("make", [cflat_jax.sam, cflat_jax.cflat])
+def test_share_moves_no_rows_between_devices(make):
+    tx, mesh = make(), mesh_of()
     params = jax.device_put(initial_params(), NamedSharding(mesh, WHOLE))
     batch = jax.device_put((np.ones((32, 4), "f"),) * 2, NamedSharding(mesh, SPLIT))
     step = jax.jit(cflat_jax.value_and_grad(tx, loss, share=0.25))
     program = step.lower(tx.init(params), params, batch).compile().as_text()
     assert "all-reduce" in program
     assert not re.search("all-gather|all-to-all|collective-permute", program)
+
+
+@pytest.mark.filterwarnings("ignore:A share of")
+@pytest.mark.parametrize(("rows", "cost"), [(4, 2), (8, 1.5), (24, 4 / 3), (32, 1.25)])
+def test_share_costs_each_device_what_it_counts(rows, cost):
+    def deep(params, batch):
+        return jnp.mean(jax.tree.reduce(lambda x, w: jnp.tanh(x @ w), params, batch))
+
+    def flops(function, *args):
+        return jax.jit(function).lower(*args).compile().cost_analysis()["flops"]
+
+    tx, mesh = cflat_jax.sam(), mesh_of()
+    params = jax.device_put([jnp.eye(16)] * 4, NamedSharding(mesh, WHOLE))
+    batch = jax.device_put(jnp.ones((rows, 256, 16)), NamedSharding(mesh, SPLIT))
+    step, state = cflat_jax.value_and_grad(tx, deep, share=0.25), tx.init(params)
+    ratio = flops(step, state, params, batch) / flops(jax.value_and_grad(deep), params, batch)
+    assert ratio == pytest.approx(cost, 0.03)
+    step = jax.jit(step)
+    for _ in range(12):
+        state = jax.block_until_ready(step(state, params, batch))[2]
+    assert state.grad_evals == round(12 * cost)
 
 
 def test_caches_stay_sharded_with_shards():
@@ -153,6 +175,34 @@ def test_shard_map_refuses_sharded_parameters():
     )
     with pytest.raises(ValueError, match=r"differ along.*'devices'.*jax\.jit"):
         jax.jit(step)(jnp.ones(8))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("specs", [SPLIT, {"split": SPLIT, "whole": WHOLE}], ids=["name", "specs"])
+@pytest.mark.parametrize("make", [cflat_jax.sam, early_turbo])
+def test_axis_name_gives_norms_over_all_devices(make, specs, check_vma):
+    params = {"split": jnp.arange(8.0) / 4, "whole": jnp.array([1.0, -2.0, 3.0, 0.5])}
+    tx = make(rho=0.5)
+
+    def three_steps(params, **keywords):
+        def grad_fn(point):
+            return jax.tree.map(lambda leaf: leaf**3, point)
+
+        state = tx.init(params)
+        for _ in range(3):
+            grads, state = tx.update(grad_fn(params), state, params, grad_fn=grad_fn, **keywords)
+            params = optax.tree.add_scale(params, -0.01, grads)
+        return grads
+
+    mapped = jax.shard_map(
+        lambda p: three_steps(p, axis_name="devices" if specs is SPLIT else specs),
+        mesh=mesh_of(),
+        in_specs=(specs,),
+        out_specs=specs,
+        check_vma=check_vma,
+    )
+    found = jax.device_get(jax.jit(mapped)(params))
+    chex.assert_trees_all_close(found, three_steps(params), rtol=1e-5, atol=1e-5)
 
 
 def test_shard_map_needs_the_mean_of_the_loss_not_of_the_gradient():

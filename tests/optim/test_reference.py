@@ -11,7 +11,8 @@ import optax
 import pytest
 
 import cflat_jax
-from tests.optim.problems import flat, update
+from tests.optim import problems
+from tests.optim.problems import OF_THE_CHECK, flat, update
 from tests.optim.reference import Reference
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -49,7 +50,7 @@ def follow(tx, reference, frozen=0):
         expected[frozen:] = reference.step(theta[frozen:], restricted, task)
         updates, state = ours(theta, state, a, b, weight, task)
         np.testing.assert_allclose(flat(updates), expected, rtol=0, atol=1e-11)
-        assert state.grad_evals == reference.grad_evals
+        assert state.grad_evals == reference.grad_evals + OF_THE_CHECK
         yield state
         theta = theta - 0.05 * expected
 
@@ -133,7 +134,7 @@ def test_family(make, as_turbo, evals_per_step, frozen):
     tx = make(mask={"a": False, "b": True} if frozen else None)
     *_, state = follow(tx, Reference(**as_turbo), frozen)
     if evals_per_step:
-        assert state.grad_evals == round(evals_per_step * len(TASKS))
+        assert state.grad_evals == round(evals_per_step * len(TASKS)) + OF_THE_CHECK
 
 
 @pytest.mark.parametrize(
@@ -159,6 +160,18 @@ def test_beta_is_fitted_by_default_where_reuse_is_frequent(tx, stated):
     assert state.task_step == 20
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("trigger", 1.0), ("trigger", 0.5), ("trigger_decay", 0.9), ("trigger_decay", 0.85)],
+)
+def test_unset_beta_makes_no_jump_between_neighbouring_triggers(name, value):
+    def trained(shift):
+        tx = cflat_jax.cflat_turbo(0.2, k=3, refresh="age", **{name: value + shift})
+        return problems.flat(problems.train(problems.with_sgd(tx))[0])
+
+    np.testing.assert_allclose(trained(-1e-5), trained(1e-5), atol=2e-3)
+
+
 def test_printed_rule_by_hand():
     """The trigger fires on the first seven steps of a steady gradient, and k is 3."""
     tx, params = cflat_jax.cflat_turbo(k=3), jnp.array([1.0, 2.0])
@@ -169,7 +182,7 @@ def test_printed_rule_by_hand():
         gradients.append(state.grad_evals - before)
         is_plain.append(updates.tolist() == [200, 1200])
     # Empty caches add nothing, steps 3 and 6 refresh them, and reuse takes only g_0.
-    assert gradients == [1, 1, 4, 2, 2, 4, 2, 1, 1, 1]
+    assert gradients == [1 + OF_THE_CHECK, 1, 4, 2, 2, 4, 2, 1, 1, 1]
     assert is_plain == [True] * 2 + [False] * 5 + [True] * 3
 
 

@@ -1,4 +1,4 @@
-"""The call that owns the loss: shares, parts of a batch, and what can follow it."""
+"""The call that owns the loss: parts of a batch, and what can follow it."""
 
 import chex
 import equinox as eqx
@@ -11,7 +11,7 @@ import pytest
 import cflat_jax
 import cflat_jax.linen
 from tests.optim.problems import (
-    OPTIMIZERS,
+    OF_THE_CHECK,
     batches,
     drive,
     early_turbo,
@@ -23,9 +23,6 @@ from tests.optim.problems import (
     train,
     with_sgd,
 )
-from tests.optim.reference import Reference
-from tests.optim.test_reference import SAM
-from tests.optim.test_relatives import PP, Rule, cflat_pp, gam, gsam
 
 X, Y = (part[0] for part in batches(1))
 
@@ -55,90 +52,8 @@ def test_equals_the_link_in_a_chain(make):
     found, states = train_with(make(), optax.sgd(0.05, momentum=0.9), batches(20))
     expected, state = train(with_sgd(make()))
     chex.assert_trees_all_close(found, expected, atol=1e-4)
-    assert grad_evals(states) == grad_evals(state)
-
-
-# On a quarter of the rows the radii are doubled, so the NumPy versions have twice ours.
-ON_A_QUARTER = {
-    "sam": (cflat_jax.sam(0.1), lambda: Reference(0.2, **SAM)),
-    "cflat": (cflat_jax.cflat(0.1), lambda: Reference(0.2, trigger=None, k=1)),
-    "turbo": (cflat_jax.cflat_turbo(0.1), lambda: Reference(0.2)),
-    "steady": (
-        cflat_jax.steady(0.1),
-        lambda: Reference(0.2, beta="auto", k=9, trigger=None, compensate=True, refresh="age"),
-    ),
-    "looksam": (cflat_jax.looksam(0.1, 0.7), lambda: Reference(0.2, **SAM | {"beta": 0.7, "k": 5})),
-    "ae_sam": (cflat_jax.ae_sam(0.1), lambda: Reference(0.2, **SAM | {"trigger": 0.0})),
-    "ss_sam": (cflat_jax.ss_sam(0.1, 1.0, key=jax.random.key(0)), lambda: Reference(0.2, **SAM)),
-    "gsam": (cflat_jax.gsam(0.15, 0.4), lambda: Rule(gsam)),
-    "gam": (cflat_jax.gam(0.15, 0.7, 0.4, 0.2, rho_probe=0.05), lambda: Rule(gam)),
-    "cflat_pp": (cflat_jax.cflat_pp(0.1, **PP | {"rho_probe": 0.025}), lambda: Rule(cflat_pp)),
-}
-
-
-@pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize(("ours", "make_theirs"), ON_A_QUARTER.values(), ids=ON_A_QUARTER)
-def test_share_against_numpy(ours, make_theirs):
-    """The share's rows are spread evenly over the batch: of eight, they are 0 and 4."""
-
-    def sines(theta, batch):
-        a, b = batch
-        return jnp.mean(jnp.sin(a @ theta - b))
-
-    step = jax.jit(cflat_jax.value_and_grad(ours, sines, share=0.25))
-    rng, theirs = np.random.default_rng(0), make_theirs()
-    theta = rng.normal(0, 0.3, 9)
-    state = ours.init(theta)
-    for index in range(80):
-        a, b = rng.normal(0, 0.4, (8, 9)), rng.normal(size=8)
-
-        def gradient(point, rows=(0, 4), a=a, b=b):
-            return np.mean([a[row] * np.cos(a[row] @ point - b[row]) for row in rows], axis=0)
-
-        rest = gradient(theta, (1, 2, 3, 5, 6, 7))
-        expected = 0.75 * rest + 0.25 * theirs.step(theta, gradient, index // 40)
-        value, grads, state = step(state, theta, (a, b), task=index // 40)
-        np.testing.assert_allclose(value, np.mean(np.sin(a @ theta - b)), rtol=0, atol=1e-12)
-        np.testing.assert_allclose(grads, expected, rtol=0, atol=1e-11)
-        theta = theta - 0.05 * expected
-    assert theirs.grad_evals > 80
-    assert state.grad_evals == pytest.approx(80 + (theirs.grad_evals - 80) / 4, abs=3)
-
-
-@pytest.mark.parametrize(("name", "cost"), [("sam", 1.25), ("cflat", 1.75)])
-def test_quarter_share_costs_what_it_counts(name, cost):
-    params, batch = [jnp.eye(64)] * 6, jnp.ones((1024, 64))
-
-    def deep(params, batch):
-        return jnp.mean(jax.tree.reduce(lambda x, w: jnp.tanh(x @ w), params, batch))
-
-    def flops(function, *args):
-        return jax.jit(function).lower(*args).compile().cost_analysis()["flops"]
-
-    optimizer = OPTIMIZERS[name]()
-    ours = cflat_jax.value_and_grad(optimizer, deep, share=0.25)
-    plain = flops(jax.value_and_grad(deep), params, batch)
-    assert flops(ours, optimizer.init(params), params, batch) / plain == pytest.approx(cost, 0.03)
-    _, states = train_with(optimizer, optax.sgd(0.05), batches(20), share=0.25)
-    assert grad_evals(states) == 20 * cost
-
-
-def test_rho_has_one_strength_with_any_share():
-    """Where examples' gradients are unrelated, the correction has one length along the gradient."""
-    rows = np.random.default_rng(0).normal(size=(64, 4096)).astype("f")
-    params = jnp.zeros(4096)
-
-    def squares(params, rows):
-        return jnp.mean((rows @ params - 1) ** 2) / 2
-
-    plain = jax.grad(squares)(params, rows)
-    sam = cflat_jax.sam(0.01)
-    results = (
-        first_step(squares, rows, optimizer=sam, params=params, share=share)[1]
-        for share in (1, 0.5, 0.125)
-    )
-    whole, half, eighth = (jnp.vdot(grads - plain, plain) for grads in results)
-    assert half / whole == pytest.approx(1, abs=0.1) == eighth / whole
+    of_the_check = 0 if make is cflat_jax.msam else OF_THE_CHECK
+    assert grad_evals(states) + of_the_check == grad_evals(state)
 
 
 PARTS = [{"accumulate": 4}, {"share": 0.25}, {"shards": 2, "accumulate": 2, "share": 0.5}]
@@ -177,6 +92,21 @@ def test_summed_loss_and_auxiliary_values_in_parts(parts):
     found = first_step(summed, (X, Y), reduction="sum", aux_reduction=how, **options, **parts)
     chex.assert_trees_all_close(found, first_step(summed, (X, Y), **options), rtol=1e-5, atol=1e-5)
     assert (found[0][1]["float"], found[0][1]["integer"]) == (32, 8)
+
+
+@pytest.mark.parametrize("parts", [{}, *PARTS], ids=str)
+def test_keywords_go_to_the_loss_and_to_weight(parts):
+    def scaled(params, batch, *, factor, key):
+        return factor * loss(params, batch) + 0 * jax.random.normal(key)
+
+    def weight(batch, *, factor, key):
+        return len(batch[0])
+
+    optimizer, params = cflat_jax.sam(0.0), initial_params()
+    step = cflat_jax.value_and_grad(optimizer, scaled, weight=weight, **parts)
+    found = step(optimizer.init(params), params, (X, Y), factor=3.0, key=jax.random.key(0), task=1)
+    expected = optax.tree.scale(3, jax.value_and_grad(loss)(params, (X, Y)))
+    chex.assert_trees_all_close(found[:2], expected, atol=1e-5)
 
 
 def test_only_the_batch_is_split():

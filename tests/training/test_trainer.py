@@ -97,10 +97,13 @@ def test_sam_over_sgd_with_coupled_decay(task, rates, decay):
 
 
 def test_sam_on_a_quarter_of_each_batch():
-    """The share climbs twice as far. It is one row of four, and then one of the last two."""
+    """The step climbs twice as far, except where the share's turn falls on padding.
+
+    An epoch's second batch has two real rows of four, and the share takes row 1 of it, then row 3.
+    """
     w, velocity = 1.0, 0.0
-    for rate, weight in zip([0.1, 0.1, 0.01, 0.01], [1 / 4, 1 / 2] * 2, strict=True):
-        velocity = 0.9 * velocity + (w + weight * 0.1) + 0.01 * w
+    for rate, climb in zip([0.1, 0.1, 0.01, 0.01], [0.1, 0.1, 0.1, 0], strict=True):
+        velocity = 0.9 * velocity + (w + climb) + 0.01 * w
         w -= rate * velocity
     found, updates_of_statistics, cost = fit("sam", share=0.25)
     assert found == pytest.approx(w, rel=1e-5)

@@ -1,9 +1,7 @@
 """Cuts a batch into parts, and joins what the loss returns for them."""
 
 import dataclasses
-import math
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
@@ -42,8 +40,8 @@ class Split:
 
     @property
     def count(self) -> int:
-        """The most parts that a batch can have."""
-        return self.accumulate * self.shards * (2 if self.share < 1 else 1)
+        """The number of parts."""
+        return self.accumulate * self.shards
 
 
 class Part(NamedTuple):
@@ -56,17 +54,14 @@ class Part(NamedTuple):
 class Rows:
     """Where each row of a batch goes.
 
-    The rows form one or two groups: the share that is perturbed, and any rest. An array of a group
-    has the axes (shards, accumulate, rows, …). A shard is a run of neighbouring rows, so it stays
-    on its device. Within it, the turns and the share take rows from everywhere, so that every
-    device has some of each.
+    A cut array has the axes (shards, accumulate, rows, …). A shard is a run of neighbouring rows,
+    so it stays on its device. Within it, the turns take rows from everywhere, so that every device
+    has some of each.
     """
 
     shards: int
     accumulate: int
-    blocks: int
-    share: Fraction
-    """A turn's rows are cut into `blocks`, and the share takes this much of each."""
+    size: int
 
     @classmethod
     def of(cls, batch: PyTree, split: Split) -> "Rows":
@@ -81,72 +76,44 @@ class Rows:
         ((size,),) = sizes
         if size == 0 or size % (shards * accumulate):
             raise ValueError(f"{size} rows cannot be split into {shards * accumulate} parts.")
-        per_turn = size // (shards * accumulate)
-        perturbed = max(1, round(per_turn * float(split.share)))
-        blocks = math.gcd(perturbed, per_turn)
-        return cls(shards, accumulate, blocks, Fraction(perturbed, per_turn))
+        return cls(shards, accumulate, size)
 
-    @property
-    def size(self) -> int:
-        return self.shards * self.accumulate * self.blocks * self.share.denominator
+    def cut(self, batch: PyTree) -> Part:
+        def of_array(array: jax.Array) -> jax.Array:
+            per_turn = self.size // (self.shards * self.accumulate)
+            shape = (self.shards, per_turn, self.accumulate, *jnp.shape(array)[1:])
+            return jnp.swapaxes(jnp.reshape(array, shape), 1, 2)
 
-    def groups(self, batch: PyTree) -> list[Part]:
-        """Returns the share's parts, and then those of any rest."""
-        leaves, structure = jax.tree.flatten(batch)
-        groups = []
-        for index, arrays in enumerate(zip(*map(self._cut, leaves), strict=True)):
-            numbers = self._numbers(index, like=arrays[0])
-            groups.append(Part(jax.tree.unflatten(structure, arrays), numbers))
-        return groups
+        parts = jax.tree.map(of_array, batch)
+        return Part(parts, self._numbers(like=jax.tree.leaves(parts)[0]))
 
-    def _numbers(self, group: int, like: jax.Array) -> jax.Array:
-        size = self.shards * self.accumulate
-        numbers = group * size + jnp.arange(size).reshape(self.shards, self.accumulate)
+    def _numbers(self, like: jax.Array) -> jax.Array:
+        numbers = jnp.arange(self.shards * self.accumulate).reshape(self.shards, self.accumulate)
         # With explicit mesh axes, all that `vmap` maps over has to be sharded alike.
         sharding = jax.typeof(like).sharding
         if shard_axis := sharding.spec[0]:
             numbers = jax.sharding.reshard(numbers, sharding.update(spec=jax.P(shard_axis)))
         return numbers
 
-    def _cut(self, array: jax.Array) -> list[jax.Array]:
-        """Returns the groups of an array that has a row for each example."""
-        tail = jnp.shape(array)[1:]
-        shape = (self.shards, self.blocks, self.share.denominator, self.accumulate, *tail)
-        blocks = jnp.moveaxis(jnp.reshape(array, shape), 3, 1)
-        groups = [blocks]
-        if self.share < 1:
-            groups = jnp.split(blocks, [self.share.numerator], axis=3)
-        return [jax.lax.collapse(group, 2, 4) for group in groups]
-
-    def _uncut(self, groups: list[jax.Array]) -> jax.Array:
-        """Undoes `_cut`."""
-        tail = groups[0].shape[3:]
-        blocks = [
-            group.reshape(*group.shape[:2], self.blocks, group.shape[2] // self.blocks, *tail)
-            for group in groups
-        ]
-        return jnp.moveaxis(jnp.concatenate(blocks, 3), 1, 3).reshape(self.size, *tail)
-
     def join(
-        self, groups: list[jax.Array], fractions: list[jax.Array], whole: Any, how: Reduction | None
+        self, values: jax.Array, fractions: jax.Array, whole: Any, how: Reduction | None
     ) -> jax.Array:
         """Makes one value from those of all parts, with the shape that `whole` has.
 
         `fractions` are the parts' shares of the batch's weight.
         """
-        if groups[0].shape[2:] != whole.shape:
-            if whole.shape[:1] != (self.size,) or groups[0].shape[3:] != whole.shape[1:]:
+        if values.shape[2:] != whole.shape:
+            if whole.shape[:1] != (self.size,) or values.shape[3:] != whole.shape[1:]:
                 raise ValueError(
                     f"An auxiliary value of shape {whole.shape} changes with the batch's size, so "
                     "its first axis must have one entry for each example."
                 )
-            return self._uncut(groups)
+            return jnp.swapaxes(values, 1, 2).reshape(whole.shape)
 
-        values = jnp.concatenate(groups, 1)
         is_integer = jnp.issubdtype(values.dtype, jnp.integer)
         if how == "sum" or (how is None and is_integer):
             return values.sum((0, 1))
-        mean = _weighted_mean(values, jnp.concatenate(fractions, 1))
+        mean = _weighted_mean(values, fractions)
         if is_integer:
             mean = jnp.round(mean)
         return mean if values.dtype == bool else mean.astype(values.dtype)

@@ -24,16 +24,18 @@ _slice = functools.partial(jax.lax.dynamic_slice, allow_negative_indices=False)
 class Joining(NamedTuple):
     shapes: list[tuple[int, ...]]
     is_joined: list[bool]
+    axes: list[tuple[str, ...]]
+    """Those of a `shard_map`, along which each leaf is split."""
 
     @classmethod
-    def of(cls, leaves: list[Any], is_replicated: bool) -> "Joining":
+    def of(cls, leaves: list[Any], is_replicated: bool, axes: list[tuple[str, ...]]) -> "Joining":
         dtype = working_dtype(leaves)
 
-        def joins(leaf: Any) -> bool:
+        def joins(leaf: Any, own_axes: tuple[str, ...]) -> bool:
             fits = jnp.size(leaf) <= _MOST_ENTRIES and working_dtype([leaf]) == dtype
-            return fits and (is_replicated or not _may_be_sharded(leaf))
+            return fits and not own_axes and (is_replicated or not _may_be_sharded(leaf))
 
-        return cls([jnp.shape(leaf) for leaf in leaves], [joins(leaf) for leaf in leaves])
+        return cls([jnp.shape(leaf) for leaf in leaves], list(map(joins, leaves, axes)), axes)
 
     def join(self, arrays: list[jax.Array]) -> Vector:
         pairs = list(zip(arrays, self.is_joined, strict=True))
@@ -43,7 +45,8 @@ class Joining(NamedTuple):
             pieces.append(
                 jax.lax.optimization_barrier(jnp.concatenate(_apart_on_a_cpu(small, within=small)))
             )
-        return Vector(tuple(pieces))
+        axes = itertools.compress(self.axes, (not is_joined for is_joined in self.is_joined))
+        return Vector(tuple(pieces), tuple(axes))
 
     def cut(self, vector: Vector) -> list[jax.Array]:
         shapes = list(itertools.compress(self.shapes, self.is_joined))

@@ -15,9 +15,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cflat_jax.optim.core import precision
-from cflat_jax.optim.core.branching import Flag, when
+from cflat_jax.optim.core.branching import Flag, select, when
 from cflat_jax.optim.core.trained import PyTree, TrainedLeaves
-from cflat_jax.optim.core.vector import Vector, norm, unit
+from cflat_jax.optim.core.vector import Vector, norm, total, unit
 
 ScalarOrSchedule: TypeAlias = float | jax.Array | Callable[[jax.Array], ArrayLike]
 
@@ -63,14 +63,16 @@ class Step:
     g: Vector
     g_norm: jax.Array
     gradient_at: Callable[[Vector], Vector]
-    """From a perturbation ε to ∇L(θ + ε), on the rows that gave g."""
+    """From a perturbation ε to ∇L(θ + ε). With a share, see `prepared` first."""
     trained: TrainedLeaves
     index: jax.Array
     """The step within the task. It is 0 when caches and moments have to restart."""
     task: jax.Array
     adaptive: bool = False
+    loss: ArrayLike | None = None
+    """The loss whose gradient is g, if the caller has given it."""
     share: Fraction = Fraction(1)
-    """How much of the batch those rows are."""
+    """What a further gradient costs."""
     shard_axis: str | None = None
     """The axis of a `vmap` over shards of the batch."""
     is_rounded: Flag = False
@@ -80,6 +82,16 @@ class Step:
     def theta(self) -> Vector:
         return self.trained.take(self.trained.params, "`params`")
 
+    @property
+    def slope(self) -> jax.Array:
+        """How fast the loss rises with the radius."""
+        return norm(abs(self.theta) * self.g) if self.adaptive else self.g_norm
+
+    @property
+    def weights_norm(self) -> jax.Array:
+        """‖θ‖, in the units of the radius."""
+        return norm(jax.tree.map(jnp.sign, self.theta) if self.adaptive else self.theta)
+
     def perturbation(
         self, radius: ScalarOrSchedule, heading: Vector, after: Vector | None = None
     ) -> Vector:
@@ -87,23 +99,37 @@ class Step:
         if self.adaptive:  # ASAM's |p|·unit(|p|·x), from the point p.
             sizes = abs(self.theta if after is None else self.theta + after)
             heading = sizes * unit(sizes * heading)
-        # A share s enters the result with the weight s, and its gradient is about 1/√s times as
-        # long as the batch's. At the radius ρ/√s its penalty ρ‖g‖ is therefore the batch's.
-        epsilon = float(self.share) ** -0.5 * self.value_of(radius) * heading
+        epsilon = self.value_of(radius) * heading
         return epsilon if after is None else after + epsilon
 
     def sam_gradient(self, rho: ScalarOrSchedule) -> Vector:
         """Evaluates g_s = ∇L(θ + ρ·unit(g))."""
         return self.gradient_at(self.perturbation(rho, unit(self.g, self.g_norm)))
 
-    def in_full_precision(self, is_needed: Flag = True) -> tuple[Self, jax.Array]:
-        """Returns this step with a g that can be subtracted from a further gradient, and the
-        number of gradients which that took."""
-        if self.is_rounded is False:
+    def prepared(self, perturbs: Flag = True, subtracts: Flag = True) -> tuple[Self, jax.Array]:
+        """Returns this step ready for further gradients, and the number of them which that took.
+
+        A rule says whether it `perturbs` the weights at this step, and whether it `subtracts` g
+        from a further gradient.
+        """
+        if self.share < 1:
+            return self._on_the_share(perturbs), jnp.int32(perturbs)
+        if self.is_rounded is False or subtracts is False:
             return self, jnp.int32(0)
-        retakes = is_needed & self.is_rounded
+        retakes = subtracts & self.is_rounded
         g = when(retakes, lambda: self.gradient_at(0 * self.g), lambda: self.g)
         return dataclasses.replace(self, g=g, g_norm=norm(g)), jnp.int32(retakes)
+
+    def _on_the_share(self, perturbs: Flag) -> Self:
+        """The share only tells how the gradient changes, so g stays that of the whole batch."""
+        zero = 0 * self.g
+        at_theta = when(perturbs, lambda: self.gradient_at(zero), lambda: zero)
+        is_defined = jnp.isfinite(total(at_theta))  # A mean over masked rows may be 0/0.
+
+        def gradient_at(epsilon: Vector) -> Vector:
+            return select(is_defined, self.g + (self.gradient_at(epsilon) - at_theta), self.g)
+
+        return dataclasses.replace(self, gradient_at=gradient_at)
 
     def value_of(self, setting: ScalarOrSchedule) -> jax.Array:
         value = setting(self.index) if callable(setting) else setting
@@ -128,3 +154,6 @@ class Step:
                 "The optimizer's state does not fit `params`. When the model grows or `mask` "
                 "changes, make a new state with `tx.init(params)`."
             ) from None
+
+
+Rule: TypeAlias = Callable[[Step, Any], Outcome]

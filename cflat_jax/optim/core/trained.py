@@ -25,6 +25,8 @@ class TrainedLeaves:
     flags: tuple[bool, ...]
     is_replicated: bool = False
     """Whether the caller knows that every device has the whole of each leaf."""
+    axis_name: PyTree = None
+    """As `update` takes it."""
 
     def _keep(self, leaves: list[Any]) -> list[Any]:
         return [leaf for leaf, flag in zip(leaves, self.flags, strict=True) if flag]
@@ -42,7 +44,9 @@ class TrainedLeaves:
 
     @functools.cached_property
     def _joining(self) -> Joining:
-        return Joining.of(self._leaves, self.is_replicated)
+        return Joining.of(
+            self._leaves, self.is_replicated, self._keep(_axes_of(self.params, self.axis_name))
+        )
 
     @property
     def epsilon(self) -> float:
@@ -109,6 +113,16 @@ def is_float_array(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
+def floats_of(params: PyTree) -> PyTree:
+    """Returns `params` with None for every leaf that is not a floating-point array."""
+    return jax.tree.map(lambda leaf: leaf if is_float_array(leaf) else None, params)
+
+
+def with_floats(params: PyTree, floats: PyTree) -> PyTree:
+    """Undoes `floats_of`, with the other leaves from `params`."""
+    return jax.tree.map(lambda old, new: old if new is None else new, params, floats)
+
+
 def sharded_like(x: jax.Array, like: jax.Array) -> jax.Array:
     """Returns `x`, in a way that makes the compiler shard it as the finite array `like` is.
 
@@ -116,6 +130,28 @@ def sharded_like(x: jax.Array, like: jax.Array) -> jax.Array:
     operations entry by entry, and the compiler does not drop a product with zero.
     """
     return x + 0 * like if jnp.ndim(like) else x
+
+
+def _axes_of(params: PyTree, axis_name: PyTree) -> list[tuple[str, ...]]:
+    """Returns the names of the axes along which each leaf is split."""
+
+    def is_entry(node: Any) -> bool:
+        is_names = isinstance(node, tuple) and all(isinstance(name, str) for name in node)
+        return node is None or is_names or isinstance(node, str | jax.P)
+
+    entries, structure = jax.tree.flatten(axis_name, is_leaf=is_entry)
+    try:
+        subtrees = structure.flatten_up_to(params)  # type: ignore[attr-defined]
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "`axis_name` must be an axis's name, or the partition specs of `params` as "
+            f"`shard_map` takes them. {error}"
+        ) from None
+    axes = []
+    for entry, subtree in zip(entries, subtrees, strict=True):
+        names = jax.tree.leaves(tuple(entry) if isinstance(entry, jax.P) else entry)
+        axes += [tuple(names)] * len(jax.tree.leaves(subtree))
+    return axes
 
 
 def _zeros_for(leaf: Any) -> jax.Array:

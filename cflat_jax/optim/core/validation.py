@@ -27,6 +27,7 @@ def _check(holds: Callable[[float], bool], expected: str, /, **values: Any) -> N
 
 
 non_negative = partial(_check, lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
+positive = partial(_check, lambda x: 0 < x < math.inf, "a finite number above 0")
 positive_integer = partial(_check, lambda x: x >= 1 and x.is_integer(), "a whole number, 1 or more")
 decay = partial(_check, lambda x: 0 <= x < 1, "at least 0 and below 1")
 fraction = partial(_check, lambda x: 0 <= x <= 1, "between 0 and 1")
@@ -35,7 +36,10 @@ share = partial(_check, lambda x: 0 < x <= 1, "above 0 and at most 1")
 
 def radius(**values: Any) -> None:
     if any(isinstance(value, str) and value == "auto" for value in values.values()):
-        raise ValueError('Only `sam` takes "auto" for its radius. Give this optimizer a number.')
+        raise ValueError(
+            'Only `rho` can be "auto", in `sam`, `cflat`, `cflat_turbo` and `steady`. Give this '
+            "radius a number."
+        )
     non_negative(**{name: value for name, value in values.items() if not callable(value)})
 
 

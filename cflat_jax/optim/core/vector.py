@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +22,8 @@ _LEAST_SQUARE = 1e-20
 class Vector:
     pieces: tuple[jax.Array, ...]
     """Arrays of any shapes. `TrainedLeaves` says which leaves they hold."""
+    axes: tuple[tuple[str, ...], ...] = dataclasses.field(default=(), metadata={"static": True})
+    """For the first pieces, the axes of a `shard_map` along which they are split."""
 
     def __add__(self, other: "Vector") -> "Vector":
         return jax.tree.map(operator.add, self, other)
@@ -59,9 +62,21 @@ def working_dtype(leaves: Iterable[Any]) -> jnp.dtype:
     return jnp.dtype(jnp.float64 if wide else jnp.float32)
 
 
+def _of_each_piece(
+    a: Vector, on_device: Callable[[jax.Array], jax.Array], across: Callable[..., jax.Array]
+) -> Iterator[jax.Array]:
+    for piece, axes in itertools.zip_longest(a.pieces, a.axes):
+        yield across(on_device(piece), axes) if axes else on_device(piece)
+
+
+def total(a: Vector) -> jax.Array:
+    """Sums all entries. Any infinity or NaN shows in the result."""
+    return sum(_of_each_piece(a, jnp.sum, jax.lax.psum), jnp.zeros((), working_dtype(a.pieces)))
+
+
 def dot(a: Vector, b: Vector) -> jax.Array:
     # jnp.vdot flattens its arguments, which explicitly sharded arrays do not allow.
-    return sum(map(jnp.sum, (a * b).pieces), jnp.zeros((), working_dtype(a.pieces)))
+    return total(a * b)
 
 
 def norm(a: Vector) -> jax.Array:
@@ -79,8 +94,9 @@ def _norm_in_one_pass(a: Vector) -> jax.Array:
 
 
 def _scaled_norm(a: Vector) -> jax.Array:
-    peaks = (jnp.max(piece, initial=0) for piece in abs(a).pieces)
-    peak = jax.lax.stop_gradient(functools.reduce(jnp.maximum, peaks, jnp.float32(0)))
+    sizes = jax.lax.stop_gradient(abs(a))
+    peaks = _of_each_piece(sizes, functools.partial(jnp.max, initial=0), jax.lax.pmax)
+    peak = functools.reduce(jnp.maximum, peaks, jnp.float32(0))
     scaled = unit(a, peak)
     return peak * jnp.sqrt(jnp.where(peak == 0, 1, dot(scaled, scaled)))
 

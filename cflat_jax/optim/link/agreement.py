@@ -16,6 +16,8 @@ from cflat_jax.optim.core.vector import Vector, norm
 
 REFUSED = -1
 """What `grad_evals` holds once the gradients have disagreed."""
+GRADIENTS = 2
+"""What the comparison takes."""
 _TOLERANCE = 0.05
 """Relative to the gradient's length."""
 _NUDGE = 2.0**-11
@@ -33,10 +35,14 @@ def require_untouched(trained: TrainedLeaves, updates: PyTree, taken: PyTree) ->
         raise ValueError(f"A transformation has changed the gradient on its way here. {_REMEDY}")
 
 
+def is_due(state: Any) -> jax.Array:
+    """Only the first step after `init` is checked."""
+    return state.task_step == 0
+
+
 def disagrees(step: Step, state: Any) -> jax.Array:
-    """Compares the caller's gradient with `grad_fn`'s, at the first step after `init`."""
-    is_first = state.task_step == 0
-    differs = when(is_first, lambda: _differs(step), lambda: jnp.array(False))
+    """Compares the caller's gradient with `grad_fn`'s, if that is due."""
+    differs = when(is_due(state), lambda: _differs(step), lambda: jnp.array(False))
     is_refused = differs | (state.grad_evals == REFUSED)
     if not is_traced(is_refused) and is_refused:
         raise ValueError(

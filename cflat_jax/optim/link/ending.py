@@ -8,15 +8,14 @@ import jax.numpy as jnp
 from cflat_jax.optim.core.branching import select
 from cflat_jax.optim.core.cache import Cache
 from cflat_jax.optim.core.step import Outcome, Step
-from cflat_jax.optim.core.vector import Vector
+from cflat_jax.optim.core.vector import Vector, total
 
 _MOST = 2**31 - 1
 
 
 def ended(step: Step, before: Any, outcome: Outcome) -> tuple[Vector, Any]:
     """If any gradient was not finite, neither is the result, for `optax.apply_if_finite` to see."""
-    total = sum(map(jnp.sum, outcome.direction.pieces))  # Any infinity or NaN shows in it.
-    finite = jnp.isfinite(total) if outcome.finite is None else outcome.finite
+    finite = jnp.isfinite(total(outcome.direction)) if outcome.finite is None else outcome.finite
     finite = step.holds_on_all_shards(finite & jnp.isfinite(step.g_norm))
     # The clock has to go on for the caches, so it falls back by half rather than stopping.
     index = jnp.where(step.index < _MOST - 1, step.index + 1, _MOST // 2)

@@ -17,9 +17,7 @@ _EXPECTED = (
 )
 
 
-def trained_leaves(
-    params: PyTree, mask: Mask, grads: PyTree = None, is_replicated: bool = False
-) -> TrainedLeaves:
+def trained_leaves(params: PyTree, mask: Mask, grads: PyTree = None) -> TrainedLeaves:
     """A leaf is trained if `mask` selects it, it holds floats, and its gradient is not None."""
     _refuse_masked_nodes(params)
     selected = _selected_leaves(params, mask)
@@ -36,7 +34,7 @@ def trained_leaves(
                 "floating-point leaves can be perturbed. Exclude it with `mask`."
             )
         flags.append(is_trained)
-    return TrainedLeaves(params, tuple(flags), is_replicated)
+    return TrainedLeaves(params, tuple(flags))
 
 
 def _refuse_masked_nodes(params: PyTree) -> None:
