@@ -36,7 +36,7 @@ class Continuation(Record):
 
 
 class Description(Saved):
-    format_version: int = 4
+    format_version: int = 5
 
     preset: str | None
     options: dict[str, Any]
@@ -59,6 +59,8 @@ class Manifest(Description):
     """Whether each image was scaled by itself instead."""
     always_on_white: bool = False
     """Whether even white shapes on a transparent ground went on a white one."""
+    began_before_format_5: bool = False
+    """Whether its first steps had the rules for `share` and `rho="auto"` of that time."""
     weights_sha256: str | None
     architecture: dict[str, Any] | None
     """None for a user's own backbone."""

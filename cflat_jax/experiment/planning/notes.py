@@ -1,6 +1,7 @@
 """Tells the user what was understood, before anything trains."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -87,6 +88,8 @@ def _about_tests(plan: Plan) -> Iterator[str]:
 def _warnings(plan: Plan) -> Iterator[str]:
     if plan.feed.warning:
         yield plan.feed.warning
+    if plan.began_before_format_5:
+        yield from _changed_rules(plan.config.flat())
     if keys := plan.preset.unhonoured:
         yield f"These keys of {plan.preset.name} are not honoured: {'; '.join(keys)}."
     if plan.reading.is_nearly_black:
@@ -94,3 +97,18 @@ def _warnings(plan: Plan) -> Iterator[str]:
     pretrained = plan.backbone.pretrained
     if pretrained and pretrained.doubt:
         yield pretrained.doubt
+
+
+def _changed_rules(config: Mapping[str, Any]) -> Iterator[str]:
+    """The older rules could ruin a model, so they are not kept."""
+    remedy = "For one rule throughout, begin again in another --out."
+    if config.get("share", 1) < 1:
+        yield (
+            "This work began when --share split each batch in two. From here on, the gradient is "
+            f"that of the whole batch, and the share's rows change at each step. {remedy}"
+        )
+    if config.get("rho") == "auto":
+        yield (
+            "This work began when --rho auto aimed at a rise of 0.35 in the loss. From here on, it "
+            f"aims at a quarter of each batch's loss. {remedy}"
+        )

@@ -44,6 +44,8 @@ class Plan:
     revision: Revision | None
     chosen: dict[str, Any]
     """The options that were chosen for a user's own data."""
+    began_before_format_5: bool = False
+    """Whether this run did, or one that it is to match."""
 
     @property
     def data_checksum(self) -> int:
@@ -86,6 +88,7 @@ class Plan:
             pixel_ranges=self.reading.scale.ranges,
             scales_by_image=self.reading.scale.is_by_image,
             always_on_white=self.reading.scale.is_always_on_white,
+            began_before_format_5=self.began_before_format_5,
             weights_sha256=pretrained.sha256 if pretrained else None,
             architecture=describe_backbone(self.backbone.module),
             tasks=list(stream.tasks),

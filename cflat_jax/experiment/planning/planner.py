@@ -115,6 +115,7 @@ class Planner:
             earlier=earlier,
             revision=tasks.revision,
             chosen=chosen,
+            began_before_format_5=any(run.began_before_format_5 for run in self._begun),
         )
         if folder.begun:
             folder.begun.refuse_changes(plan.manifest, folder.path)

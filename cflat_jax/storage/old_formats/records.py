@@ -47,6 +47,12 @@ def upgraded(file_name: str, content: Content, folder: Path) -> Content:
 
 
 def _run(content: Content) -> Content:
+    if content["format_version"] < 4:
+        content = _run_in_format_4(content)
+    return content | {"began_before_format_5": True}
+
+
+def _run_in_format_4(content: Content) -> Content:
     config = _IMPLIED_BEFORE_FORMAT_4 | content["config"]
     added: Content = {"always_on_white": True}
     if config.get("optimizer") not in ("vanilla", "msam"):
