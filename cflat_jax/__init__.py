@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from cflat_jax.optim.turbo import TurboRecord, TurboState
     from cflat_jax.optim.turbo_settings import cflat_turbo, steady
     from cflat_jax.optim.value_and_grad import value_and_grad
+    from cflat_jax.trial import compare_optimizers
 
 __version__ = "0.1.0"
 
@@ -30,6 +31,7 @@ __all__ = [
     "cflat",
     "cflat_pp",
     "cflat_turbo",
+    "compare_optimizers",
     "gam",
     "gsam",
     "looksam",
@@ -40,10 +42,11 @@ __all__ = [
     "value_and_grad",
 ]
 _HOMES = {
-    "TurboRecord": "turbo",
-    "TurboState": "turbo",
-    "cflat_turbo": "turbo_settings",
-    "steady": "turbo_settings",
+    "TurboRecord": "optim.turbo",
+    "TurboState": "optim.turbo",
+    "cflat_turbo": "optim.turbo_settings",
+    "compare_optimizers": "trial",
+    "steady": "optim.turbo_settings",
 }
 
 
@@ -51,8 +54,8 @@ def __getattr__(name: str) -> Any:
     """JAX takes a second to import, during which the command could not yet answer Ctrl-C."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = _HOMES.get(name, name)
-    return getattr(importlib.import_module(f"{__name__}.optim.{home}"), name)
+    home = _HOMES.get(name, f"optim.{name}")
+    return getattr(importlib.import_module(f"{__name__}.{home}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,13 +1,17 @@
 """Means with their intervals, and differences between runs that share class order and seed."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
 from cflat_jax.report.cells import Number
-from cflat_jax.storage.results import Results
+
+if TYPE_CHECKING:  # `cflat_jax.compare_optimizers` has to work with JAX and Optax alone.
+    from cflat_jax.storage.results import Results
 
 
 def order_of(run: Results) -> Hashable:
