@@ -134,8 +134,8 @@ def compare_optimizers(
         is_maker = callable(params) and not any(map(is_float_array, jax.tree.leaves(params)))
         first = params(jax.random.key(seed)) if is_maker else params
         for name, train in trainers.items():
-            trained, *cost = train(first, _batches_of(batches, seed))
-            runs[name].append((float(score(trained)), *cost))
+            trained, gradients, seconds = train(first, _batches_of(batches, seed))
+            runs[name].append((float(score(trained)), gradients, seconds))
 
     of_base = [run[0] for run in runs[_BASE]]
     sign = 1 if higher_is_better else -1

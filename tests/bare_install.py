@@ -10,6 +10,9 @@ import cflat_jax
 from cflat_jax import diagnostics
 
 assert not importlib.util.find_spec("flax") and not importlib.util.find_spec("pydantic")
+# Making an optimizer starts no device, or else their number could no longer be set.
+cflat_jax.cflat_turbo(trigger=0.9), cflat_jax.steady("auto")
+jax.config.update("jax_num_cpu_devices", 2)
 params, grad_fn = jnp.ones(2), jax.grad(lambda w: jnp.sum(w**4))
 for name in set(filter(str.islower, cflat_jax.__all__)) - {"value_and_grad", "compare_optimizers"}:
     tx = getattr(cflat_jax, name)(**{"key": jax.random.key(0)} if name == "ss_sam" else {})

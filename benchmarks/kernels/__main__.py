@@ -41,12 +41,15 @@ OWN_LOOP = "own-loop"
 _HEAD = ["Model", "Step", "Kernels", "÷ plain", "Conditionals", "Copies", "Exchanges", "MiB"]
 
 
-def _experiment(name: str, optimizer: str, cards: Devices, data: Path) -> jax.stages.Lowered:
+def _experiment(
+    name: str, optimizer: str, share: float, cards: Devices, data: Path
+) -> jax.stages.Lowered:
     backend = Backend(cards if cards.count > 1 else Devices())
     # The plan is made on the CPU, whose own layers are not to get into the program.
     with mock.patch.object(planner, "choose_backend", lambda *_: Backend()):
         work = Workload(str(data), EXPERIMENTS[name])
-    problem = dataclasses.replace(work.problem, optimizer=settings_of(optimizer), backend=backend)
+    settings = dataclasses.replace(settings_of(optimizer), share=share)
+    problem = dataclasses.replace(work.problem, optimizer=settings, backend=backend)
     chunk = next(work.chunks())
     block = described(chunk.block, cards, None, ("hosts", "devices"))
     chunk = described(chunk, cards)._replace(block=block)
@@ -55,7 +58,7 @@ def _experiment(name: str, optimizer: str, cards: Devices, data: Path) -> jax.st
         return train_chunk.lower(described(problem, cards), described(carry, cards), chunk)
 
 
-def _own_loop(optimizer: str, cards: Devices) -> jax.stages.Lowered:
+def _own_loop(optimizer: str, share: float, cards: Devices) -> jax.stages.Lowered:
     layers: list[Any] = [
         part for _ in range(12) for part in (nn.Dense(256), nn.LayerNorm(use_bias=False), nn.tanh)
     ]
@@ -64,7 +67,7 @@ def _own_loop(optimizer: str, cards: Devices) -> jax.stages.Lowered:
     carry = described(jax.eval_shape(lambda: work.start(flat)), cards)
     batch = described(work.batch(0), cards, ("hosts", "devices"))
     with jax.default_matmul_precision("highest"):  # So that the plain step has the same products.
-        return work.step(flat, 1).lower(carry, batch)
+        return work.step(flat, share).lower(carry, batch)
 
 
 def _kinds(ways: list[Launches], plain: Launches) -> dict[str, Launches]:
@@ -78,10 +81,11 @@ def _kinds(ways: list[Launches], plain: Launches) -> dict[str, Launches]:
 def _rows(name: str, args: argparse.Namespace, cards: Devices, data: Path) -> Iterator[list[Any]]:
     plain = None
     for optimizer in ("vanilla", *args.optimizers):
+        share = 1 if optimizer == "vanilla" else args.share
         if name == OWN_LOOP:
-            lowered = _own_loop(optimizer, cards)
+            lowered = _own_loop(optimizer, share, cards)
         else:
-            lowered = _experiment(name, optimizer, cards, data)
+            lowered = _experiment(name, optimizer, share, cards, data)
         began = time.perf_counter()
         compiled = lowered.compile()
         seconds = time.perf_counter() - began
@@ -108,6 +112,7 @@ def main() -> None:
     models = [*EXPERIMENTS, OWN_LOOP]
     add("--models", nargs="+", choices=models, default=models)
     add("--optimizers", nargs="+", choices=("turbo", "steady", "cflat", "sam"), default=["turbo"])
+    add("--share", type=float, default=1, help="Then the gradients named are passes of any size.")
     add("--cards", type=int, default=1, help="The batch is shared out among them.")
     add("--programs", type=Path, help="A folder for the compiled programs, as text.")
     args = parser.parse_args()

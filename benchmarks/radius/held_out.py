@@ -91,7 +91,7 @@ class _Classifier:
         return cls(source, source.first_variables(jax.random.key(0), shape)["batch_stats"], part)
 
     def init(self, key: jax.Array, images: np.ndarray) -> Any:
-        network = self.source.module
+        network: Any = self.source.module
         backbone = self.source.first_variables(key, images.shape[1:])["params"]
         if self.part == "trunk":
             backbone = {name: x for name, x in backbone.items() if not network.in_branch(name)}
@@ -100,7 +100,7 @@ class _Classifier:
     def apply(self, params: Any, images: jax.Array) -> jax.Array:
         backbone, head = params
         variables = {"params": backbone, "batch_stats": self.statistics}
-        options = {"train": self.source.pretrained is None, "part": self.part}
+        options: Any = {"train": self.source.pretrained is None, "part": self.part}
         features, _ = self.source.module.apply(variables, images, mutable="batch_stats", **options)
         return features.reshape(len(images), -1, len(head)).mean(1) @ head
 

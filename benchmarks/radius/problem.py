@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-Rows: TypeAlias = tuple[np.ndarray, ...]
+Rows: TypeAlias = tuple[Any, ...]
+"""Arrays with a row for each example."""
 Measure: TypeAlias = Callable[[Any, Rows], jax.Array]
 """From the parameters and some rows to a number."""
 
@@ -139,6 +140,6 @@ def with_wrong_labels(data: Splits, share: float) -> Splits:
 
 def one_against_the_rest(data: Splits, label: int, kept: float = 1) -> Splits:
     """Training keeps only that share of the class's rows."""
-    train, *scored = ((inputs, np.int32(labels == label)) for inputs, labels in data)
+    train, *scored = ((inputs, (labels == label).astype(np.int32)) for inputs, labels in data)
     stays = (train[1] == 0) | (np.random.default_rng(2).random(len(train[1])) < kept)
     return Splits(tuple(array[stays] for array in train), *scored)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cflat_jax.optim.core import precision, validation
 from cflat_jax.optim.core.branching import is_traced
@@ -195,9 +196,10 @@ def default_beta(trigger: Trigger, rho: Radius) -> Beta | None:
         return "auto"  # A fixed β has the same length at any radius, so it could not be steered.
     if callable(trigger.margin) or is_traced((trigger.margin, trigger.decay)):
         return None
-    with jax.ensure_compile_time_eval():
-        rarity = float(_rarity(trigger))
-    return None if 0 < rarity < 1 else PAPER_BETA if rarity else "auto"
+    rarity = _rarity(trigger)
+    if 0 < rarity < 1:
+        return None
+    return PAPER_BETA if rarity == 1 else "auto"
 
 
 def _rarity(trigger: Trigger, index: Any = None) -> Any:
@@ -205,6 +207,8 @@ def _rarity(trigger: Trigger, index: Any = None) -> Any:
     if trigger.margin is None or trigger.spread != "std":
         return 0.0
     margin: Any = trigger.margin(index) if callable(trigger.margin) else trigger.margin
-    by_margin = jnp.clip(2 * margin - 1, 0, 1)
-    by_decay = jnp.clip(1 - 20 * jnp.abs(trigger.decay - 0.9), 0, 1)
+    # Making an optimizer must not start JAX's devices.
+    arrays: Any = jnp if is_traced((margin, trigger.decay)) else np
+    by_margin = arrays.clip(2 * margin - 1, 0, 1)
+    by_decay = arrays.clip(1 - 20 * abs(trigger.decay - 0.9), 0, 1)
     return by_margin * by_decay

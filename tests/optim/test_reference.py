@@ -50,7 +50,8 @@ def follow(tx, reference, frozen=0):
         expected[frozen:] = reference.step(theta[frozen:], restricted, task)
         updates, state = ours(theta, state, a, b, weight, task)
         np.testing.assert_allclose(flat(updates), expected, rtol=0, atol=1e-11)
-        assert state.grad_evals == reference.grad_evals + OF_THE_CHECK
+        is_msam = hasattr(state, "velocity")
+        assert state.grad_evals == reference.grad_evals + (0 if is_msam else OF_THE_CHECK)
         yield state
         theta = theta - 0.05 * expected
 

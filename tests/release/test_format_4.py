@@ -48,7 +48,8 @@ def test_leaves_of_a_state_load_and_go_on(name, tx):
 @pytest.mark.slow
 def test_run_with_the_older_share_and_radius_says_what_changes(capsys):
     def interrupt(row):
-        raise KeyboardInterrupt
+        if row["task"] == 1:
+            raise KeyboardInterrupt
 
     options = COMMON | {"method": "finetune", "optimizer": "sam", "share": 0.25, "rho": "auto"}
     with pytest.raises(KeyboardInterrupt):

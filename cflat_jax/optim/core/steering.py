@@ -75,7 +75,7 @@ def _next_radius(
             '`rho="auto"` needs the loss at `params`. Pass it to `update` as `value=loss`, or use '
             "`cflat_jax.value_and_grad`."
         )
-    size = step.pooled(jnp.abs(step.value_of(step.loss)))
+    size = step.pooled(jnp.abs(jnp.asarray(step.loss, radius.dtype)))
     rise = radius * step.pooled(step.slope)
     growth = jnp.maximum(step.pooled(lengthening) - 1, 0)
     room = strength * jnp.minimum(size / rise, _MOST_GROWTH / growth)
