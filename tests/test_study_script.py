@@ -4,14 +4,15 @@ import dataclasses
 from pathlib import Path
 from unittest import mock
 
-import flax.linen as nn
 import numpy as np
 import pytest
 
+from benchmarks.radius import protocol
+from benchmarks.radius import tables as radius_tables
+from benchmarks.radius.development import waves
 from benchmarks.study import scores
-from benchmarks.study.arms import QUARTER, SGD, STEERED
-from benchmarks.study.averaging import Averaging
-from benchmarks.study.images import Mixture, Subset
+from benchmarks.study.arms import CFLAT, SGD
+from benchmarks.study.images import Subset
 from benchmarks.study.networks import Perceptron
 from benchmarks.study.protocol import Study
 from benchmarks.study.settings import SETTINGS, Setting
@@ -19,10 +20,8 @@ from benchmarks.study.tables import tables
 from benchmarks.study.tuning import Ladder, climb
 from cflat_jax.data.sources.arrays import from_arrays
 from cflat_jax.data.sources.digits import load_digits
-from cflat_jax.experiment import load, run
 from cflat_jax.report.formats import markdown
 from cflat_jax.training.loop import Diverged
-from tests.vectors import blobs
 
 
 def numbered_images():
@@ -33,7 +32,7 @@ def numbered_images():
 
 
 def test_validation_images_are_neither_trained_nor_tested_on():
-    dataset = {"fashion": numbered_images()}
+    dataset = numbered_images()
     subset = Subset("fashion", classes=4, train=100, scored=20, size=2)
     train, validation = subset.of(dataset, "validation", increment=2)
     test = subset.of(dataset, "test", increment=2)[1]
@@ -43,20 +42,6 @@ def test_validation_images_are_neither_trained_nor_tested_on():
     noisy, clean = dataclasses.replace(subset, noise=0.2).of(dataset, "validation", increment=2)
     assert np.mean(noisy[1] != train[1]) == pytest.approx(0.2, abs=0.05)
     assert set(noisy[1][:200]) == set(train[1][:200]) and (clean[1] == validation[1]).all()
-
-
-def test_a_data_set_that_comes_up_again_brings_other_classes():
-    def greys_by_class(first):
-        labels = np.repeat(np.arange(4), 3)
-        images = np.broadcast_to(first + labels[:, None, None], (12, 2, 2)).astype(np.uint8)
-        return from_arrays((images, labels), (images, labels))
-
-    datasets = {"a": greys_by_class(0), "b": greys_by_class(100)}
-    mixture = Mixture(("a", "b", "a"), train=1, scored=1, size=2)
-    (images, labels), _ = mixture.of(datasets, "test", increment=2)
-    greys = images[:, 0, 0, 0]
-    assert labels.tolist() == [0, 1, 2, 3, 4, 5]
-    assert sorted(greys[[0, 1, 4, 5]]) == [0, 1, 2, 3] and min(greys[2:4]) >= 100
 
 
 def test_tuning_reaches_a_peak_that_needs_both_options_to_move():
@@ -72,51 +57,45 @@ def test_tuning_reaches_a_peak_that_needs_both_options_to_move():
 
 
 @pytest.mark.slow
-def test_averaged_weights_are_the_mean_of_those_before_each_step(tmp_path):
-    options = {"data": blobs(["ant", "bee"]), "backbone": nn.Dense(3), "method": Averaging}
-    options |= {"increment": 2, "batch_size": 64, "schedule": "constant", "progress": False}
-
-    def weights(epochs, averaged_steps):
-        out = tmp_path / f"{epochs}-{averaged_steps}"
-        results = run(**options, epochs=epochs, averaged_steps=averaged_steps, out=out)
-        assert results.steps == epochs
-        model = load(out, method=Averaging, backbone=nn.Dense(3))
-        return model.features(np.eye(model.image_size))  # These are linear in the weights.
-
-    first = weights(epochs=1, averaged_steps=9)
-    after_one_step = weights(epochs=1, averaged_steps=0)
-    assert np.abs(first - after_one_step).max() > 1e-3
-    np.testing.assert_allclose(weights(2, 9), (first + after_one_step) / 2, atol=1e-6)
-
-
-@pytest.mark.slow
 def test_choices_follow_validation_and_no_run_is_repeated(tmp_path):
     toy = Setting(
         Subset("digits", 2, train=16, scored=16, size=8),
-        {"method": "replay", "backbone": Perceptron(16), "increment": 2, "lr": 0.02},
-        {"lr": Ladder((0.02, 1e30), 1e30), "rho": Ladder((0.05,), 0.05), "epochs": Ladder((6,), 6)},
-        arms=(SGD, QUARTER),
+        {"method": "replay", "backbone": Perceptron(16), "increment": 2, "epochs": 6},
+        {"lr": Ladder((0.02, 1e30), 1e30), "rho": Ladder((0.05,), 0.05)},
         seeds=2,
-        tuned_by_sgd=("lr", "epochs"),
-        step_times={QUARTER: 2},
     )
-    study = Study(toy, {"digits": load_digits().held_out(0.2, 0)}, tmp_path)
+    study = Study(toy, load_digits().held_out(0.2, 0), tmp_path)
     found = dict(study.further_arms({}))
-    assert found[SGD].options == {"lr": 0.02, "epochs": 6}
-    assert found[QUARTER].options == {"lr": 0.02, "epochs": 3, "rho": 0.05}
-    assert [score.seed for score in found[QUARTER].scores] == [0, 1]
+    assert found[SGD].options == {"lr": 0.02}
+    assert found[CFLAT].options == {"lr": 0.02, "rho": 0.05}
+    assert [score.seed for score in found[CFLAT].scores] == [0, 1]
     with mock.patch("cflat_jax.experiment.grid.attempt.execute", side_effect=Diverged):
         np.testing.assert_equal(dict(study.further_arms({})), found)
 
-    known = {SGD: found[SGD]._replace(options={"lr": 0.03, "epochs": 2})}
-    more = dataclasses.replace(study, setting=dataclasses.replace(toy, arms=(SGD, STEERED)))
-    added = dict(more.further_arms(known))
-    assert list(added) == [STEERED] and added[STEERED].options == known[SGD].options
+    added = dict(study.further_arms({SGD: found[SGD]._replace(options={"lr": 0.03})}))
+    assert list(added) == [CFLAT] and added[CFLAT].options == {"lr": 0.03, "rho": 0.05}
+
+
+@pytest.mark.slow
+def test_sweep_chooses_by_validation_and_no_run_is_repeated(tmp_path, monkeypatch):
+    monkeypatch.setattr(protocol, "OURS", {"SAM": protocol.OURS["SAM"]})
+    monkeypatch.setattr(protocol, "_SHRINKAGES", (0,))
+    problem, file = dataclasses.replace(waves(1, noise=0), steps=16), tmp_path / "runs.csv"
+    protocol.complete(problem, 2, True, file)
+    runs = protocol.read(file)
+    # So short a training has the least error when it is longest.
+    assert [(run.length, run.seed) for run in runs if run.arm == "Sweep"] == [(2, 0), (2, 1)]
+    found = radius_tables.Found(runs, is_error=True)
+    assert found.gain("Sweep").mean > 0
+    assert (found.gradients("Sweep"), found.gradients("SAM")) == (3.875, 2)
+    protocol.complete(dataclasses.replace(problem, init=None), 2, True, file)
+    assert protocol.read(file) == runs
 
 
 def test_the_page_shows_the_saved_results():
     root = Path(__file__).parents[1]
     saved = {name: scores.read(root / f"benchmarks/study/results/{name}.csv") for name in SETTINGS}
-    grids = [markdown(table).split("\n\n")[1].strip() for table in tables(saved)]
+    made = [*tables(saved), *radius_tables.tables(root / "benchmarks/radius/results")]
+    grids = [markdown(table).split("\n\n")[1].strip() for table in made]
     page = (root / "docs/measurements/study.md").read_text("utf-8")
     assert grids and [grid for grid in grids if grid not in page] == []

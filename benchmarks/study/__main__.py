@@ -21,14 +21,12 @@ from cflat_jax.report.formats import markdown
 from cflat_jax.report.plots import png
 
 
-def _datasets(args: argparse.Namespace, name: str) -> dict[str, Dataset]:
-    datasets = {}
-    for source in SETTINGS[name].images.sources:
-        data = "digits" if source == "digits" else getattr(args, source)
-        if data is None:
-            raise ExperimentError(f"{name} needs --{source}.")
-        datasets[source] = load_dataset(SourceOptions(data=data), Progress())
-    return datasets
+def _dataset(args: argparse.Namespace, name: str) -> Dataset:
+    source = SETTINGS[name].images.source
+    data = getattr(args, source)
+    if data is None:
+        raise ExperimentError(f"{name} needs --{source}.")
+    return load_dataset(SourceOptions(data=data), Progress())
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -37,10 +35,7 @@ def _run(args: argparse.Namespace) -> None:
     keep_scratch_memory()
     with where.opened(None) as executor:
         for name in args.settings:
-            study = Study(SETTINGS[name], _datasets(args, name), args.out / name, executor)
-            if args.step_times:
-                print(name, study.step_times())
-                continue
+            study = Study(SETTINGS[name], _dataset(args, name), args.out / name, executor)
             file = args.results / f"{name}.csv"
             arms = scores.read(file) if args.only_missing and file.exists() else {}
             for arm, tested in study.further_arms(dict(arms)):
@@ -57,7 +52,6 @@ def main() -> None:
     add("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     add("--results", type=Path, default=Path(__file__).with_name("results"))
     add("--only-missing", action="store_true", help="Run only what the saved scores lack.")
-    add("--step-times", action="store_true", help="Only time a step of each optimizer.")
     add("--workers", type=int, help="As for cflat compare.")
     add("--scheduler", help="Likewise.")
     add("--plots", type=Path, help="A folder for the plots.")

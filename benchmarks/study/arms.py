@@ -4,11 +4,7 @@ from typing import NamedTuple
 
 SGD = "SGD"
 SHORTER = "SGD, fewer epochs"
-AVERAGED = "SGD, averaged weights"
 CFLAT = "C-Flat"
-STEERED = "SAM on a quarter, ρ auto"
-QUARTER = "SAM on a quarter"
-EIGHTH = "SAM on an eighth"
 STEADY = "steady"
 TURBO = "Turbo"
 TUNED = "Turbo, β tuned"
@@ -29,11 +25,7 @@ class Arm(NamedTuple):
 ARMS = {
     SGD: Arm("vanilla", tunes=()),
     SHORTER: Arm("vanilla", tunes=("epochs",)),
-    AVERAGED: Arm("vanilla", tunes=("averaged_steps", "schedule")),
     CFLAT: Arm("cflat"),
-    STEERED: Arm("sam:share=0.25:rho=auto", tunes=()),
-    QUARTER: Arm("sam:share=0.25"),
-    EIGHTH: Arm("sam:share=0.125"),
     STEADY: Arm("steady"),
     TURBO: Arm("turbo"),
     TUNED: Arm("turbo", tunes=("rho", "beta")),

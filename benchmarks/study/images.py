@@ -1,7 +1,6 @@
-"""The study's subsets of Fashion-MNIST, CIFAR-100 and the digits."""
+"""The study's subsets of Fashion-MNIST and CIFAR-100."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -29,19 +28,11 @@ class Subset:
     """The share of training labels that become another class of the same task."""
     is_shuffled: bool = True
     """Otherwise the classes are the data set's own first."""
-    skipped_classes: int = 0
 
-    @property
-    def sources(self) -> tuple[str, ...]:
-        return (self.source,)
-
-    def of(
-        self, datasets: Mapping[str, Dataset], purpose: Purpose, increment: int
-    ) -> tuple[Labelled, Labelled]:
+    def of(self, dataset: Dataset, purpose: Purpose, increment: int) -> tuple[Labelled, Labelled]:
         """Returns the images to train on and to score. Labels count in the order of learning."""
-        dataset = datasets[self.source]
         assert dataset.test is not None
-        order = class_order(len(dataset.class_names), 1993)[self.skipped_classes :][: self.classes]
+        order = class_order(len(dataset.class_names), 1993)[: self.classes]
         order = order if self.is_shuffled else np.arange(self.classes)
         images, labels = self._take(dataset.train, order, slice(self.train))
         rng = np.random.RandomState(0)
@@ -61,32 +52,3 @@ class Subset:
             for index in np.concatenate(members)
         ]
         return np.array(images), np.repeat(np.arange(len(order)), list(map(len, members)))
-
-
-@dataclasses.dataclass(frozen=True)
-class Mixture:
-    """Takes each task from another data set. One that comes up again brings its next classes."""
-
-    sources: tuple[str, ...]
-    train: int
-    scored: int
-    size: int
-
-    def of(
-        self, datasets: Mapping[str, Dataset], purpose: Purpose, increment: int
-    ) -> tuple[Labelled, Labelled]:
-        tasks = []
-        for number, source in enumerate(self.sources):
-            skipped = increment * self.sources[:number].count(source)
-            subset = Subset(
-                source, increment, self.train, self.scored, self.size, skipped_classes=skipped
-            )
-            tasks.append(subset.of(datasets, purpose, increment))
-        train, scored = zip(*tasks, strict=True)
-        return _joined(train, increment), _joined(scored, increment)
-
-
-def _joined(tasks: tuple[Labelled, ...], increment: int) -> Labelled:
-    images = np.concatenate([images for images, _ in tasks])
-    labels = [labels + increment * number for number, (_, labels) in enumerate(tasks)]
-    return images, np.concatenate(labels)

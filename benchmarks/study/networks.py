@@ -17,26 +17,12 @@ class Perceptron(nn.Module):
         return x
 
 
-class NormalisedPerceptron(nn.Module):
-    """Three hidden layers of 256, with LayerNorm."""
-
-    @nn.compact
-    def __call__(self, images: jax.Array) -> jax.Array:
-        x = images.reshape(len(images), -1)
-        for _ in range(3):
-            x = nn.relu(nn.LayerNorm()(nn.Dense(256)(x)))
-        return x
-
-
 class SmallConvolutions(nn.Module):
     """Three convolutions with GroupNorm, for images of 16 px."""
 
-    widths: tuple[int, ...] = (24, 48, 64)
-    strides: tuple[int, ...] = (1, 2, 2)
-
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        for width, stride in zip(self.widths, self.strides, strict=True):
+        for width, stride in (24, 1), (48, 2), (64, 2):
             x = nn.Conv(width, (3, 3), stride, 1, use_bias=False)(x)
             x = nn.relu(nn.GroupNorm(8)(x))
         quadrants = x.reshape(len(x), 2, 2, 2, 2, -1).mean((2, 4))

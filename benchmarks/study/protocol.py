@@ -3,7 +3,7 @@
 import concurrent.futures
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.study.arms import ARMS, SGD
@@ -12,7 +12,7 @@ from benchmarks.study.scores import Arms, Score, Tested
 from benchmarks.study.settings import Setting
 from benchmarks.study.tuning import Point, climb
 from cflat_jax.data.dataset import Dataset
-from cflat_jax.experiment import Results, compare, run
+from cflat_jax.experiment import Results, compare
 from cflat_jax.experiment.grid.axes import Variant
 from cflat_jax.training.loop import Diverged
 
@@ -24,36 +24,18 @@ class Study:
     """One setting's runs. It goes on with those that `out` holds."""
 
     setting: Setting
-    datasets: Mapping[str, Dataset]
+    dataset: Dataset
     out: Path
     executor: concurrent.futures.Executor | None = None
 
     def further_arms(self, known: Arms) -> Iterator[tuple[str, Tested]]:
         """Yields each arm that is not `known`, once it is tested."""
-        if SGD in known:
-            of_sgd = known[SGD].options
-        else:
-            of_sgd = self._tuned(SGD, {}, self.setting.tuned_by_sgd)
+        of_sgd = known[SGD].options if SGD in known else self._tuned(SGD, {}, ("lr",))
         for arm in self.setting.arms:
             if arm == SGD and arm not in known:
                 yield arm, self._tested(arm, of_sgd)
             elif arm not in known:
-                names = ARMS[arm].tunes + self.setting.tuned_by_all
-                yield arm, self._tested(arm, self._tuned(arm, of_sgd, names))
-
-    def step_times(self, rounds: int = 3) -> dict[str, float]:
-        """Measures each arm's time for a step ÷ SGD's, in short runs that take turns."""
-        setting = self.setting
-        data = setting.images.of(self.datasets, "validation", setting.options["increment"])
-        epochs = max(1, setting.ladders["epochs"].start // 20)
-        short: Point = setting.options | {"epochs": epochs}
-        seconds: dict[str, list[float]] = {arm: [] for arm in (SGD, *setting.step_times)}
-        short |= {"data": data, "defaults": "published", "progress": False}
-        for arm in [*seconds] * rounds:
-            optimizer, fixed = Variant.of(ARMS[arm].optimizer)
-            timed = run(optimizer=optimizer, **short, **fixed)
-            seconds[arm].append(timed.train_seconds)
-        return {arm: min(times) / min(seconds[SGD]) for arm, times in seconds.items()}
+                yield arm, self._tested(arm, self._tuned(arm, of_sgd, ARMS[arm].tunes))
 
     def _tuned(self, arm: str, inherited: Point, names: tuple[str, ...]) -> Point:
         setting = self.setting
@@ -64,7 +46,7 @@ class Study:
             runs = self._runs("validation", arm, point)
             if len(runs) < setting.tuning_seeds:
                 return -math.inf
-            return sum(getattr(one, setting.metric) for one in runs)
+            return sum(one.avg for one in runs)
 
         return climb(start, ladders, score)
 
@@ -78,8 +60,6 @@ class Study:
         options = dict(point)
         if "rho" in point:
             options["rho"] = round(ARMS[arm].radius_scale * point["rho"], 6)
-        if arm in self.setting.step_times:
-            options["epochs"] = int(point["epochs"] / self.setting.step_times[arm])
         return options
 
     def _runs(self, purpose: Purpose, arm: str, point: Point) -> list[Results]:
@@ -94,7 +74,7 @@ class Study:
                 resume=True,
                 checkpoints=False,
                 executor=self.executor,
-                data=setting.images.of(self.datasets, purpose, setting.options["increment"]),
+                data=setting.images.of(self.dataset, purpose, setting.options["increment"]),
                 class_order="sorted",
                 defaults="published",
                 optimizers=[variant],

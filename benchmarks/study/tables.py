@@ -8,14 +8,14 @@ import numpy as np
 
 from benchmarks.study.arms import ARMS, CFLAT, FITTED, SGD, TUNED, TURBO, UNTRIGGERED
 from benchmarks.study.scores import Arms, Score, Tested
-from benchmarks.study.settings import SAME_TIME, SETTINGS
+from benchmarks.study.settings import SETTINGS
 from cflat_jax.report.cells import Number, Table
 from cflat_jax.report.differences import Estimate
 from cflat_jax.report.plots import new_figure
 
 Found = Mapping[str, Arms]
 """By the names of the settings."""
-_MARKS = {"better": " ▲", "worse": " ▼"}
+MARKS = {"better": " ▲", "worse": " ▼"}
 
 
 def _mean(tested: Tested) -> Score:
@@ -23,21 +23,20 @@ def _mean(tested: Tested) -> Score:
     return Score(*np.mean(tested.scores, 0))
 
 
-def _gain(setting: str, arms: Arms, arm: str) -> Estimate:
-    metric = SETTINGS[setting].metric
+def _gain(arms: Arms, arm: str) -> Estimate:
     pairs = zip(arms[arm].scores, arms[SGD].scores, strict=True)
-    return Estimate.of([getattr(ours, metric) - getattr(plain, metric) for ours, plain in pairs])
+    return Estimate.of([ours.avg - plain.avg for ours, plain in pairs])
 
 
-def _cell(setting: str, arms: Arms, arm: str) -> str:
+def _cell(arms: Arms, arm: str) -> str:
     if arm not in arms:
         return ""
     if arm == SGD:
-        return Number(getattr(_mean(arms[arm]), SETTINGS[setting].metric), ".1f")
-    gain = _gain(setting, arms, arm)
+        return Number(_mean(arms[arm]).avg, ".1f")
+    gain = _gain(arms, arm)
     if math.isnan(gain.mean):
         return "diverged"
-    return gain.cell("+.1f") + _MARKS.get(gain.verdict, "")
+    return gain.cell("+.1f") + MARKS.get(gain.verdict, "")
 
 
 def _costs(found: Found, arm: str) -> str:
@@ -48,32 +47,18 @@ def _costs(found: Found, arm: str) -> str:
 def _gains(title: str, found: Found, settings: Sequence[str]) -> Table:
     shown = {name: found[name] for name in settings if name in found}
     rows = [
-        [arm, _costs(shown, arm), *(_cell(name, arms, arm) for name, arms in shown.items())]
+        [arm, _costs(shown, arm), *(_cell(arms, arm) for arms in shown.values())]
         for arm in ARMS
         if any(arm in arms for arms in shown.values())
     ]
     return Table("gains", title, ["", "Gradients a step", *shown], rows)
 
 
-def _same_time(found: Found) -> Table:
-    rows = []
-    for name in filter(found.__contains__, SAME_TIME):
-        arms = found[name]
-        for arm, tested in arms.items():
-            time = SETTINGS[name].step_times.get(arm, 1.0)
-            chosen = ", ".join(f"{option} {value}" for option, value in tested.options.items())
-            chosen = chosen.replace("_", " ")
-            setting = name if arm == SGD else ""
-            rows.append([setting, arm, _cell(name, arms, arm), Number(time), chosen])
-    head = ["Problem", "Optimizer", "Accuracy", "A step's time ÷ SGD's", "What tuning chose"]
-    return Table("time", "Clean labels, in the same time", head, rows)
-
-
 def _radii(found: Found) -> Table:
     tuned = {
         name: arms
         for name, arms in found.items()
-        if name not in SAME_TIME and CFLAT in arms and len(SETTINGS[name].ladders["rho"].rungs) > 1
+        if CFLAT in arms and len(SETTINGS[name].ladders["rho"].rungs) > 1
     }
 
     def radius(arms: Arms, arm: str) -> str:
@@ -101,13 +86,11 @@ _CLEAN_LABELS = (
     "fashion-few-exemplars",
     "cifar-memo",
     "cifar-ease",
-    "cifar-resnet18",
 )
 
 
 def tables(found: Found) -> list[Table]:
     made = [
-        _same_time(found),
         _gains("Wrong labels", found, _WRONG_LABELS),
         _gains("Clean labels", found, _CLEAN_LABELS),
         _radii(found),
@@ -126,7 +109,7 @@ def figure(found: Found) -> Any:
         epochs = SETTINGS[name].options["epochs"]
         for number, arm in enumerate(ARMS):
             if arm in arms:
-                gain = _gain(name, arms, arm)
+                gain = _gain(arms, arm)
                 length = arms[arm].options.get("epochs", epochs) / epochs
                 cost = _mean(arms[arm]).gradients * length
                 look = _look(number, is_turbo=arm == TURBO)
@@ -148,7 +131,7 @@ def headline(found: Found) -> Any:
         gradients = [_mean(found[name][arm]).gradients for name in names]
         bars = costs.barh(places, gradients, 0.25, color=colour, label=arm)
         costs.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
-        estimates = [_gain(name, found[name], arm) for name in names]
+        estimates = [_gain(found[name], arm) for name in names]
         means, margins = [e.mean for e in estimates], [e.margin for e in estimates]
         gains.errorbar(means, places, xerr=margins, fmt="o", color=colour, markersize=5)
     limits = len(names) - 0.5, -0.5

@@ -103,6 +103,8 @@ class Problem:
                 return whole_loss(point)
             # A part that is all padding weighs nothing, but its statistics have to be finite.
             part = part._replace(valid=part.valid | ~part.valid.any())
+            # Otherwise a GPU's compiler spends minutes on fusing that into every layer.
+            part = jax.lax.optimization_barrier(part)
             turn_of_part = Turn(part, None, turn.number * split.count + number)
             return self.loss_on(turn_of_part, stats)(point)
 

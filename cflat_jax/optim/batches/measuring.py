@@ -145,7 +145,8 @@ class _InParts(NamedTuple):
         fraction = self._weight_of(part.batch) / self._weight_of(self.args[0])
         factor = scale * self._counted(fraction)
         grads, (loss, aux) = _gradient(self.loss_fn, point, *part, factor=factor)
-        if self.split.weight is not None:  # The mean over a part that is all padding is 0/0.
+        # The mean over a part that is all padding is 0/0. An optimizer sees to that in its share.
+        if self.split.weight is not None and self.split.count > 1:
             grads = jax.tree.map(lambda leaf: jnp.where(fraction == 0, 0, leaf), grads)
         return grads, _Output(loss, aux, fraction)
 

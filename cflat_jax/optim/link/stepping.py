@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from cflat_jax.optim.batches.gradients import Evaluate, Measured, Share, TreeFn
 from cflat_jax.optim.core import precision
-from cflat_jax.optim.core.branching import is_traced, select
+from cflat_jax.optim.core.branching import is_traced
 from cflat_jax.optim.core.step import Rule, Step
 from cflat_jax.optim.core.trained import PyTree, TrainedLeaves, sharded_like
 from cflat_jax.optim.core.vector import Vector, norm, total
@@ -108,7 +108,7 @@ class Stepping(NamedTuple):
         grads, loss = share.evaluate(self.trained.params, rows)
         g = self.trained.take(grads, "`updates`")
         # A mean over masked rows may be 0/0, and then the step is a plain one.
-        g = select(jnp.isfinite(total(g)), root * g, jax.tree.map(jnp.zeros_like, g))
+        g = jax.tree.map(lambda piece: jnp.where(jnp.isfinite(piece), root * piece, 0), g)
         return self._step(g, lambda epsilon: of_whole_batch(epsilon * (1 / root)), loss)
 
     @property
