@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step
-from cflat_jax.optim.core.vector import Vector, unit
+from cflat_jax.optim.core.vector import unit
 from cflat_jax.optim.turbo import Symbols, TurboState, decide, only_if, reach
 
 
@@ -36,11 +36,13 @@ def fitted_step(step: Step, state: TurboState, p: Symbols) -> Outcome:
     """A fitted reuse takes no gradient, so most steps need only one sum of g and the caches."""
     p = fitted(p, state)
     sharp, flat = decide(step, state, p, step.g_norm)
-
-    def from_the_caches() -> Vector:
-        sharpness = sharp.reuses * p.beta_s * unit(state.sharpness_cache.vector(step))
-        flatness = flat.reuses * p.beta_f * unit(state.flatness_cache.vector(step))
-        return step.g + step.g_norm * (sharpness + p.lam * flatness)
-
     takes_g_0 = sharp.adds & (reach(step, state, p) > 0)
-    return only_if(sharp.refreshes | takes_g_0 | flat.refreshes, step, state, p, from_the_caches)
+    measures = sharp.refreshes | takes_g_0 | flat.refreshes
+    outcome = only_if(measures, step, state, p)
+
+    # Read inside the conditional, the caches would be copied on their way through it.
+    v_s, v_f = outcome.state.sharpness_cache, outcome.state.flatness_cache
+    sharpness = sharp.reuses * p.beta_s * unit(v_s.vector(step))
+    flatness = flat.reuses * p.beta_f * unit(v_f.vector(step))
+    reused = ~measures * step.g_norm * (sharpness + p.lam * flatness)
+    return outcome._replace(direction=outcome.direction + reused)

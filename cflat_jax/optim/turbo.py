@@ -1,6 +1,5 @@
 """C-Flat Turbo's rule, with the line and equation numbers of the paper's Algorithm 1."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -85,7 +84,7 @@ class Decision(NamedTuple):
 def turbo_step(step: Step, state: TurboState, p: Symbols) -> Outcome:
     """Most steps add neither term. Deciding that first spares them all further work."""
     sharp, flat = decide(step, state, p, step.g_norm)
-    return only_if(sharp.adds | flat.adds, step, state, p, otherwise=lambda: step.g)
+    return only_if(sharp.adds | flat.adds, step, state, p)
 
 
 def algorithm_1(step: Step, state: TurboState, p: Symbols) -> Outcome:
@@ -165,9 +164,7 @@ def reach(step: Step, state: TurboState, p: Symbols) -> jax.Array:
     return jnp.where(state.flatness_cache.is_due(step, p.k, p.refresh), 1, p.g_0_weight)
 
 
-def only_if(
-    flag: jax.Array, step: Step, state: TurboState, p: Symbols, otherwise: Callable[[], Vector]
-) -> Outcome:
+def only_if(flag: jax.Array, step: Step, state: TurboState, p: Symbols) -> Outcome:
     """Runs the algorithm behind one conditional, and makes the new state.
 
     The state's numbers are worked out afterwards, since each costs a GPU a copy to leave a branch.
@@ -176,7 +173,7 @@ def only_if(
     outcome = when(
         flag,
         lambda: algorithm_1(step, state, p),
-        lambda: Outcome(otherwise(), unchanged, finite=True),
+        lambda: Outcome(step.g, unchanged, finite=True),
     )
     v_s, v_f, g_0_norm = outcome.state
     sharp, flat = decide(step, state, p, g_0_norm)
