@@ -36,7 +36,8 @@ class Recipe(Options):
     task has fewer than 4,096 and 2,048 images. Pretrained backbones and some methods have their
     own."""
     accumulate: Count = 1
-    """Take each gradient in this many parts of the batch, one after another, to save memory."""
+    """Take each gradient in this many parts of the batch, one after another, to save memory.
+    BatchNorm then sees one part at a time."""
     shards: Count = 1
     """Split the batch into this many parts, and perturb each along its own gradient. This is known
     as m-sharpness."""
