@@ -22,6 +22,8 @@ def root(tmp_path):
 def test_labels_follow_sorted_names_and_litter_is_ignored(root):
     (root / "train/.ipynb_checkpoints").mkdir()
     (root / "test/__MACOSX").mkdir()
+    for name in ("#recycle", "#snapshot", "@Recycle", "$Recycle.Bin"):
+        shutil.copytree(root / "train/class00", root / "train" / name)
     for name in ("train/.DS_Store", "train/class01/._000.png", "train/class01/Thumbs.db"):
         (root / name).write_bytes(b"litter")
     dataset = load(root)

@@ -62,6 +62,18 @@ def test_labels_in_any_form(labels, names):
     assert content(dataset) == expected() and dataset.class_names == names
 
 
+@pytest.mark.parametrize("missing", [None, np.nan, "", " "])
+@pytest.mark.parametrize("known", ["ant", 1])
+def test_missing_label_is_no_class(known, missing):
+    with pytest.raises(ExperimentError, match=r"2 of the training labels are missing.*row 1\."):
+        load((IMAGES[:5], [known, missing, known, missing, known]))
+
+
+def test_whole_number_is_one_class_however_it_is_stored():
+    labels = np.array([1, 1.0, "other", np.float32(1), "other"], object)
+    assert load((IMAGES[:5], labels)).class_names == ("1", "other")
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [

@@ -80,11 +80,20 @@ def _array(values: Any, name: str) -> np.ndarray:
 
 
 def _texts(values: np.ndarray) -> np.ndarray:
-    """Bytes are what HDF5 and Python 2 hand over for text."""
-    items = values.ravel().tolist()
-    return np.array(
-        [v.decode(errors="backslashreplace") if isinstance(v, bytes) else str(v) for v in items]
-    )
+    return np.array([_text(item) for item in values.ravel().tolist()])
+
+
+def _text(item: Any) -> str:
+    if isinstance(item, bytes):  # As HDF5 and Python 2 hand over text.
+        return item.decode(errors="backslashreplace")
+    is_whole = isinstance(item, float | np.floating) and float(item).is_integer()
+    return str(int(item) if is_whole else item)
+
+
+def _is_missing(label: Any) -> bool:
+    if isinstance(label, str | bytes):
+        return not label.strip()
+    return str(label) in ("None", "nan", "<NA>")
 
 
 def from_arrays(
@@ -122,8 +131,15 @@ def _labels(values: Any, count: int, name: str) -> np.ndarray:
             f"The {name} labels have shape {labels.shape}. Give one for each of the {count} "
             "images, not one-hot."
         )
+    # Beside text, NumPy would have turned a NaN into the word "nan".
+    items = np.asarray(values, object).ravel()
+    if missing := [row for row, item in enumerate(items) if _is_missing(item)]:
+        raise ExperimentError(
+            f"{len(missing)} of the {name} labels are missing, the first in row {missing[0]}. "
+            "Give those rows a label, or leave them out."
+        )
     if labels.dtype.kind not in "biuf":
-        return _texts(labels)
+        return _texts(items)
     if not np.array_equal(labels, np.round(labels)) or not np.isfinite(labels).all():
         raise ExperimentError(f"The {name} labels must be whole numbers or text.")
     return labels.ravel().astype(np.int64)

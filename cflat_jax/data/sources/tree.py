@@ -12,13 +12,15 @@ from cflat_jax.paths import readable
 
 Folder = tuple[str, ...]
 """The names that lead to it from the root."""
-_LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini")
+_LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
+_LITTER |= {"$recycle.bin", "system volume information", "lost+found"}  # At a drive's root.
+_LITTER |= {"@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot"}  # On a NAS.
 
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
     """Lists a folder's contents by name, without what file managers and notebooks leave."""
     with os.scandir(folder) as found:
-        kept = [e for e in found if not e.name.startswith(".") and e.name not in _LITTER]
+        kept = [e for e in found if not e.name.startswith(".") and e.name.lower() not in _LITTER]
     return sorted(kept, key=lambda entry: readable(entry.name))
 
 
