@@ -54,20 +54,6 @@ def _gains(title: str, found: Found, settings: Sequence[str]) -> Table:
     return Table("gains", title, ["", "Gradients a step", *shown], rows)
 
 
-def _radii(found: Found) -> Table:
-    tuned = {
-        name: arms
-        for name, arms in found.items()
-        if CFLAT in arms and len(SETTINGS[name].ladders["rho"].rungs) > 1
-    }
-
-    def radius(arms: Arms, arm: str) -> str:
-        return str(arms[arm].options.get("rho", "")) if arm in arms else ""
-
-    rows = [[arm, *(radius(arms, arm) for arms in tuned.values())] for arm in ARMS]
-    return Table("radii", "Each optimizer's best ρ", ["", *tuned], [r for r in rows if any(r[1:])])
-
-
 def _caches(found: Found) -> Table:
     rows = []
     for name, arms in found.items():
@@ -93,7 +79,6 @@ def tables(found: Found) -> list[Table]:
     made = [
         _gains("Wrong labels", found, _WRONG_LABELS),
         _gains("Clean labels", found, _CLEAN_LABELS),
-        _radii(found),
         _caches(found),
     ]
     return [table for table in made if table.rows]
