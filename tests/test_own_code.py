@@ -150,7 +150,7 @@ def test_option_that_collides_with_a_grids():
                 "optimizer": "vanilla",
                 "base_optimizer": optax.chain(cflat_jax.cflat(), optax.sgd(0.1)),
             },
-            4,
+            4.5,  # This link checks the first of a task's four steps, with two gradients.
         ),
     ],
 )

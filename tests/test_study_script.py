@@ -83,10 +83,11 @@ def test_sweep_chooses_by_validation_and_no_run_is_repeated(tmp_path, monkeypatc
     problem, file = dataclasses.replace(waves(1, noise=0), steps=16), tmp_path / "runs.csv"
     protocol.complete(problem, 2, True, file)
     runs = protocol.read(file)
-    # So short a training has the least error when it is longest.
-    assert [(run.length, run.seed) for run in runs if run.arm == "Sweep"] == [(2, 0), (2, 1)]
+    best = min((run for run in runs if run.arm == "trial"), key=lambda run: run.score)
+    assert [run.length for run in runs if run.arm == "Sweep"] == [best.length] * 2
     found = radius_tables.Found(runs, is_error=True)
-    assert found.gain("Sweep").mean > 0
+    plain, ours = (np.mean([r.score for r in runs if r.arm == arm]) for arm in ("AdamW", "SAM"))
+    assert found.gain("SAM").mean == pytest.approx(100 * (1 - ours / plain))
     assert (found.gradients("Sweep"), found.gradients("SAM")) == (3.875, 2)
     protocol.complete(dataclasses.replace(problem, init=None), 2, True, file)
     assert protocol.read(file) == runs

@@ -32,7 +32,7 @@ def cflat(
     rho: Radius = 0.05,
     lam: float = 0.2,
     *,
-    strength: float | None = None,
+    rho_strength: float | None = None,
     rho_probe: ScalarOrSchedule | None = None,
     adaptive: bool = False,
     mask: Mask = None,
@@ -45,7 +45,7 @@ def cflat(
         rho: Radius of the perturbations. Schedules get the step within the task. "auto" steers
             it by the loss, as in `sam`.
         lam: Weight of the flatness term. With 0, the update is that of `sam`.
-        strength: That of `rho="auto"`, as in `sam`.
+        rho_strength: That of `rho="auto"`, as in `sam`.
         rho_probe: Radius of the flatness probe; `rho` if None. A smaller one weakens that term.
         adaptive: Scale each weight's perturbation by its size, as for `sam`.
         mask: Which leaves are trained, as for `cflat_turbo`.
@@ -73,7 +73,8 @@ def cflat(
             return SteeredCFlatState(*zero_counters(), first_radius(trained))
         return DifferenceState.initial(trained)
 
-    return transformation(with_radius(rule, rho, strength), mask, initial_state, adaptive=adaptive)
+    steered = with_radius(rule, rho, rho_strength)
+    return transformation(steered, mask, initial_state, adaptive=adaptive)
 
 
 def cflat_step(

@@ -60,9 +60,9 @@ def cflat_pp(
         >>> state = tx.init(jnp.array(0.0))
         >>> for params in jnp.array([1.0, 2.0]):  # Below the threshold, then above it.
         ...     _, state = tx.update(grad_fn(params), state, params, grad_fn=grad_fn)
-        ...     print(state.grad_evals)
-        1
-        5
+        ...     print(state.last_fired)
+        False
+        True
 
     References:
         Li et al., "C-Flat++", arXiv 2508.18860.

@@ -45,8 +45,8 @@ def looksam(
         >>> grad_fn, state = jax.grad(lambda w: jnp.sum(w**4)), tx.init(params)
         >>> for _ in range(10):
         ...     _, state = tx.update(grad_fn(params), state, params, grad_fn=grad_fn)
-        >>> int(state.grad_evals)
-        12
+        >>> int(state.grad_evals)  # Two of them checked the first step.
+        14
 
     References:
         Liu et al., "Towards Efficient and Scalable Sharpness-Aware Minimization", CVPR 2022.

@@ -29,7 +29,11 @@ class SteeredState(NamedTuple):
 
 
 def sam(
-    rho: Radius = 0.05, *, strength: float | None = None, adaptive: bool = False, mask: Mask = None
+    rho: Radius = 0.05,
+    *,
+    rho_strength: float | None = None,
+    adaptive: bool = False,
+    mask: Mask = None,
 ) -> Optimizer:
     """SAM: replaces the gradient by the one at `rho` uphill, at two gradients a step.
 
@@ -38,8 +42,8 @@ def sam(
     Args:
         rho: Radius of the perturbation. Schedules get the step within the task. "auto" starts
             each task with a tiny radius, and slowly steers it by the loss, whatever its scale.
-        strength: With "auto", the perturbation is to raise each batch's loss by this much of its
-            size. None is 0.25.
+        rho_strength: With "auto", the perturbation is to raise each batch's loss by this much of
+            its size. None is 0.25.
         adaptive: Scale each weight's perturbation by its size, as ASAM (Kwon et al., ICML 2021)
             does. `rho` is then relative, and wants to be about ten times as large.
         mask: Which leaves are trained, as for `cflat_turbo`.
@@ -65,7 +69,7 @@ def sam(
             return SteeredState(*zero_counters(), first_radius(trained))
         return SAMState(*zero_counters())
 
-    steered = with_radius(rule, rho, strength, _lengthening)
+    steered = with_radius(rule, rho, rho_strength, _lengthening)
     return transformation(steered, mask, initial_state, adaptive=adaptive)
 
 

@@ -34,8 +34,8 @@ def ss_sam(
         >>> state = tx.init(params)
         >>> for _ in range(10):
         ...     _, state = tx.update(grad_fn(params), state, params, grad_fn=grad_fn)
-        >>> int(state.grad_evals)
-        13
+        >>> int(state.grad_evals)  # Two of them checked the first step.
+        15
 
     References:
         Zhao et al., "SS-SAM: Stochastic Scheduled Sharpness-Aware Minimization for Efficiently

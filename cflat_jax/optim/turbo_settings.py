@@ -36,7 +36,7 @@ def cflat_turbo(
     beta: Beta | None = None,
     k: int = 5,
     *,
-    strength: float | None = None,
+    rho_strength: float | None = None,
     k_growth: float = 10,
     num_tasks: int | None = None,
     trigger: ScalarOrSchedule | None = 1.0,
@@ -70,7 +70,7 @@ def cflat_turbo(
             into "auto" for other triggers, because frequent reuse at 0.8 ruins training. With
             `rho="auto"`, None is "auto" too.
         k: Steps between refreshes of a cache, in task 0.
-        strength: That of `rho="auto"`, as in `sam`.
+        rho_strength: That of `rho="auto"`, as in `sam`.
         k_growth: Task t refreshes every k + floor(k_growth·t / num_tasks) steps. The
             interval stops growing at the last task.
         num_tasks: Number of tasks; if given, `update` requires `task`. None keeps k fixed.
@@ -104,7 +104,7 @@ def cflat_turbo(
         >>> for _ in range(10):
         ...     updates, state = tx.update(grad_fn(params), state, params, grad_fn=grad_fn, task=0)
         ...     params = optax.apply_updates(params, updates)
-        >>> int(optax.tree.get(state, "grad_evals"))  # C-Flat would have taken 40.
+        >>> int(optax.tree.get(state, "grad_evals"))  # C-Flat would have taken 42.
         16
 
     References:
@@ -154,11 +154,13 @@ def cflat_turbo(
         return SteeredTurboState(*state, first_radius(trained)) if isinstance(rho, str) else state
 
     needs_task = num_tasks is not None
-    steered = with_radius(rule, rho, strength, _lengthening)
+    steered = with_radius(rule, rho, rho_strength, _lengthening)
     return transformation(steered, mask, initial_state, needs_task=needs_task, adaptive=adaptive)
 
 
-def steady(rho: Radius = 0.05, *, strength: float | None = None, mask: Mask = None) -> Optimizer:
+def steady(
+    rho: Radius = 0.05, *, rho_strength: float | None = None, mask: Mask = None
+) -> Optimizer:
     """Stands in for `cflat` at the same `rho`, at 1.33 gradients a step.
 
     Every ninth step is C-Flat's, at three times the radius. The steps between reuse its directions
@@ -168,7 +170,7 @@ def steady(rho: Radius = 0.05, *, strength: float | None = None, mask: Mask = No
     Args:
         rho: Radius of the perturbations. Schedules get the step within the task. "auto" steers
             it by the loss, as in `sam`.
-        strength: That of `rho="auto"`, as in `sam`.
+        rho_strength: That of `rho="auto"`, as in `sam`.
         mask: Which leaves are trained, as for `cflat_turbo`.
 
     Examples:
@@ -181,7 +183,7 @@ def steady(rho: Radius = 0.05, *, strength: float | None = None, mask: Mask = No
         >>> int(state.grad_evals)
         12
     """
-    return cflat_turbo(rho, strength=strength, mask=mask, **STEADY)
+    return cflat_turbo(rho, rho_strength=rho_strength, mask=mask, **STEADY)
 
 
 def _lengthening(_: Step, outcome: Outcome) -> jax.Array:

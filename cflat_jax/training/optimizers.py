@@ -63,7 +63,7 @@ class OptimizerOptions(Options):
     rho: NonNegative | Literal["auto"] = _usual("rho")
     """The radius of the perturbations. With auto, sam, cflat, turbo and steady steer it by the
     loss. Like every option of Turbo's, it chooses turbo if no optimizer is named."""
-    strength: NonNegative | None = _usual("strength")
+    rho_strength: NonNegative | None = _usual("rho_strength")
     """With rho set to auto, the perturbation is to raise each batch's loss by this much of its
     size. With none, that is 0.25."""
     share: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0

@@ -94,7 +94,8 @@ class Problem:
 
     def measure(self, turn: Turn, params: Any, stats: Any, share: float = 1.0) -> Measured:
         """Takes the gradients, with the loss's second output as `aux`."""
-        split = Split(share, self.accumulate, self.shards, weight=lambda part: part.valid.sum())
+        parts = share, self.accumulate, self.shards
+        split = Split(*parts, weight=lambda part: part.valid.sum(), keeps_neighbours=False)
         turn = turn._replace(batch=_padded(turn.batch, split.count))
         whole_loss = self.loss_on(turn, stats) if split.count == 1 else None
 

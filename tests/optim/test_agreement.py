@@ -11,6 +11,7 @@ from flax.training.train_state import TrainState
 import cflat_jax
 import cflat_jax.linen
 from tests.optim.problems import (
+    OF_THE_CHECK,
     batches,
     early_turbo,
     flat,
@@ -117,4 +118,4 @@ def test_no_false_alarm_in_bfloat16(target):
     for seed, (x, y) in enumerate(zip(*batches(5), strict=True)):
         params = model.init(jax.random.key(seed), x)["params"]
         y = y if target == "labels" else outputs(params, x)
-        assert count_after(grad_fn(params, x, y), params, x, y) == 2
+        assert count_after(grad_fn(params, x, y), params, x, y) == 2 + OF_THE_CHECK

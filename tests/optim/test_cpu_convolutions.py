@@ -17,7 +17,7 @@ from jax import lax
 import cflat_jax
 from cflat_jax.optim.xla_cpu import convolutions as cpu_convolutions
 from cflat_jax.optim.xla_cpu.convolutions import with_fast_convolutions
-from tests.optim.problems import early_turbo, update
+from tests.optim.problems import OF_THE_CHECK, early_turbo, update
 
 FAST_LAYOUTS = {"b0f_0io->b0f", "b01f_01io->b01f", "b012f_012io->b012f"}
 
@@ -111,12 +111,12 @@ def test_compiled_layouts_are_fast_and_values_equal(model):
     params, loss = model()
     (updates, state), layouts = compile_update(params, loss)
     with mock.patch(
-        "cflat_jax.optim.link.optimizer.with_fast_convolutions", lambda function: function
+        "cflat_jax.optim.link.stepping.with_fast_convolutions", lambda function: function
     ):
         (expected, _), uncured_layouts = compile_update(params, loss)
     assert layouts and layouts <= FAST_LAYOUTS
     assert uncured_layouts - FAST_LAYOUTS, "XLA no longer needs the cure for this model."
-    assert state.grad_evals == 4
+    assert state.grad_evals == 4 + OF_THE_CHECK
     largest = max(jnp.abs(leaf).max() for leaf in jax.tree.leaves(expected))
     chex.assert_trees_all_close(updates, expected, rtol=0, atol=1e-5 * largest)
 
@@ -178,7 +178,7 @@ def test_training_step_lowers_for_accelerators_untouched(platform):
 
     module, for_cpu = export(platform), export("cpu")
     with mock.patch(
-        "cflat_jax.optim.link.optimizer.with_fast_convolutions", lambda function: function
+        "cflat_jax.optim.link.stepping.with_fast_convolutions", lambda function: function
     ):
         uncured = export(platform)
     assert sorted(operations(module)) == sorted(operations(uncured)) != sorted(operations(for_cpu))

@@ -99,7 +99,9 @@ def test_sharded_jit(make, layout):
 def test_parts_of_a_sharded_batch(kind, parts):
     tx, batch = OPTIMIZERS["turbo"](rho=0.5), tuple(part[0] for part in uneven_batches())
     step = jax.jit(cflat_jax.value_and_grad(tx, loss, **parts))
-    expected = step(tx.init(initial_params()), initial_params(), batch)
+    # The share is the first row of each device. One device without shards takes the first four.
+    order = np.arange(8) if "shards" in parts else np.array([0, 2, 4, 6, 1, 3, 5, 7])
+    expected = step(tx.init(initial_params()), initial_params(), tuple(x[order] for x in batch))
     with jax.set_mesh(mesh_of(kind)):
         params = jax.device_put(initial_params(), WHOLE)
         found = step(tx.init(params), params, jax.device_put(batch, SPLIT))

@@ -40,7 +40,7 @@ def held_still(flat, tasks, steepness=1.0, offset=0.0, point=POINT, **parts):
 @pytest.mark.parametrize(("strength", "radius"), [(None, 0.625), (0.1, 0.25)])
 def test_radius_settles_where_the_loss_rises_by_the_strength(make, strength, radius):
     """The loss is 12.5, and it rises by 5 for each unit of radius."""
-    _, states = held_still(make("auto", strength=strength), [0] * 1500)
+    _, states = held_still(make("auto", rho_strength=strength), [0] * 1500)
     assert states.steered_radius[-1] == pytest.approx(radius, rel=0.01)
 
 
@@ -149,10 +149,10 @@ def test_link_needs_the_loss(make):
 
 @every_steered
 def test_strength_is_checked(make):
-    with pytest.raises(ValueError, match="`strength` belongs to"):
-        make(0.05, strength=0.5)
-    with pytest.raises(ValueError, match="`strength` must be"):
-        make("auto", strength=0)
+    with pytest.raises(ValueError, match="`rho_strength` belongs to"):
+        make(0.05, rho_strength=0.5)
+    with pytest.raises(ValueError, match="`rho_strength` must be"):
+        make("auto", rho_strength=0)
 
 
 @pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - {"sam", "cflat", "turbo"}))

@@ -58,7 +58,7 @@ def test_run_with_the_older_share_and_radius_says_what_changes(capsys):
 
     file = Path("begun/run.json")
     content = json.loads(file.read_text()) | {"format_version": 4}
-    del content["began_before_format_5"], content["config"]["strength"]
+    del content["began_before_format_5"], content["config"]["rho_strength"]
     file.write_text(json.dumps(content))
     assert run(out="begun", resume=True).config["rho"] == "auto"
     said = " ".join(capsys.readouterr().err.split())

@@ -162,7 +162,7 @@ class _InParts(NamedTuple):
     def share(self) -> Share | None:
         batch = self.args[0] if self.args else None
         rows = Rows.of(batch, self.split)
-        blocks = Blocks.of(batch, rows, float(self.split.share))
+        blocks = Blocks.of(batch, rows, self.split)
         if blocks is None:
             return None
         scale = float(rows.shards / blocks.fraction)

@@ -24,6 +24,8 @@ class Split:
     weight: Callable[..., ArrayLike] | None = None
     reduction: Reduction = "mean"
     aux_reduction: PyTree = None
+    keeps_neighbours: bool = True
+    """Otherwise the share is spread over the batch, alike on any number of devices."""
 
     def __post_init__(self) -> None:
         validation.share(share=self.share)

@@ -9,7 +9,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from cflat_jax.optim.batches.parts import Rows
+from cflat_jax.optim.batches.parts import Rows, Split
 from cflat_jax.optim.core.trained import PyTree
 
 _MOST = Fraction(1, 2)
@@ -31,10 +31,13 @@ class Blocks:
     length: int
 
     @classmethod
-    def of(cls, batch: PyTree, rows: Rows, share: float) -> Self | None:
+    def of(cls, batch: PyTree, rows: Rows, split: Split) -> Self | None:
         """Returns None where a share would save nothing."""
+        share = float(split.share)
         devices = _devices_along_rows(jax.tree.leaves(batch)[0])
         runs = math.lcm(rows.shards, math.gcd(devices, rows.size))
+        if not split.keeps_neighbours:
+            runs = math.lcm(runs, math.gcd(max(1, round(rows.size * share)), rows.size))
         run_length = rows.size // runs
         blocks = cls(runs, run_length, max(1, round(run_length * share)))
         saves = blocks.fraction <= _MOST

@@ -47,11 +47,11 @@ def with_radius(
     if not isinstance(rho, str):
         validation.radius(rho=rho)
         if strength is not None:
-            raise ValueError(f'`strength` belongs to `rho="auto"`, but `rho` is {rho!r}.')
+            raise ValueError(f'`rho_strength` belongs to `rho="auto"`, but `rho` is {rho!r}.')
         return lambda step, state: rule(step, state, rho)
     validation.one_of("rho", rho, ("auto",))
     rise = STRENGTH if strength is None else strength
-    validation.positive(strength=rise)
+    validation.positive(rho_strength=rise)
 
     def steered(step: Step, state: Any) -> Outcome:
         radius = jnp.where(step.index == 0, _FIRST_RADIUS, state.steered_radius)

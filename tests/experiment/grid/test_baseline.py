@@ -14,6 +14,8 @@ from tests.test_report import AWKWARD, Page
 GRID = {"methods": "finetune,replay", "optimizers": "cflat,turbo:k-growth=0", "seeds": 2}
 TURBO = "turbo:k_growth=0"
 AGAINST_CFLAT = [f"finetune/{TURBO} − cflat", f"replay/{TURBO} − cflat"]
+TOO_SHORT = "Turbo corrected no step, so it took 1 gradient a step where C-Flat took 4, "
+"""These tasks end before Turbo's first refresh."""
 UNTRAINED = "compare --method simplecil --max-classes 4 --train-per-class 5 --quiet"
 
 
@@ -85,7 +87,7 @@ def test_merged_runs_are_paired_and_concluded(out, tmp_path):
     found = differences(out / "finetune", out / "replay", out=tmp_path / "all", baseline="replay")
     assert "finetune/cflat − replay/cflat" in found and "replay/turbo − cflat" in found
     last_line = (tmp_path / "all/tables.md").read_text("utf-8").splitlines()[-1]
-    assert last_line.startswith("With Replay, Turbo took ") and last_line.endswith(" 2 seeds.")
+    assert last_line.startswith(f"With Replay, {TOO_SHORT}") and last_line.endswith(" 2 seeds.")
 
 
 def test_sentences_are_in_each_format_and_a_users_name_stays_text(out):
@@ -133,6 +135,6 @@ def test_bare_command_works_twice(tmp_path, monkeypatch, capsys):
             main(["compare", "--max-classes", "4", "--train-per-class", "8", "--epochs", "1"]) == 0
         )
         last_line = capsys.readouterr().out.splitlines()[-1]
-        assert last_line.startswith("Turbo took ") and " a step where C-Flat took 4, " in last_line
+        assert last_line.startswith(TOO_SHORT)
     found = [list(Comparison.load(folder).runs) for folder in tmp_path.glob("runs/*")]
     assert found == [["vanilla", "cflat", "turbo"]] * 2
