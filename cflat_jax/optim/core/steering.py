@@ -23,8 +23,8 @@ _PACE = 0.01
 """The most that the radius's logarithm changes in a step. A short task thus ends before the radius
 matters, which is as it should be: flatness only slows a network that has yet to fit its data."""
 _MOST_GROWTH = 4.0
-"""The gradient may grow by this many times the strength, which a usual loss does not reach. It is
-what holds the radius where a constant in the loss would inflate it."""
+"""The gradient may grow by this many times the strength. That holds the radius where a constant in
+the loss would inflate it."""
 _MOST_OF_THE_WEIGHTS = 0.05
 """Far out, a gradient may stop growing. So the radius is also held to this much of ‖θ‖."""
 
