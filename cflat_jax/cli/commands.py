@@ -1,8 +1,11 @@
 """What each command does and prints."""
 
+import contextlib
 import functools
 import shlex
+import signal
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ from cflat_jax.experiment import (
     Changes,
     Model,
     compare,
+    embed,
     evaluate,
     export,
     forget,
@@ -31,7 +35,7 @@ from cflat_jax.experiment import (
 )
 from cflat_jax.experiment.grid.reproduction import workers_for
 from cflat_jax.experiment.grid.workers import WorkerOptions
-from cflat_jax.experiment.trained.evaluation import CONFUSION_NAME
+from cflat_jax.experiment.trained.evaluation import CONFUSION_NAME, IMAGES_NAME
 from cflat_jax.options import flag, without
 from cflat_jax.paths import readable, user_path
 from cflat_jax.report.cells import Table
@@ -78,11 +82,30 @@ def _show_outcome(found: Results | Comparison, out: str, is_saved: bool) -> None
 def _evaluate(run: str, model: Model, out: str | None = None, **options: Any) -> None:
     target = user_path(out or Path(run, "evaluation"))
     _show(evaluation_table(evaluate(model, out=target, **options)))
+    print(f"Each image: {readable(str(target / IMAGES_NAME))}")
     print(f"Confusion matrix: {readable(str(target / CONFUSION_NAME))}")
 
 
 def _export(run: str, model: Model, out: str | None = None, **options: Any) -> None:
     print(readable(str(export(model, out or Path(run, "export"), **options))))
+
+
+def _embed(quiet: bool = False, **options: Any) -> None:
+    keep_scratch_memory()
+    try:
+        print(readable(str(embed(progress=not quiet, **options))))
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(". To go on, give the same command again.") from None
+
+
+@contextlib.contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    """Lets a command clear up when it is told to end."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _written_at(file: Path) -> tuple[int, int] | None:
@@ -100,10 +123,12 @@ def _train(command: str, options: dict[str, Any], argv: list[str]) -> None:
     if options.get("resume") and not options.get("out") and command != "reproduce":
         raise ExperimentError("--resume needs --out, the folder to continue.")
     out = options.pop("out", None)
-    if not out:
+    in_place = options.get("in_place")
+    if not (out or in_place):
         out = _default_out(command, options)
         argv = [*argv, "--out", out]
-    description = user_path(out) / (Request if command == "compare" else Manifest).file_name
+    folder = options["run"] if in_place else out
+    description = user_path(folder) / (Request if command == "compare" else Manifest).file_name
     before = _written_at(description)
     progress = not options.pop("quiet", False)
     train: Any = {f.__name__: f for f in (run, learn, forget, compare, reproduce)}[command]
@@ -119,7 +144,7 @@ def _train(command: str, options: dict[str, Any], argv: list[str]) -> None:
         found = train(out=out, progress=progress, **options)
     except KeyboardInterrupt:
         # Until then the folder holds nothing of this experiment, and perhaps another.
-        if command != "forget" and _written_at(description) != before:
+        if command != "forget" and not in_place and _written_at(description) != before:
             argv = [*(word for word in argv if word not in ("--overwrite", "--resume")), "--resume"]
         raise KeyboardInterrupt(f". To go on: cflat {shlex.join(argv)}") from None
     if isinstance(found, Changes):
@@ -130,7 +155,7 @@ def _train(command: str, options: dict[str, Any], argv: list[str]) -> None:
         )
         return
     if is_first_host():
-        _show_outcome(found, out, is_saved=not options.get("dry_run"))
+        _show_outcome(found, folder, is_saved=not options.get("dry_run"))
     if isinstance(found, Comparison) and found.failures:
         raise ExperimentError(
             f"{counted(len(found.failures), 'run')} failed. The others are saved."
@@ -144,7 +169,10 @@ def execute(argv: list[str]) -> None:
     elif command == "report":
         print(readable(str(report(*options.pop("run"), **options))))
     elif command == "strip":
-        print(readable(str(strip(**options))))
+        with _interrupted_by_sigterm():
+            print(readable(str(strip(**options))))
+    elif command == "embed":
+        _embed(**options)
     elif command in ("predict", "evaluate", "export"):
         users_objects = {
             kind: options.pop(kind) for kind in ("method", "backbone") if kind in options

@@ -1,6 +1,7 @@
 """The command's flags and help, generated from the groups of options."""
 
 import argparse
+import itertools
 import re
 import typing
 from collections.abc import Sequence
@@ -13,12 +14,16 @@ from cflat_jax.cli.help import SECTIONS, Help, explanation
 from cflat_jax.cli.own import with_objects
 from cflat_jax.config.checking import fields_for
 from cflat_jax.errors import ExperimentError, did_you_mean
+from cflat_jax.experiment import embedding
+from cflat_jax.experiment.calibration import STRICTNESS
 from cflat_jax.experiment.grid.axes import ComparisonOptions
 from cflat_jax.experiment.grid.reproduction import ReproductionOptions
 from cflat_jax.experiment.grid.workers import WorkerOptions
 from cflat_jax.options import flag, without
+from cflat_jax.paths import user_path
 
 FIELDS = {n: f for groups in SECTIONS.values() for g in groups for n, f in g.model_fields.items()}
+_NUMBER = re.compile(r"[-\d.,e]+%?")
 _ABOUT = "Train image classifiers that learn new classes over time, and compare ways of doing so."
 _WHERE_TO_BEGIN = (
     "To begin, put your images in a folder for each class, and type `cflat run --data FOLDER`. "
@@ -75,6 +80,25 @@ def _add_common(command: argparse.ArgumentParser, *without: str) -> None:
 def _add_by(command: argparse.ArgumentParser, default: str) -> None:
     text = f"Whether the classifier or the nearest class mean predicts. Default: {default}."
     command.add_argument("--by", metavar="{classifier,nearest-mean}", help=text)
+
+
+def _add_reject(command: argparse.ArgumentParser, purpose: str) -> None:
+    text = (
+        f"{purpose} The strictness is the share of each class's own images that may be taken for "
+        f"unknown, from 0.001 to 0.5. Default: {STRICTNESS}."
+    )
+    command.add_argument("--reject", metavar="STRICTNESS", nargs="?", help=text)
+
+
+def _with_strictness(argv: Sequence[str]) -> list[str]:
+    """A bare --reject must not take the file that follows it for its value."""
+    words = list(argv)
+    for at, (word, following) in enumerate(itertools.pairwise([*argv, ""])):
+        if word == "--reject" and (
+            user_path(following).exists() or not _NUMBER.fullmatch(following)
+        ):
+            words[at] = f"--reject={STRICTNESS}"
+    return words
 
 
 def _add_own(command: argparse.ArgumentParser, kind: str) -> None:
@@ -139,6 +163,15 @@ def build_parser() -> argparse.ArgumentParser:
     )
     learning.epilog = "An option that is not given is as in RUN, rather than at its default."
     learning.add_argument("--dry-run", action="store_true", help="Only show what has changed.")
+    learning.add_argument(
+        "--sync", action="store_true", help="Also remove the images and classes that NEW lacks."
+    )
+    learning.add_argument(
+        "--in-place", action="store_true", help="Replace RUN itself, once the new run is whole."
+    )
+    learning.add_argument(
+        "--relearn", metavar="CLASS", nargs="+", help="Learn these forgotten classes again."
+    )
     forgetting = on_a_run(
         "forget",
         "Remove classes from a finished run, and save that as a new run.",
@@ -166,9 +199,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="Files, folders of them, or arrays as .npy or .npz.",
     )
     predicting.add_argument("--top", metavar="N", help="Print the N best classes.")
-    predicting.add_argument(
-        "--reject", action="store_true", help="Print unknown for an image of none of the classes."
-    )
+    _add_reject(predicting, "Print unknown for an image of none of the classes.")
     predicting.add_argument(
         "--task", metavar="N", help="After --setting til, the images' task from 1, or all."
     )
@@ -186,7 +217,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     evaluating.add_argument("--data", required=True, help="Labelled images, as for `cflat run`.")
     evaluating.add_argument("--out", help="Folder for the files. Default: RUN/evaluation.")
-    for name in ("data_dir", "layout"):
+    _add_reject(evaluating, "Count the unknown images at this strictness.")
+    for name in ("data_dir", "layout", "skip_unreadable"):
         _add_option(evaluating, name, FIELDS[name])
     for command in (predicting, evaluating):
         command.add_argument(
@@ -199,10 +231,19 @@ def build_parser() -> argparse.ArgumentParser:
         "--format", metavar="{jax,onnx}", help="The kind of program. Default: jax."
     )
     exporting.add_argument("--out", help="Folder for the files. Default: RUN/export.")
+    _add_reject(exporting, "Write the thresholds for unknown images at this strictness.")
     stripping = on_a_run(
         "strip", "Copy a run without its images and paths, to pass it on.", "--out DIR "
     )
     stripping.add_argument("--out", required=True, help="A new folder for the copy.")
+    embedder = add_command("embed", "Save a backbone's features of some images, to use as --data.")
+    embedder.usage = "%(prog)s --data DIR --out FILE [options]"
+    embedder.epilog = "The same command goes on after a kill, and adds any images that are new."
+    embedder.add_argument("--out", required=True, metavar="FILE", help="The .npz file.")
+    embedder.add_argument("--preset", help="Prepare the images as this preset does.")
+    embedder.add_argument("--quiet", action="store_true", help="Show no progress.")
+    for name in embedding.OPTIONS:
+        _add_option(embedder, name, FIELDS[name])
     reporting = add_command("report", "Write an HTML page, with tables and figures for a paper.")
     reporting.usage = "%(prog)s DIR [DIR ...] [options]"
     reporting.add_argument(
@@ -226,6 +267,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """Returns the command and its options: as text, or as the objects that the text names."""
+    argv = _with_strictness(argv)
     parser = build_parser()
     typed = vars(parser.parse_known_args(argv)[0])
     command = typed["command"]

@@ -3,6 +3,7 @@
 import csv
 import json
 import sys
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from cflat_jax.data.sources.arrays import unlabelled_rows
 from cflat_jax.data.sources.tree import Tree
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment import Model, Predictions
+from cflat_jax.experiment.trained.decisions import strictness_of
 from cflat_jax.options import Count
 from cflat_jax.paths import readable, user_path
 from cflat_jax.progress import Progress
@@ -47,14 +49,15 @@ def print_predictions(
     images: list[str],
     top: str | None = None,
     form: str = "text",
-    reject: bool = False,
+    reject: str | None = None,
     **options: Any,
 ) -> None:
     count = convert("top", top or 1, Count)
     places = [file for place in images for file in _files(place)]
     model = load()
-    if reject:
-        model._decider.require_threshold(model._decider.way(options.get("by")))
+    if reject is not None:
+        options["reject"] = strictness_of(reject)
+        model._decider.require_threshold(model._decider.way(options.get("by")), options["reject"])
     found = [example for place in places for example in _examples(place, model)]
     names = [name for name, _ in found]
     failures: dict[int, str] = {}
@@ -103,10 +106,19 @@ def _print_csv(records: list[Record]) -> None:
     writer = csv.writer(sys.stdout)
     writer.writerow(["path", "rank", "class", "score", "probability"])
     for record in records:
-        classes = [{"name": _UNKNOWN}] if record.get(_UNKNOWN) else record["classes"]
-        for rank, each in enumerate(classes, 1):
+        # A rejection has the rank 0, so that it differs from a class of that name.
+        ranked = enumerate(record["classes"], 1)
+        for rank, each in [(0, {"name": _UNKNOWN})] if record.get(_UNKNOWN) else ranked:
             figures = each.get("score"), each.get("probability")
             writer.writerow([inert(record["path"]), rank, inert(each["name"]), *figures])
+
+
+def _cell(text: str) -> str:
+    """Quotes, as JSON does, text that would pass for a rejection or would break the columns."""
+    has_control = any(unicodedata.category(letter) in ("Cc", "Zl", "Zp") for letter in text)
+    if text == _UNKNOWN or text.startswith('"') or has_control:
+        return json.dumps(text)
+    return text
 
 
 def _print_text(records: list[Record], shows_scores: bool) -> None:
@@ -114,7 +126,7 @@ def _print_text(records: list[Record], shows_scores: bool) -> None:
     for record in records:
         cells = []
         for each in record["classes"]:
-            cells.append(each["name"])
+            cells.append(_cell(each["name"]))
             if "probability" in each or shows_scores:
                 cells.append(each.get("probability", each["score"]))
-        print(record["path"], *([_UNKNOWN] if record.get(_UNKNOWN) else cells), sep="\t")
+        print(_cell(record["path"]), *([_UNKNOWN] if record.get(_UNKNOWN) else cells), sep="\t")

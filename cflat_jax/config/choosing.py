@@ -38,7 +38,7 @@ def choices(values: Values, dataset: Dataset) -> dict[str, Any]:
     trains = "method" not in values and bool(_ABOUT_TRAINING & values.keys())
     chosen: dict[str, Any] = {
         "method": _TRAINING_METHOD if trains else _METHOD,
-        "backbone": _backbone(values, dataset),
+        "backbone": "identity" if dataset.vector_size else backbone_for(values),
         "predict_by": "best",
     }
     if not trains:
@@ -55,7 +55,5 @@ def _is_from_scratch(values: Values) -> bool:
     return is_own(backbone) or backbone in BUILT_IN.keys() - {"identity"}
 
 
-def _backbone(values: Values, dataset: Dataset) -> str:
-    if dataset.vector_size:
-        return "identity"
+def backbone_for(values: Values) -> str:
     return _BACKBONE_OF_ANY_SIZE if values.get("image_size", 0) % _PATCH_SIZE else _BACKBONE

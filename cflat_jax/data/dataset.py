@@ -1,7 +1,9 @@
 """Labelled images, whatever their source. Vectors pass for images of the shape (features,)."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -9,7 +11,7 @@ import numpy as np
 from cflat_jax.data.images.files import ImageFiles
 from cflat_jax.data.images.pixels import Scale
 from cflat_jax.data.names import key, plain
-from cflat_jax.errors import some_of
+from cflat_jax.errors import ExperimentError, some_of
 
 _READ_FACTS = ("sizes", "fingerprints")
 
@@ -26,6 +28,8 @@ class Split:
     rows: np.ndarray
     """Each example's index in `source`, so that a subset copies no image."""
     labels: np.ndarray
+    origins: np.ndarray
+    """Where the user finds each example: the path of its file, or else the number of its row."""
     sizes: np.ndarray | None = None
     """(N, 2): heights and widths. Reading all images settles them, and the next two."""
     scale: Scale = dataclasses.field(default_factory=Scale)
@@ -33,8 +37,10 @@ class Split:
     """Of each image's scaled pixels."""
 
     @classmethod
-    def of(cls, source: ImageSource, labels: np.ndarray) -> Self:
-        return cls(source, np.arange(len(labels)), np.asarray(labels, np.int32))
+    def of(cls, source: ImageSource, labels: np.ndarray, origins: Any = None) -> Self:
+        rows = np.arange(len(labels))
+        origins = rows if origins is None else np.asarray(origins, object)
+        return cls(source, rows, np.asarray(labels, np.int32), origins)
 
     @classmethod
     def empty(cls) -> Self:
@@ -48,12 +54,13 @@ class Split:
     def join(cls, *splits: "Split") -> Self:
         """If they have been read, each keeps its own scale."""
         labels = np.concatenate([split.labels for split in splits])
+        origins = np.concatenate([split.origins for split in splits])
         if splits[0].sizes is None:
-            return cls.of(_Joined(splits, cls.values), labels)
+            return cls.of(_Joined(splits, cls.values), labels, origins)
         facts: Any = {
             n: np.concatenate([getattr(split, n) for split in splits]) for n in _READ_FACTS
         }
-        return dataclasses.replace(cls.of(_Joined(splits, cls.image), labels), **facts)
+        return dataclasses.replace(cls.of(_Joined(splits, cls.image), labels, origins), **facts)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -68,8 +75,8 @@ class Split:
 
     def subset(self, indices: np.ndarray, labels: np.ndarray) -> Self:
         facts = {} if self.sizes is None else {n: getattr(self, n)[indices] for n in _READ_FACTS}
-        labels = np.asarray(labels, np.int32)
-        return dataclasses.replace(self, rows=self.rows[indices], labels=labels, **facts)
+        facts |= {"rows": self.rows[indices], "origins": self.origins[indices]}
+        return dataclasses.replace(self, labels=np.asarray(labels, np.int32), **facts)
 
     def where(self, is_kept: np.ndarray) -> Self:
         return self.subset(np.flatnonzero(is_kept), self.labels[is_kept])
@@ -137,6 +144,10 @@ class Dataset:
     """What the user should know of how it was read."""
     is_published: bool = False
     """Whether it is a benchmark, whose protocol and split stay as the literature has them."""
+    rows_repeat: bool = False
+    """Whether it is a table whose rows may be equal by chance, so that equal ones are no copies."""
+    columns: tuple[str, ...] = ()
+    """The names of a table's columns, if it came with any."""
 
     @classmethod
     def of_files(cls, examples: Sequence[Example], notes: Sequence[str] = ()) -> Self:
@@ -146,10 +157,14 @@ class Dataset:
         }
         domains = {name: n for n, name in enumerate(dict.fromkeys(e.domain for e in examples))}
         sides = [[e for e in examples if e.is_test == is_test] for is_test in (False, True)]
-        train, test = (
-            Split.of(ImageFiles([e.path for e in side]), np.array([labels[e.label] for e in side]))
-            for side in sides
-        )
+
+        def split_of(side: list[Example]) -> Split:
+            paths = [example.path for example in side]
+            whole_paths = [str(Path(path).absolute()) for path in paths]
+            numbers = np.array([labels[example.label] for example in side])
+            return Split.of(ImageFiles(paths), numbers, whole_paths)
+
+        train, test = map(split_of, sides)
         members = (np.array([domains[e.domain] for e in side], int) for side in sides)
         named = Domains(tuple(domains), *members) if any(domains) else None
         return cls(tuple(map(str, labels)), train, test or None, named, notes=tuple(notes))
@@ -198,6 +213,21 @@ class Dataset:
         domains = domains and Domains(domains.names, *(domains.train[side] for side in sides))
         return dataclasses.replace(self, train=train, test=test, domains=domains, was_split=True)
 
+    def where(self, in_train: np.ndarray, in_test: np.ndarray) -> Self:
+        """Keeps some images of each split, and the classes that still have any."""
+        sides = self.train.where(in_train), (self.test or Split.empty()).where(in_test)
+        used = np.union1d(*(split.labels for split in sides))
+        train, test = (
+            dataclasses.replace(split, labels=np.searchsorted(used, split.labels).astype(np.int32))
+            for split in sides
+        )
+        domains = self.domains
+        domains = domains and Domains(domains.names, domains.train[in_train], domains.test[in_test])
+        names = tuple(self.class_names[label] for label in used)
+        return dataclasses.replace(
+            self, class_names=names, train=train, test=test or None, domains=domains
+        )
+
     def as_one_domain(self, name: str) -> Self:
         members = (np.zeros(len(split or ()), int) for split in (self.train, self.test))
         return dataclasses.replace(self, domains=Domains((name,), *members))
@@ -207,5 +237,8 @@ class Dataset:
         if not self.train or self.vector_size:
             return 0
         sample = np.unique(np.linspace(0, len(self.train) - 1, 15).astype(int))
-        sides = sorted(min(self.train.values(index).shape[:2]) for index in sample)
-        return sides[len(sides) // 2]
+        sides = []
+        for index in sample:
+            with contextlib.suppress(ExperimentError):  # Reading all images names the bad ones.
+                sides.append(min(self.train.values(index).shape[:2]))
+        return sorted(sides)[len(sides) // 2] if sides else 0

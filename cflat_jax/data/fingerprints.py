@@ -2,11 +2,12 @@
 
 import hashlib
 import zlib
-from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 _CRC_BITS = 32
+_CHANCE_PAIRS = 0.01
+_SAMPLED_ROWS = 2000
 
 
 def fingerprint(example: np.ndarray) -> int:
@@ -21,22 +22,17 @@ def crc_of(mark: int) -> int:
     return mark & (1 << _CRC_BITS) - 1
 
 
-class Register:
-    """Looks up the labels under which images are listed. Older runs list only their CRC-32."""
+def may_repeat(rows: np.ndarray) -> bool:
+    """Says whether the columns have so few values that some rows would be equal by chance.
 
-    def __init__(self, by_label: Sequence[Iterable[int]]) -> None:
-        self._labels: dict[int, list[int]] = {}
-        for label, marks in enumerate(by_label):
-            for mark in marks:
-                self._labels.setdefault(mark, []).append(label)
-
-    def entry(self, mark: int) -> int:
-        """Returns the number by which the image is listed, if it is."""
-        return mark if mark in self._labels else crc_of(mark)
-
-    def labels(self, mark: int) -> list[int]:
-        """A label occurs as often as the image is listed under it."""
-        return self._labels.get(self.entry(mark), [])
-
-    def holds(self, marks: np.ndarray) -> np.ndarray:
-        return np.array([bool(self.labels(mark)) for mark in marks.tolist()], bool)
+    Equal rows of such a table are separate examples, whereas equal embeddings are copies.
+    """
+    sample = rows[:: 1 + len(rows) // _SAMPLED_ROWS]
+    pairs = len(sample) * (len(sample) - 1)
+    expected = len(rows) ** 2 / 2
+    for column in sample.T if pairs else ():
+        _, counts = np.unique(column, return_counts=True)
+        expected *= (counts * (counts - 1)).sum() / pairs
+        if expected < _CHANCE_PAIRS:
+            break
+    return bool(pairs and expected >= _CHANCE_PAIRS)

@@ -6,32 +6,33 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cflat_jax.data.changes import Survey, Use
 from cflat_jax.data.dataset import Split
+from cflat_jax.data.editing import Edit
 from cflat_jax.data.names import Spellings
-from cflat_jax.data.stream import Task, TaskStream, Withdrawn
+from cflat_jax.data.stream import Task, TaskStream
 
 
 def continued(
-    survey: Survey,
+    edit: Edit,
+    earlier_tasks: tuple[Task, ...],
     new: TaskStream,
-    exemplars: Split,
     old_tests: Sequence[Split],
     task_sizes: Callable[[int], list[int]] | None,
 ) -> TaskStream:
-    """All splits have been read, and `survey` is of both splits of `new` in a row.
+    """All splits have been read, and `edit` is of both splits of `new` in a row.
 
-    `task_sizes` shares out a number of new classes. It is None if tasks are domains. If no image is
-    to train, no task is added.
+    `task_sizes` shares out a number of new classes, which may be 0. It is None if tasks are
+    domains. If no image is to train, no task is added.
     """
-    known = survey.known
+    known = edit.table
+    exemplars = known.exemplars
     images = Split.join(new.train, new.test)
     names = [new.class_names[index] for index in new.classes]
     targets = known.labels_of(names, new.label_domains)
-    trains = survey.uses == Use.TRAINING
+    trains = edit.trains.copy()
     if task_sizes:  # A new class cannot do without training, even if all its images were tests.
         is_untrained = (targets < 0)[images.labels] & ~np.isin(images.labels, images.labels[trains])
-        trains |= is_untrained & (survey.uses == Use.TEST)
+        trains |= is_untrained & edit.tests
 
     first = len(known.names)
     has_images = np.isin(np.arange(len(names)), images.labels[trains])
@@ -44,37 +45,33 @@ def continued(
     if task_sizes is None:
         counts = [int(is_added[task.start : task.stop].sum()) for task in new.tasks]
         sizes = [*filter(None, counts)]
-        domains = [known.domains[task.start] for task in known.tasks]
+        domains = [known.domains[task.start] for task in earlier_tasks]
         domains += itertools.compress(new.domains, counts)
-    elif added:
-        sizes = task_sizes(added)
     else:
-        sizes = [0] if trains.any() else []
+        sizes = task_sizes(added) if trains.any() else []
     spans = itertools.pairwise(itertools.accumulate(sizes, initial=first))
-    tasks = [Task(number, *span) for number, span in enumerate(spans, len(known.tasks))]
+    tasks = [Task(number, *span) for number, span in enumerate(spans, len(earlier_tasks))]
 
     labels = targets[images.labels]
     train_rows = np.flatnonzero(trains)
-    test_rows = np.flatnonzero((survey.uses == Use.TEST) & ~trains & (labels >= 0))
+    test_rows = np.flatnonzero(edit.tests & ~trains & (labels >= 0))
     train = images.subset(train_rows, labels[train_rows])
     test = images.subset(test_rows, labels[test_rows])
     label_names = [*known.names, *added_names]
     class_names = [name for name in dict.fromkeys(label_names) if name is not None]
     numbers: dict[str | None, int] = {name: number for number, name in enumerate(class_names)}
-    places = len(exemplars) + np.searchsorted(train_rows, survey.withdrawn.indices)
     return dataclasses.replace(
         new,
         class_order=tuple(range(len(class_names))),
         class_names=tuple(class_names),
-        tasks=(*known.tasks, *tasks),
+        tasks=(*earlier_tasks, *tasks),
         train=Split.join(exemplars, train),
-        test=_merged([test, *old_tests], without=train),
+        test=_merged([test, *old_tests], without=Split.empty() if new.rows_repeat else train),
         classes=np.array([numbers.get(name, -1) for name in label_names]),
         domains=tuple(domains),
-        earlier_tasks=len(known.tasks),
+        earlier_tasks=len(earlier_tasks),
         revisited=len(exemplars) + train.between(0, first),
-        withdrawn=Withdrawn(places, survey.withdrawn.labels),
-        earlier_counts=dict(enumerate(map(len, known.trained))),
+        earlier_counts=dict(enumerate(np.bincount(known.trained.labels, minlength=first).tolist())),
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 from PIL import Image
 
 from cflat_jax.data.images.files import decode, values_of
@@ -13,7 +14,7 @@ from cflat_jax.data.images.pixels import Extent, Range, Scale, settle
 from cflat_jax.data.images.views import centre_on_host
 from cflat_jax.data.inputs import Inputs, Vectors, refuse_other_kind
 from cflat_jax.data.reading import each_image
-from cflat_jax.data.sources.arrays import image_array, vector_array
+from cflat_jax.data.sources.arrays import as_rows, image_array, vector_array
 from cflat_jax.errors import ExperimentError
 from cflat_jax.paths import user_path
 
@@ -27,7 +28,8 @@ def as_list(examples: Any, inputs: Inputs) -> list[Any]:
     if isinstance(examples, _IMAGE_OBJECTS):
         return [examples]
     if isinstance(inputs, Vectors):
-        rows = list(np.asarray(examples) if hasattr(examples, "shape") else examples)
+        examples = examples.toarray() if scipy.sparse.issparse(examples) else examples
+        rows = list(as_rows(np.asarray(examples)) if hasattr(examples, "shape") else examples)
         return [rows] if rows and isinstance(rows[0], int | float | np.number) else rows
     shape: Sequence[int] = getattr(examples, "shape", ())
     is_one = len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4) and shape[1] != shape[2])

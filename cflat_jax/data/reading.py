@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from cflat_jax.backends.hosts import usable_cores
-from cflat_jax.data.dataset import Split
+from cflat_jax.data.dataset import Dataset, Split
 from cflat_jax.data.fingerprints import crc_of, fingerprint
 from cflat_jax.data.images.pixels import Extent, Range, Scale, is_nearly_black, settle
+from cflat_jax.errors import ExperimentError, OutOfMemory, counted
 from cflat_jax.progress import Progress
 
 T = TypeVar("T")
@@ -76,12 +77,65 @@ def read_through(
             scaled = (dataclasses.replace(split, scale=scale) for split in splits)
             return zip(*[_read(split, cache_bytes, advance) for split in scaled], strict=True)
 
-    read, checksums, each = read_all((trained_scale or Scale()).unsettled())
+    try:
+        read, checksums, each = read_all((trained_scale or Scale()).unsettled())
+    except ExperimentError:
+        _refuse_unreadable(splits, progress)
+        raise
     extents = [extent for of_split in each for extent in of_split]
+    _refuse_dark_fourth_band(extents)
     scale = settle(extents, pixel_range, trained_scale)
     if not scale.keeps_values(extents):
         read, checksums, _ = read_all(scale)
     return Reading(list(read), list(checksums), scale, is_nearly_black(extents, scale))
+
+
+def _failures(split: Split, progress: Progress) -> dict[int, str]:
+    """Returns the message of each image file that cannot be read, by its index."""
+    if not (split and isinstance(split.origins[0], str)):
+        return {}
+
+    def failure(index: int) -> str | None:
+        try:
+            split.values(index)
+        except OutOfMemory:
+            raise
+        except ExperimentError as error:
+            return str(error)
+        return None
+
+    found: dict[int, str] = {}
+    with progress.bar("checking images", len(split)) as advance:
+        for index, message in enumerate(each_image(failure, len(split))):
+            found |= {index: message} if message else {}
+            advance()
+    return found
+
+
+def _refuse_unreadable(splits: Sequence[Split], progress: Progress) -> None:
+    if messages := [text for split in splits for text in _failures(split, progress).values()]:
+        remedy = f"To go on without {counted(len(messages), 'file')}, give --skip-unreadable."
+        raise ExperimentError((" " if len(messages) == 1 else "\n").join([*messages, remedy]))
+
+
+def without_unreadable(dataset: Dataset, progress: Progress) -> Dataset:
+    sides = dataset.train, dataset.test or Split.empty()
+    failures = [_failures(split, progress) for split in sides]
+    if not any(failures):
+        return dataset
+    kept = (~np.isin(np.arange(len(s)), [*bad]) for s, bad in zip(sides, failures, strict=True))
+    notes = [f"left out: {message}" for bad in failures for message in bad.values()]
+    return dataclasses.replace(dataset.where(*kept), notes=(*dataset.notes, *notes))
+
+
+def _refuse_dark_fourth_band(extents: Sequence[Extent]) -> None:
+    faint = sum(extent.is_faint for extent in extents)
+    if 2 * faint > len(extents):
+        raise ExperimentError(
+            f"{faint:,} of the {len(extents):,} images would be blank, whatever their labels. "
+            "Their fourth band is dark, and is read as transparency. If it holds something else, "
+            "such as infrared, keep only three bands."
+        )
 
 
 def _read(
@@ -117,6 +171,6 @@ def _read(
         else:
             kept.clear()
         on_image()
-    split = Split.of(kept, split.labels) if kept else split
+    split = Split.of(kept, split.labels, split.origins) if kept else split
     facts: Any = {"sizes": np.array(sizes, int).reshape(-1, 2), "fingerprints": fingerprints}
     return dataclasses.replace(split, **facts), checksum, extents

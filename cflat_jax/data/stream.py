@@ -74,14 +74,6 @@ class Task(NamedTuple):
     stop: int
 
 
-class Withdrawn(NamedTuple):
-    """Training images that an earlier run has learned under other labels."""
-
-    indices: np.ndarray = np.zeros(0, int)
-    labels: np.ndarray = np.zeros(0, int)
-    """The former ones."""
-
-
 @dataclasses.dataclass(frozen=True)
 class TaskStream:
     """Both splits, relabelled in the order of learning and sorted by label."""
@@ -103,14 +95,15 @@ class TaskStream:
     """Those that an earlier run has learned. Training then begins with its exemplars, unsorted."""
     revisited: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
     """Further training images of earlier classes, which the first later task takes in."""
-    withdrawn: Withdrawn = dataclasses.field(default_factory=Withdrawn)
     earlier_counts: dict[int, int] = dataclasses.field(default_factory=dict)
-    """How many images of each label the earlier run has learned, without the withdrawn ones."""
+    """How many images of each label the earlier run has learned, and still keeps."""
     copies: int = 0
     """Test images that were found to be training images too."""
     is_cross_validated: bool = False
     """Whether the method measures its accuracy on the training images, rather than on `test`."""
     is_few_shot: bool = False
+    rows_repeat: bool = False
+    """Whether two examples may be equal by chance, so that equal ones are no copies."""
 
     @classmethod
     def empty(cls) -> Self:
@@ -154,7 +147,7 @@ class TaskStream:
 
     def with_copies_counted(self, keep: bool) -> Self:
         """Leaves copies of training images out of the test split, unless it is to `keep` them."""
-        is_copy = self.test.is_among(self.train)
+        is_copy = self.test.is_among(self.train) & (not self.rows_repeat)
         test = self.test if keep else self.test.where(~is_copy)
         return dataclasses.replace(self, test=test, copies=int(is_copy.sum()))
 
@@ -195,7 +188,7 @@ def default_increment(num_classes: int, base_classes: int, least: int | None = N
 
 
 def build_stream(dataset: Dataset, options: StreamOptions) -> TaskStream:
-    stream = _whole_stream(dataset, options)
+    stream = dataclasses.replace(_whole_stream(dataset, options), rows_repeat=dataset.rows_repeat)
     if options.validation:
         stream = _with_validation_split(stream, options.validation)
     if options.shots:  # Only now, so that validation takes none of the few images.

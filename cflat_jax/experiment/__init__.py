@@ -2,6 +2,7 @@
 
 from cflat_jax.data.changes import Changes
 from cflat_jax.errors import ExperimentError
+from cflat_jax.experiment.embedding import embed
 from cflat_jax.experiment.grid.comparison import compare
 from cflat_jax.experiment.grid.reproduction import reproduce
 from cflat_jax.experiment.running import forget, learn, run
@@ -23,6 +24,7 @@ __all__ = [
     "Predictions",
     "Results",
     "compare",
+    "embed",
     "evaluate",
     "export",
     "forget",

@@ -13,8 +13,10 @@ import jax
 from cflat_jax.data.online import Arrivals, taught_tasks
 from cflat_jax.data.stream import Task
 from cflat_jax.experiment.log import Log
+from cflat_jax.experiment.metrics import better_way
 from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.experiment.scoring import Scorer
+from cflat_jax.methods.core.bank import WithBank
 from cflat_jax.methods.core.untrained import Untrained
 from cflat_jax.report.cells import Number
 from cflat_jax.storage.results import Stage
@@ -41,7 +43,7 @@ class Run:
         """Trains on all of the task, and then tests and saves."""
         trainer = self._trainer_for(task)
         state = self.state
-        if task in self.plan.stream.new_tasks:
+        if task in self.plan.stream.new_tasks or isinstance(self.plan.method, WithBank):
             state = self._learned(state, trainer, key)
         self._end(task, state, self._tested(state, task), is_last_taught=True)
 
@@ -91,8 +93,8 @@ class Run:
         callbacks = Callbacks(self.log.add_row, self._save, self.folder.checkpoint_seconds)
         stream = self.plan.stream
         from_earlier: tuple[Any, ...] = ()
-        if task.number == stream.earlier_tasks:
-            from_earlier = stream.revisited, stream.earlier_counts, stream.withdrawn
+        if task.number == min(stream.earlier_tasks, len(stream.tasks) - 1):
+            from_earlier = stream.revisited, stream.earlier_counts
         self._trainer = Trainer(task, self.setup, callbacks, self.saved, *from_earlier)
         self.saved = ()
         return self._trainer
@@ -119,7 +121,8 @@ class Run:
         """`is_last_taught` says that the method's training ends with this task."""
         assert self._trainer
         training = total_cost(self._trainer.finished)
-        self.log.end_task(training, *stages)
+        way = better_way(*stages, self.plan.stream.is_cross_validated)
+        self.log.end_task(training, *stages, way)
         if is_last_taught:
             self.log.add_cost(training)
             self._trainer = None
@@ -135,6 +138,8 @@ class Run:
         if stream.earlier_tasks and not math.isnan(stage.new):
             found = f"new {Number(stage.new, suffix='%')}, old {Number(stage.old, suffix='%')}"
         else:
-            classes = {*stream.label_names[: task.stop]} - {None}
-            found = f"{Number(stage.pooled, suffix='%')} on {len(classes)} classes"
+            classes = len({*stream.label_names[: task.stop]} - {None})
+            tested = sum(not math.isnan(accuracy) for accuracy in stage.by_class)
+            some = f"{tested} of " if 0 < tested < classes else ""
+            found = f"{Number(stage.pooled, suffix='%')} on {some}{classes} classes"
         return f"  task {task.number + 1}/{len(stream.tasks)}: {found}"

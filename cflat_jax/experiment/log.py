@@ -7,7 +7,7 @@ from cflat_jax.backends import Backend
 from cflat_jax.errors import ExperimentError
 from cflat_jax.storage.checkpoints import History
 from cflat_jax.storage.curves import Callback
-from cflat_jax.storage.results import Stage
+from cflat_jax.storage.results import By, Stage
 from cflat_jax.training.phases import Cost, Row
 
 
@@ -64,7 +64,9 @@ class Log:
             row["online_nearest_mean_accuracy"] = nearest_mean.pooled
         self.add_row(cost, row)
 
-    def end_task(self, cost: Cost, stage: Stage, nearest_mean: Stage | None) -> None:
+    def end_task(
+        self, cost: Cost, stage: Stage, nearest_mean: Stage | None, better_way: By
+    ) -> None:
         nearest_accuracy = nearest_mean.pooled if nearest_mean else None
         self.add_row(cost, {"accuracy": stage.pooled, "nearest_mean_accuracy": nearest_accuracy})
         before = self._history
@@ -73,5 +75,6 @@ class Log:
             update={
                 "stages": (*before.stages, stage),
                 "nearest_mean_stages": before.nearest_mean_stages + nearest,
+                "better_way": better_way,
             }
         )

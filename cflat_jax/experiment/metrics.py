@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cflat_jax.data.stream import Task, TaskStream
-from cflat_jax.storage.results import Accuracy, Stage
+from cflat_jax.storage.results import Accuracy, By, Stage
 
 
 def class_scores(
@@ -72,6 +72,18 @@ def score_later_stage(
     )
 
 
+def better_way(classifier: Stage, nearest_mean: Stage | None, is_cross_validated: bool) -> By:
+    """Every class counts alike, or the large ones would decide at the cost of the small.
+
+    Cross-validation cannot measure a class of one image, which the classifier serves better.
+    """
+    if nearest_mean is None:
+        return "classifier"
+    gains = np.subtract(nearest_mean.by_class, classifier.by_class)
+    total = gains.sum() if is_cross_validated else np.nansum(gains)
+    return "nearest-mean" if total > 0 else "classifier"
+
+
 def percent(correct: np.ndarray) -> float:
     return round(100 * float(correct.mean()), 2) if len(correct) else math.nan
 
@@ -85,6 +97,7 @@ def summarise(stages: Sequence[Stage], online_tests: Sequence[tuple[int, float]]
     columns = ([row[i] for row in matrix[i:]] for i in range(len(matrix) - 1))
     # A task that only added images to known classes was never tested, and has nothing to forget.
     drops = [np.nanmax(column) - column[-1] for column in columns if not math.isnan(column[0])]
+    unchanged = math.nan if math.isnan(last.pooled) else 0.0
     gains = [stage.next_task - 100 / len(stage.by_class or [0]) for stage in stages[:-1]]
     online = [accuracy for _, accuracy in online_tests]
     optional = {
@@ -97,7 +110,7 @@ def summarise(stages: Sequence[Stage], online_tests: Sequence[tuple[int, float]]
     return Accuracy(
         avg=round(float(np.mean(pooled)), 2),
         last=pooled[-1],
-        forgetting=round(float(np.mean(drops)), 2) if drops else 0.0,
+        forgetting=round(float(np.mean(drops)), 2) if drops else unchanged,
         stage_accuracy=pooled,
         accuracy_matrix=matrix,
         online_tests=list(online_tests),

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.metadata
 import platform
 import statistics
+from typing import Any
 
 import cflat_jax
 from cflat_jax.diagnostics.reuse import from_tallies
@@ -15,6 +16,16 @@ from cflat_jax.storage.results import PaperFigures, Results
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "pillow")
 
 
+def options_of(plan: Plan) -> dict[str, Any]:
+    """Returns the fields that say what was asked for."""
+    paper = plan.paper_figures.get(plan.manifest.config["optimizer"])
+    return {
+        "config": plan.manifest.config,
+        "preset": plan.manifest.preset,
+        "paper": PaperFigures(avg=paper[0], last=paper[1]) if paper else None,
+    }
+
+
 def results_of(plan: Plan, history: History, total_parameters: int) -> Results:
     stream = plan.stream
     devices = plan.backend.devices
@@ -23,7 +34,6 @@ def results_of(plan: Plan, history: History, total_parameters: int) -> Results:
     rows = history.curves
     tallies = [row["reuse"] for row in rows if "reuse" in row]
     corrections = [row["correction"] for row in rows if "correction" in row]
-    paper = plan.paper_figures.get(plan.manifest.config["optimizer"])
 
     def online_tests(key: str) -> list[tuple[int, float]]:
         return [(row["arrived"], row[key]) for row in rows if key in row]
@@ -35,7 +45,8 @@ def results_of(plan: Plan, history: History, total_parameters: int) -> Results:
         else None,
         predicts_by=history.way(plan.config.predict_by),
         is_cross_validated=stream.is_cross_validated,
-        changes=plan.revision.changes if plan.revision else None,
+        changes=plan.edit.changes if plan.edit else None,
+        doubles=plan.doubles,
         class_order=list(stream.class_order),
         class_names=list(stream.class_names),
         task_sizes=[task.stop - task.start for task in stream.tasks],
@@ -53,9 +64,7 @@ def results_of(plan: Plan, history: History, total_parameters: int) -> Results:
         curvature=[{"task": row["task"]} | row["curvature"] for row in rows if "curvature" in row],
         prompt_use=history.stages[-1].prompt_use or None,
         data_checksum=plan.data_checksum,
-        config=plan.manifest.config,
-        preset=plan.manifest.preset,
-        paper=PaperFigures(avg=paper[0], last=paper[1]) if paper else None,
+        **options_of(plan),
         weights_sha256=plan.manifest.weights_sha256,
         versions={"cflat_jax": cflat_jax.__version__, "python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in _LIBRARIES},

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import time
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,15 +19,19 @@ from cflat_jax.experiment.outcome import results_of
 from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.experiment.planning.start import Position
 from cflat_jax.experiment.scoring import Scorer
+from cflat_jax.experiment.suspects import findings
 from cflat_jax.methods import Method
+from cflat_jax.methods.core.bank import WithBank
 from cflat_jax.methods.simplecil import SimpleCIL
 from cflat_jax.models.backbones import Variables
 from cflat_jax.options import Options
 from cflat_jax.progress import Progress
 from cflat_jax.storage.checkpoints import leaf_names
 from cflat_jax.storage.curves import Callback
+from cflat_jax.storage.feature_folder import FeatureFolder
 from cflat_jax.storage.results import Results
 from cflat_jax.storage.run_folder import RunFolder
+from cflat_jax.training.features import Features
 from cflat_jax.training.inference import Reader
 from cflat_jax.training.trainer import Setup, Trainer
 
@@ -46,7 +51,7 @@ def _train(plan: Plan, folder: RunFolder, progress: Progress, callback: Callback
     began = time.monotonic()
     method = plan.method
     shape = plan.config.pipeline.shape
-    backbone_key, method_key, key = jax.random.split(jax.random.key(plan.config.recipe.seed), 3)
+    backbone_key, method_key, key = first_keys(plan)
     if plan.stream.new_tasks:
         progress.note(_introduction(plan))
     variables = plan.backend.devices.place(plan.backbone.first_variables(backbone_key, shape))
@@ -59,7 +64,7 @@ def _train(plan: Plan, folder: RunFolder, progress: Progress, callback: Callback
     if callback and is_first_host():
         listeners.append(callback)
     log = Log(position.history, listeners, plan.backend, began)
-    setup, scorer = _place_images(plan, progress)
+    setup, scorer = place_images(plan, progress, features_for(plan, method, folder.scratch))
 
     run = Run(plan, folder, log, setup, scorer, position.state, position.phases)
     del position  # The checkpoint's arrays are let go after the next task.
@@ -73,11 +78,18 @@ def _train(plan: Plan, folder: RunFolder, progress: Progress, callback: Callback
 
     results = results_of(plan, log.history(), optax.tree.size(method.model_parameters(state)))
     if _is_cheap_to_compare(plan, results):
-        floor = _class_means_last(method, variables, setup, scorer)
+        floor = _class_means_last(plan, folder, variables, setup, scorer)
         results = results.model_copy(update={"class_means_last": floor})
-    learned = plan.learned_before.after(plan.stream, method.kept_images(state))
-    folder.finish(results, learned, shape)
+    table = plan.table_before.after(plan.stream, method.kept_images(state))
+    if plan.is_alone and isinstance(method, WithBank):
+        results = results.model_copy(update=findings(method, state.bank, table))
+    folder.finish(results, table, shape)
     return results
+
+
+def first_keys(plan: Plan) -> jax.Array:
+    """Returns those of the backbone's weights, of the method's first state, and of the tasks."""
+    return jax.random.split(jax.random.key(plan.config.recipe.seed), 3)
 
 
 def _introduction(plan: Plan) -> str:
@@ -101,7 +113,17 @@ def _refuse_disagreeing_hosts(position: Position, plan: Plan) -> None:
             )
 
 
-def _place_images(plan: Plan, progress: Progress) -> tuple[Setup, Scorer]:
+def features_for(plan: Plan, method: Method, folder: Path | None) -> Features:
+    """Runs with the same network share their features: in memory, and in the folder if any."""
+    network = plan.network(method)
+    if network is None:
+        return Features()
+    # Several hosts have to agree on which images are still to be read.
+    store = FeatureFolder(folder, network) if folder and jax.process_count() == 1 else None
+    return Features(plan.features.setdefault(network, {}), store)
+
+
+def place_images(plan: Plan, progress: Progress, features: Features) -> tuple[Setup, Scorer]:
     """Returns what the tasks train with, and what tests after each."""
     config = plan.config
     stream = plan.stream
@@ -130,9 +152,10 @@ def _place_images(plan: Plan, progress: Progress) -> tuple[Setup, Scorer]:
         backend=plan.backend,
         progress=progress,
         diagnostics=config.diagnostics,
+        features=features,
     )
     task_is_known = config.stream.setting == "til"
-    return setup, Scorer(plan.method, stream, test, task_is_known, room=host_memory() // 4)
+    return setup, Scorer(plan.method, stream, test, features, task_is_known, host_memory() // 4)
 
 
 def _check_layout(method: Method, first_state: Any, state: Any, tasks_done: int) -> None:
@@ -151,12 +174,17 @@ def _is_cheap_to_compare(plan: Plan, results: Results) -> bool:
     return has_first_weights and bool(plan.stream.test) and 3 * images <= results.images
 
 
-def _class_means_last(method: Method, variables: Variables, setup: Setup, scorer: Scorer) -> float:
+def _class_means_last(
+    plan: Plan, folder: RunFolder, variables: Variables, setup: Setup, scorer: Scorer
+) -> float:
     """Returns the last accuracy of SimpleCIL with the same pretrained weights."""
-    simple = SimpleCIL(method.backbone, method.tasks, Options())
+    simple = SimpleCIL(plan.method.backbone, plan.method.tasks, Options())
+    features = features_for(plan, simple, folder.scratch)
+    setup = dataclasses.replace(setup, features=features)
     key = jax.random.key(0)
-    state = setup.backend.devices.place(simple.init(variables, key))
+    state = simple.init(variables, key)
     for task in simple.tasks:
         state = simple.learn(state, Trainer(task, setup), key)
-    stage, _ = dataclasses.replace(scorer, method=simple)(state, simple.tasks[-1])
+    scorer = dataclasses.replace(scorer, method=simple, features=features)
+    stage, _ = scorer(state, simple.tasks[-1])
     return stage.pooled

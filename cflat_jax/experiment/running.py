@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Literal, overload
 
 from cflat_jax.backends.hosts import is_first_host
@@ -21,7 +22,10 @@ from cflat_jax.models.own import is_own
 from cflat_jax.options import within, without
 from cflat_jax.paths import user_path
 from cflat_jax.progress import Progress
+from cflat_jax.storage import products
 from cflat_jax.storage.curves import Callback
+from cflat_jax.storage.in_place import updating
+from cflat_jax.storage.manifest import Manifest
 from cflat_jax.storage.results import Results
 from cflat_jax.storage.run_folder import RunFolder
 
@@ -62,7 +66,10 @@ def run(
         display.note(f"{folder.path} is finished already")
         return folder.results
     asked = asked_of_run(folder, preset, given)
-    earlier = _earlier(continues.run, continues.old_data, asked, display) if continues else None
+    earlier = None
+    if continues:
+        how = continues.model_dump(include={"old_data", "sync", "relearn"})
+        earlier = _earlier(continues.run, asked, display, **how)
     return _carry_out(_planned(asked, folder, earlier, display), folder, display, callback)
 
 
@@ -74,6 +81,9 @@ def learn(
     run: str | os.PathLike[str],
     *,
     out: str | os.PathLike[str] | None = None,
+    sync: bool = False,
+    in_place: bool = False,
+    relearn: str | Iterable[str] = (),
     old_data: Any = None,
     dry_run: bool = False,
     progress: bool = True,
@@ -83,11 +93,14 @@ def learn(
     """Takes a finished run through new or changed data, as a new run.
 
     It knows the run's images by their content, and so finds renamed classes and relabelled images.
-    Those that the data lacks stay learned.
+    If nothing has changed, the new run is like the old one.
 
     Args:
-        run: The finished run's folder, which is only read.
+        run: The finished run's folder, which is only read unless it is updated `in_place`.
         out: The new run's folder. Once finished, it needs neither `run` nor any image.
+        sync: Also remove the images and classes that the data lacks. Otherwise they stay learned.
+        in_place: Replace `run` itself, once the new run is whole.
+        relearn: Classes that `forget` has removed, and that are to be learned again.
         old_data: The earlier data, if it has moved; or any test images of the known classes.
         dry_run: Only return what has changed, and write nothing.
         progress: Whether to show progress on standard error.
@@ -99,20 +112,66 @@ def learn(
     callback = checked_callback(callback)
     saving = within(options, SavingOptions)
     given = without(options, SavingOptions)
-    folder = RunFolder() if dry_run else _later_folder(run, out, saving)
+    how = {"old_data": old_data, "sync": sync, "relearn": _names(relearn)}
+    if in_place and (out is not None or saving):
+        raise ExperimentError("--in-place takes no --out, and no option about saving.")
+    if dry_run:
+        return _changes(_later_plan(run, RunFolder(), given, display, how))
+    if in_place:
+        return _learn_in_place(user_path(run), given, display, callback, how)
+    folder = _later_folder(run, out, saving)
+    return _carry_out(_later_plan(run, folder, given, display, how), folder, display, callback)
+
+
+def _later_plan(
+    run: str | os.PathLike[str],
+    folder: RunFolder,
+    given: dict[str, Any],
+    progress: Progress,
+    how: dict[str, Any],
+) -> Plan:
+    """`how` has the arguments of `Earlier` that `learn` was given."""
     continues = folder.saved.continues if folder.saved else None
     if folder.begun and not continues:
-        raise ExperimentError(f"{out} holds a run that continues no other. Choose another --out.")
-    if continues and old_data is None:
-        old_data = continues.old_data
+        raise ExperimentError(
+            f"{folder.path} holds a run that continues no other. Choose another --out."
+        )
+    if continues:
+        saved = continues.model_dump(include={*how})
+        how = saved | {name: value for name, value in how.items() if value}
     asked = asked_of_run(folder, given.pop("preset", None), given)
-    plan = _planned(asked, folder, _earlier(run, old_data, asked, display), display)
-    assert plan.revision
-    if dry_run:
-        return plan.revision.changes
-    if plan.revision.changes.is_empty and not plan.stream.new_tasks:
-        raise ExperimentError("The run has met every training image of --data. Give new ones.")
-    return _carry_out(plan, folder, display, callback)
+    return _planned(asked, folder, _earlier(run, asked, progress, **how), progress)
+
+
+def _changes(plan: Plan) -> Changes:
+    assert plan.edit
+    return plan.edit.changes
+
+
+def _learn_in_place(
+    run: Path,
+    given: dict[str, Any],
+    progress: Progress,
+    callback: Callback | None,
+    how: dict[str, Any],
+) -> Results:
+    Manifest.load(run)  # Nothing is to be written in any other folder.
+    with updating(run) as scratch:
+        folder = RunFolder(scratch)
+        plan = _later_plan(run, folder, given, progress, how)
+        if _changes(plan).deleted and not len(plan.table_before):
+            raise ExperimentError(
+                f"--data has none of the images that {run} has learned, so all of them would be "
+                "lost. If that is meant, save the new run elsewhere, with --out."
+            )
+        results = _carry_out(plan, folder, progress, callback, "give the same command again")
+    if stale := [name for name in products.PRODUCTS if (run / name).is_dir()]:
+        progress.note(f"note: these are still of the earlier model: {', '.join(stale)}")
+    return results
+
+
+def _names(classes: str | Iterable[str]) -> list[str]:
+    return [classes] if isinstance(classes, str) else [str(name) for name in classes]
 
 
 def forget(
@@ -126,6 +185,8 @@ def forget(
 ) -> Results:
     """Makes a new run that never predicts these classes, and has none of their images.
 
+    `learn` then leaves them out of its data, until it is told to `relearn` them.
+
     The results' `changes.still_in_weights` names those on which the weights were trained. For the
     others, the new run is as if it had never learned them.
 
@@ -138,7 +199,7 @@ def forget(
         **options: `overwrite`, and any method, backbone or optimizer of your own.
     """
     display = Progress(progress and is_first_host())
-    names = [classes] if isinstance(classes, str) else [str(name) for name in classes]
+    names = _names(classes)
     if not names:
         raise ExperimentError("Name a class to forget.")
     for name in options:
@@ -147,7 +208,8 @@ def forget(
     folder = _later_folder(run, out, within(options, SavingOptions))
     asked = Asked(None, without(options, SavingOptions), {})
     earlier = Earlier(_saved(run, asked, display), old_data, display, names)
-    return _carry_out(_planned(asked, folder, earlier, display), folder, display, None)
+    plan = _planned(asked, folder, earlier, display)
+    return _carry_out(plan, folder, display, None, "give the same command again, with --overwrite")
 
 
 def _later_folder(
@@ -164,7 +226,9 @@ def _refuse_overlap(
     earlier = user_path(run).resolve()
     later = user_path(out).resolve()
     if later.is_relative_to(earlier):
-        raise ExperimentError(f"{run} is to stay as it is. Choose an --out outside it.")
+        raise ExperimentError(
+            f"{run} is to stay as it is. Choose an --out outside it. `learn` also has --in-place."
+        )
     if saving.get("overwrite") and earlier.is_relative_to(later):
         raise ExperimentError(f"{run} is to stay as it is. Choose an --out that does not hold it.")
 
@@ -174,18 +238,18 @@ def _stands_alone(folder: RunFolder) -> bool:
     assert folder.saved and folder.saved.continues
     if "data" not in folder.saved.options:  # It has only forgotten classes.
         return True
+    if folder.path and user_path(folder.saved.continues.run).resolve() == folder.path.resolve():
+        return True
     paths = [folder.saved.continues.run, folder.saved.config["data"]]
     return not all(user_path(path).exists() for path in paths)
 
 
-def _earlier(
-    run: str | os.PathLike[str], old_data: object, asked: Asked, progress: Progress
-) -> Earlier:
+def _earlier(run: str | os.PathLike[str], asked: Asked, progress: Progress, **how: Any) -> Earlier:
     if asked.preset is not None:
         raise ExperimentError("Later tasks take their run's options, and flags; not a --preset.")
     if "data" not in asked.options:
         raise ExperimentError("Give the new images as --data.")
-    return Earlier(_saved(run, asked, progress), old_data, progress)
+    return Earlier(_saved(run, asked, progress), progress=progress, **how)
 
 
 def _saved(run: str | os.PathLike[str], asked: Asked, progress: Progress) -> SavedRun:
@@ -199,12 +263,16 @@ def _saved(run: str | os.PathLike[str], asked: Asked, progress: Progress) -> Sav
 def _planned(asked: Asked, folder: RunFolder, earlier: Earlier | None, progress: Progress) -> Plan:
     begun = [folder.begun] if folder.begun else []
     planner = Planner(asked.preset, progress, asked.settled, begun)
-    return planner.plan(asked.options, folder=folder, earlier=earlier, may_choose=True)
+    return planner.plan(asked.options, folder=folder, earlier=earlier, is_alone=True)
 
 
 def _carry_out(
-    plan: Plan, folder: RunFolder, progress: Progress, callback: Callback | None
+    plan: Plan,
+    folder: RunFolder,
+    progress: Progress,
+    callback: Callback | None,
+    again: str = "pass --resume",
 ) -> Results:
-    with folder.claimed():
+    with folder.claimed(again):
         announce([plan], progress)
         return execute(plan, folder, progress, callback)

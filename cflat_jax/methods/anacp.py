@@ -15,16 +15,16 @@ import scipy.special
 
 from cflat_jax.methods.core.bank import Bank, unit_rows
 from cflat_jax.methods.core.refitting import Refitting
-from cflat_jax.methods.ranpac import solve_ridge
+from cflat_jax.methods.ranpac import ByTaskOptions, solve_ridge
 from cflat_jax.models.heads import normalise
-from cflat_jax.options import Count, Options, Positive
+from cflat_jax.options import Count, Positive
 
 _ROWS_AT_A_TIME = 4096
 _FIRST_VARIANCE = 1e-4
 """Added to the first task's covariance, which makes all later ones invertible too."""
 
 
-class AnaCPOptions(Options):
+class AnaCPOptions(ByTaskOptions):
     projection_size: Count = 5000
     """The number of random features. Default: 10,000 for ranpac, and 5,000 for anacp."""
     projection_heads: Count = 3
@@ -122,7 +122,10 @@ class AnaCP(Refitting):
             pairs = zip(head_draws, projections, strict=True)
             return np.mean([unit_rows(_hidden(rows, draws) @ to) for draws, to in pairs], 0)
 
-        sampled = np.repeat(np.arange(len(labels)), self.options.samples_per_class)
+        order = np.arange(len(labels))
+        if not self.options.by_task:  # A class gets the same samples, whenever it was learned.
+            order = np.argsort([bank.fingerprints[places == place].min() for place in order])
+        sampled = np.repeat(order, self.options.samples_per_class)
         noise = np.random.default_rng(int(like.seed)).normal(size=(len(sampled), rows.shape[1]))
         samples = means[sampled] + noise @ np.linalg.cholesky(covariance).T
         one_hot = labels[sampled, None] == np.arange(self.num_classes)
@@ -132,9 +135,11 @@ class AnaCP(Refitting):
         )
 
     def _covariance(self, residuals: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Averages the tasks' covariances as the authors' code does, which favours early tasks."""
-        by_task = (residuals[(task.start <= labels) & (labels < task.stop)] for task in self.tasks)
-        first, *later = (rows for rows in by_task if len(rows))
+        """With `by_task`, it averages those of the tasks in a way that favours early ones."""
+        parts = [residuals]
+        if self.options.by_task:
+            parts = [residuals[(t.start <= labels) & (labels < t.stop)] for t in self.tasks]
+        first, *later = (rows for rows in parts if len(rows))
         count = len(first)
         covariance = first.T @ first / count + _FIRST_VARIANCE * np.eye(first.shape[1])
         for rows in later:

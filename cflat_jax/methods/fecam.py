@@ -50,6 +50,7 @@ def _whitening(rows: np.ndarray, shrinkage: float) -> np.ndarray:
 
 class FeCAM(Refitting):
     options_type = FeCAMOptions
+    draws_at_random = False
 
     def blank(self, key: jax.Array) -> ClassGaussians:
         return ClassGaussians(np.zeros((0, 0, 0), np.float32), np.zeros((0, 0), np.float32))

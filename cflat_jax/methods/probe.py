@@ -5,17 +5,32 @@ import numpy as np
 
 from cflat_jax.methods.core.bank import Bank
 from cflat_jax.methods.core.discriminant import Discriminant
+from cflat_jax.methods.core.near_copies import scenes_of, sizes_of
 from cflat_jax.methods.core.refitting import Refitting
 from cflat_jax.models.identity import Identity
 
+_SMALL_CLASS = 100
+
 
 class Probe(Refitting):
+    draws_at_random = False
+
     def blank(self, key: jax.Array) -> Discriminant:
         return Discriminant.blank(self.num_classes)
 
     def fit(self, bank: Bank, like: Discriminant) -> Discriminant:
         by_length = bool(like.length_power)
-        return Discriminant.fit(bank.features, bank.labels, self.num_classes, by_length)
+        return Discriminant.fit(bank.features, bank.labels, self._scenes(bank), by_length)
+
+    def _scenes(self, bank: Bank) -> np.ndarray:
+        """Counts each class's separate examples. The exact number matters only in a small one."""
+        counts = np.bincount(bank.labels, minlength=self.num_classes)
+        small = bank.rows(counts[bank.labels] <= _SMALL_CLASS)
+        if not len(small.labels):
+            return counts
+        shares = 1 / sizes_of(scenes_of(small), small.labels)
+        scenes = np.bincount(small.labels, shares, self.num_classes)
+        return np.where(counts <= _SMALL_CLASS, scenes, counts)
 
     def tuned(self, bank: Bank, like: Discriminant) -> Discriminant:
         """Users' vectors may be a table's rows, whose columns have units of their own."""

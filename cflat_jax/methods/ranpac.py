@@ -4,8 +4,7 @@ Only a ViT's adapters train by gradient, in the first task, so only there does t
 The sums are kept in float64, where the reference has float32: the Gram matrix is often singular.
 """
 
-from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +13,30 @@ import scipy.linalg
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
+from cflat_jax.data.table import Table
 from cflat_jax.methods.core.adapter_tuning import AdapterOptions, adapted_features, tune_adapters
-from cflat_jax.methods.core.bank import Bank
-from cflat_jax.methods.core.base import UNTOUCHED, Method, Scores
+from cflat_jax.methods.core.bank import Bank, WithBank
+from cflat_jax.methods.core.base import Method, Scores
 from cflat_jax.models.adapters import Adapters
-from cflat_jax.models.backbones import Variables, features_of
+from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import cosines
 from cflat_jax.models.vit import ViT
-from cflat_jax.options import Count
+from cflat_jax.options import Count, Options, Trait
 from cflat_jax.training.trainer import Trainer
 
 _RIDGES = 10.0 ** np.arange(-8, 9)
 _ROWS_AT_A_TIME = 4096
+_ROWS_FOR_THE_RIDGE = 5000
+_NO_SUMS = np.zeros((0, 0))
 
 
-class RanPacOptions(AdapterOptions):
+class ByTaskOptions(Options):
+    by_task: Annotated[bool, Trait.OF_THE_DATA] = False
+    """As in their authors' code, ranpac chooses its ridge on the latest task alone, and anacp gives
+    early tasks more weight. The model then depends on the order of the classes."""
+
+
+class RanPacOptions(AdapterOptions, ByTaskOptions):
     projection_size: Count = 10_000
     """The number of random features. Default: 10,000 for ranpac, and 5,000 for anacp."""
     cosine_scores: bool = True
@@ -40,13 +48,12 @@ class State(NamedTuple):
     adapters: Adapters | None
     projection: jax.Array
     gram: np.ndarray
-    """ΣHᵀH over all tasks."""
+    """ΣHᵀH over all images. Both sums are empty while the bank is the smaller way to hold them."""
     class_sums: np.ndarray
     """ΣHᵀY."""
     weights: jax.Array
     """(classes, projections)."""
     bank: Bank
-    """The sums mix all classes, so a class can be taken out only by summing the others anew."""
 
 
 def choose_ridge(hidden: np.ndarray, targets: np.ndarray) -> float:
@@ -84,46 +91,71 @@ def _projected(features: jax.Array, projection: jax.Array) -> jax.Array:
     return jax.nn.relu(features @ projection)
 
 
-class RanPac(Method[State]):
+def _hidden(state: State, features: np.ndarray) -> np.ndarray:
+    parts = np.split(features, range(_ROWS_AT_A_TIME, len(features), _ROWS_AT_A_TIME))
+    hidden = [np.asarray(_projected(part, state.projection)) for part in parts]
+    return np.concatenate(hidden, dtype=np.float64)
+
+
+def _targets(state: State, labels: np.ndarray) -> np.ndarray:
+    return np.eye(len(state.weights))[labels]
+
+
+def _with_rows_summed(state: State, rows: Bank) -> State:
+    size = state.projection.shape[1]
+    gram = np.zeros((size, size))
+    class_sums = np.zeros((size, len(state.weights)))
+    if state.gram.size:
+        gram += state.gram
+        class_sums[:, : state.class_sums.shape[1]] = state.class_sums
+    for start in range(0, len(rows.labels), _ROWS_AT_A_TIME):
+        part = slice(start, start + _ROWS_AT_A_TIME)
+        hidden = _hidden(state, rows.features[part])
+        gram += hidden.T @ hidden
+        class_sums += hidden.T @ _targets(state, rows.labels[part])
+    return state._replace(gram=gram, class_sums=class_sums)
+
+
+def with_sums(state: State) -> State:
+    return state if state.gram.size else _with_rows_summed(state, state.bank)
+
+
+def _present_ridge(state: State) -> float:
+    """Returns the ridge that the weights were solved with, from (G + ridge·I)W = Q."""
+    weights = np.asarray(state.weights, np.float64).T[:, : state.class_sums.shape[1]]
+    remainder = state.class_sums - state.gram @ weights
+    return float(np.vdot(remainder, weights) / np.vdot(weights, weights))
+
+
+class RanPac(WithBank[State]):
     options_type = RanPacOptions
-    wants_pretrained = True
     recipe: ClassVar = {"epochs": 20, "lr": 0.01, "batch_size": 48, "weight_decay": 0.0005}
-    learns_later = "any classes"
+    learns_online = None
     fixed_options = ("adapter_size", "projection_size")
 
     @property
     def _has_adapters(self) -> bool:
         return isinstance(self.backbone, ViT) and self.options.adapter_size > 0
 
+    @property
+    def has_plain_features(self) -> bool:
+        return type(self).represent is RanPac.represent and not self._has_adapters
+
     def init(self, variables: Variables, key: jax.Array) -> State:
         size = self.options.projection_size
-        classes = self.num_classes
         projection = jax.random.normal(key, (self.backbone.feature_size, size), jnp.float32)
-        sums = np.zeros((size, size)), np.zeros((size, classes))
-        weights = jnp.zeros((classes, size), jnp.float32)
+        weights = jnp.zeros((self.num_classes, size), jnp.float32)
         bank = Bank.empty(self.backbone.feature_size)
-        return State(variables, None, projection, *sums, weights, bank)
+        return State(variables, None, projection, _NO_SUMS, _NO_SUMS, weights, bank)
 
     def layout(self, first_state: State, tasks_done: int) -> State:
         is_tuned = self._has_adapters and tasks_done > 0
         return first_state._replace(adapters=Adapters.placeholder() if is_tuned else None)
 
-    def _hidden(self, state: State, batch: Batch) -> jax.Array:
-        network = "adapted" if self._has_adapters else UNTOUCHED
-        features = self.once(network, lambda: self.represent(state, batch))
-        return _projected(features, state.projection)
-
     def represent(self, state: State, batch: Batch) -> jax.Array:
         if state.adapters is None:
-            return features_of(self.backbone, state.backbone, batch.images)
+            return super().represent(state, batch)
         return adapted_features(self.backbone, state.backbone, state.adapters, batch.images)
-
-    def stripped(self, state: State) -> State:
-        return state._replace(bank=state.bank.stripped())
-
-    def for_prediction(self, state: State) -> State:
-        nothing = np.zeros(0, np.float32)
-        return self.stripped(state)._replace(gram=nothing, class_sums=nothing)
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
         if self._has_adapters and state.adapters is None:
@@ -134,61 +166,53 @@ class RanPac(Method[State]):
                 self.backbone, state.backbone, size, self.num_classes, trainer, tuning_key
             )
             state = state._replace(adapters=adapters)
-        # Shuffled by content, so that `forget` can choose the ridge on the same split.
-        indices = trainer.new_indices
-        indices = indices[np.argsort(trainer.fingerprints[indices], kind="stable")]
-        features = trainer.map(lambda batch: self.represent(state, batch), indices)
-        hidden = self._hidden_rows(state, features)
-        targets = np.eye(self.num_classes)[trainer.labels[indices]]
+        new = self.new_rows(state, trainer)
+        state = state._replace(bank=state.bank.joined(new))
+        ridge = self._ridge(state, new)
 
-        # A relabelled image is in the Gram matrix already, and only changes its class's sum.
-        moved, former_labels = trainer.withdrawn
-        is_moved = np.isin(indices, moved)
-        fresh = hidden[~is_moved] if is_moved.any() else hidden
-        signed_targets = targets.copy()
-        for index, label in zip(moved, former_labels, strict=True):
-            signed_targets[indices == index, label] -= 1
-        state = state._replace(
-            gram=state.gram + fresh.T @ fresh,
-            class_sums=state.class_sums + hidden.T @ signed_targets,
-            bank=state.bank.after(trainer, indices, features),
-        )
-        return self._solved(state, choose_ridge(hidden, targets))
+        bank = state.bank
+        if state.gram.size or len(bank.labels) >= self.options.projection_size:
+            state = _with_rows_summed(state, new if state.gram.size else bank)
+            weights = solve_ridge(state.gram, state.class_sums, ridge)
+        else:  # The same solution then follows from a smaller system.
+            hidden = _hidden(state, bank.features)
+            weights = hidden.T @ solve_ridge(hidden @ hidden.T, _targets(state, bank.labels), ridge)
+        return state._replace(weights=jnp.asarray(weights.T, jnp.float32))
 
-    def forget(self, state: State, labels: Sequence[int]) -> State:
-        if not state.bank.is_whole:
+    def _ridge(self, state: State, new: Bank) -> float:
+        if self.options.by_task and len(new.labels):
+            rows = new.rows(np.argsort(new.fingerprints, kind="stable"))
+        elif state.bank.is_whole:  # Fingerprints shuffle the rows, whatever order they came in.
+            order = np.argsort(state.bank.fingerprints, kind="stable")
+            rows = state.bank.rows(order[:_ROWS_FOR_THE_RIDGE])
+        else:
+            return _present_ridge(state)
+        return choose_ridge(_hidden(state, rows.features), _targets(state, rows.labels))
+
+    def within(self, state: State, table: Table) -> State:
+        """The sums mix all images, so one can be taken out only by summing the others anew."""
+        smaller = super().within(state, table)
+        if len(smaller.bank.labels) == len(state.bank.labels):
             return state
-        bank = state.bank.without(labels)
-        gram = np.zeros_like(state.gram)
-        class_sums = np.zeros_like(state.class_sums)
-        for task in self.tasks:
-            of_task = bank.rows((task.start <= bank.labels) & (bank.labels < task.stop))
-            if len(of_task.labels):
-                hidden = self._hidden_rows(state, of_task.features)
-                targets = np.eye(self.num_classes)[of_task.labels]
-                gram += hidden.T @ hidden
-                class_sums += hidden.T @ targets
-        state = state._replace(gram=gram, class_sums=class_sums, bank=bank)
-        return self._solved(state, choose_ridge(hidden, targets))
+        return smaller._replace(gram=_NO_SUMS, class_sums=_NO_SUMS)
 
     def forgets_exactly(self, state: State, label: int) -> bool:
         has_tuned_on_it = self._has_adapters and label < self.tasks[0].stop
-        return bool(state.bank.is_whole) and not has_tuned_on_it
+        return super().forgets_exactly(state, label) and not has_tuned_on_it
 
-    def _hidden_rows(self, state: State, features: np.ndarray) -> np.ndarray:
-        parts = np.split(features, range(_ROWS_AT_A_TIME, len(features), _ROWS_AT_A_TIME))
-        hidden = [np.asarray(_projected(part, state.projection)) for part in parts]
-        return np.concatenate(hidden, dtype=np.float64)
+    def stripped(self, state: State) -> State:
+        return super().stripped(with_sums(state))
 
-    def _solved(self, state: State, ridge: float) -> State:
-        weights = solve_ridge(state.gram, state.class_sums, ridge).T
-        return state._replace(weights=jnp.asarray(weights, jnp.float32))
+    def for_prediction(self, state: State) -> State:
+        nothing = np.zeros(0, np.float32)
+        return super().for_prediction(state)._replace(gram=nothing, class_sums=nothing)
 
     def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
-        return super().phases(task, counts) if self._has_adapters and task.number == 0 else []
+        tunes = self._has_adapters and task.number == 0
+        return Method.phases(self, task, counts) if tunes else []
 
-    def predict(self, state: State, batch: Batch, task: Task) -> Scores:
-        hidden = self._hidden(state, batch)
+    def scores(self, state: State, features: jax.Array) -> Scores:
+        hidden = _projected(features, state.projection)
         if self.options.cosine_scores:
             return Scores(cosines(hidden, state.weights))
         return Scores(hidden @ state.weights.T)

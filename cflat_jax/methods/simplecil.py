@@ -7,11 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cflat_jax.data.batches import Batch
-from cflat_jax.data.stream import Task
+from cflat_jax.methods.core.bank import Bank, WithBank
 from cflat_jax.methods.core.base import Scores
-from cflat_jax.methods.core.prototypes import class_means
-from cflat_jax.methods.core.untrained import Untrained
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import cosines
 from cflat_jax.training.trainer import Trainer
@@ -20,37 +17,36 @@ from cflat_jax.training.trainer import Trainer
 class State(NamedTuple):
     backbone: Variables
     prototypes: jax.Array
+    bank: Bank
 
 
-class SimpleCIL(Untrained[State]):
+class SimpleCIL(WithBank[State]):
+    draws_at_random = False
+
     def init(self, variables: Variables, key: jax.Array) -> State:
-        return State(variables, jnp.zeros((self.num_classes, self.backbone.feature_size)))
+        size = self.backbone.feature_size
+        return State(variables, jnp.zeros((self.num_classes, size)), Bank.empty(size))
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
-        if len(trainer.withdrawn.indices):
-            state = self._after_withdrawal(state, trainer)
-        means = class_means(trainer, lambda batch: self.represent(state, batch))
-        rows, counts = np.unique(trainer.labels[trainer.new_indices], return_counts=True)
-        share = (counts / (counts + [trainer.earlier_counts.get(row, 0) for row in rows]))[:, None]
-        means = share * means + (1 - share) * np.asarray(state.prototypes)[rows]
-        return state._replace(prototypes=state.prototypes.at[rows].set(means.astype(np.float32)))
-
-    def _after_withdrawal(self, state: State, trainer: Trainer) -> State:
-        indices, labels = trainer.withdrawn
-        features = trainer.map(lambda batch: self.represent(state, batch), indices)
-        prototypes = np.array(state.prototypes, np.float64)
-        for label in np.unique(labels):
-            leaving = features[labels == label]
-            staying = trainer.earlier_counts[label]
-            total = prototypes[label] * (staying + len(leaving)) - leaving.sum(0)
-            prototypes[label] = total / max(staying, 1)
-        return state._replace(prototypes=jnp.asarray(prototypes, jnp.float32))
+        new = self.new_rows(state, trainer)
+        bank = state.bank.joined(new)
+        rows = bank if bank.is_whole else new
+        prototypes = np.array(state.prototypes)
+        for label in np.unique(rows.labels):
+            features = rows.features[rows.labels == label]
+            # Without a bank, the mean so far stands for the earlier images.
+            earlier = 0 if bank.is_whole else trainer.earlier_counts.get(label, 0)
+            total = features.sum(0, np.float64) + earlier * prototypes[label]
+            prototypes[label] = total / (len(features) + earlier)
+        return State(state.backbone, jnp.asarray(prototypes), bank)
 
     def forget(self, state: State, labels: Sequence[int]) -> State:
         return state._replace(prototypes=state.prototypes.at[np.array(labels)].set(0))
 
-    def predict(self, state: State, batch: Batch, task: Task) -> Scores:
-        features = self.untouched(state, batch)
+    def forgets_exactly(self, state: State, label: int) -> bool:
+        return True
+
+    def scores(self, state: State, features: jax.Array) -> Scores:
         return Scores(cosines(features, state.prototypes))
 
     def model_parameters(self, state: State) -> Any:

@@ -17,6 +17,7 @@ from cflat_jax.report.conclusions import conclusions
 from cflat_jax.report.merging import Merged, merge
 from cflat_jax.report.names import named_runs
 from cflat_jax.report.tables import run_tables
+from cflat_jax.report.thumbnails import Gallery, galleries
 from cflat_jax.report.training_plots import training_figures
 from cflat_jax.storage import curves, products
 from cflat_jax.storage.comparison_folder import saved_baseline
@@ -25,7 +26,7 @@ from cflat_jax.storage.results import Comparison, Results, checked_by
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Part: TypeAlias = "Table | Figure | str"
+Part: TypeAlias = "Table | Figure | Gallery | str"
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem;
        color: #1c1c1c; background: #fff }
@@ -39,6 +40,9 @@ p { margin: .5rem 0; color: #444; font-size: .9rem }
 p.conclusion { margin-top: 2rem; color: inherit; font-size: 1rem; font-weight: 600 }
 figure { margin: 2.5rem 0; text-align: center }
 img { max-width: 100% }
+.gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(10rem, 1fr)); gap: 1rem }
+.gallery figure { margin: 0; font-size: .75rem; overflow-wrap: anywhere }
+.gallery img { width: 128px; height: 128px; object-fit: contain }
 """
 
 
@@ -101,6 +105,9 @@ def _files(parts: list[Part]) -> dict[str, bytes]:
                 tables.append(part)
                 markdown.append(formats.markdown(part))
                 typeset.append(latex.table(part))
+        elif isinstance(part, Gallery):
+            body.append(part.hypertext())
+            tables.append(part.table())
         elif isinstance(part, str):
             body.append(f'<p class="conclusion">{html.escape(part)}</p>')
             markdown.append(formats.markdown_text(part) + "\n")
@@ -129,8 +136,9 @@ def _parts(roots: list[Path], by: str, baseline: str | None) -> list[Part]:
     if root and (root / Results.file_name).exists():
         _check_baseline(baseline, [])
         (comparison,) = merge(roots).comparisons
-        tables = run_tables(Results.load(root), in_full=True)
-        return [*tables, *_illustrations(_scored(comparison, by), Path(), by)]
+        results = Results.load(root)
+        figures = _illustrations(_scored(comparison, by), Path(), by)
+        return [*run_tables(results, in_full=True), *galleries(root, results), *figures]
     if root and (root / Comparison.file_name).exists():
         comparisons, notes = Merged([Comparison.load(root)], notes=[])
     else:

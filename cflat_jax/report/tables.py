@@ -30,6 +30,8 @@ _COLLAPSE = 0.9
 _NEAR_CHANCE = 1.2
 _EXPLODED_LOSS = 5
 """As a multiple of the loss of guessing."""
+_WEAK_CLASS = 15
+_DOUBTS_SHOWN = 5
 _LARGE_CORRECTION = 0.8
 
 
@@ -122,6 +124,12 @@ def remarks(run: Results) -> list[str]:
         )
     if run.changes and run.changes.forgotten:
         found.append(_forgetting(run.changes))
+    if run.changes and run.changes.not_unlearned:
+        images = counted(run.changes.not_unlearned, "deleted or relabelled image")
+        found.append(
+            f"This model cannot unlearn, so its weights keep what they learned from {images}. To "
+            "be rid of that, begin a new run."
+        )
     if run.nearest_mean and run.config.get("predict_by") == "best":
         found.append(f"The saved model predicts by the {run.predicts_by.replace('-', ' ')}.")
     if run.untested_classes:
@@ -134,6 +142,30 @@ def remarks(run: Results) -> list[str]:
     if run.prompt_use and len(run.task_sizes) > 1 and (warning := collapse(run.prompt_use)):
         found.append(warning)
     return found
+
+
+def _about_images(run: Results) -> Iterator[str]:
+    """Says what the accuracy hides, and which images to look at."""
+    way = run.nearest_mean if run.nearest_mean and run.predicts_by != "classifier" else run
+    if run.is_cross_validated:
+        by_name = dict(zip(run.class_names, way.class_accuracy, strict=True))
+        measured = {name: value for name, value in by_name.items() if not math.isnan(value)}
+        if lone := [name for name in by_name if name not in measured]:
+            yield f"Not measured, for lack of a second scene, and likely lower: {some_of(lone)}."
+        weak = sorted((v, name) for name, v in measured.items() if v < way.last - _WEAK_CLASS)
+        if weak:
+            yield f"Well below that: {some_of([f'{name} ({v:.0f}%)' for v, name in weak])}."
+    if run.near_copies:
+        fate = "Each scene is tested once, by a model that has seen none of its shots."
+        if not run.is_cross_validated:
+            fate = "If the test images have any too, the accuracy is too high."
+        yield f"Near copies of other training images: {run.near_copies:,}. {fate}"
+    if run.doubts:
+        yield f"Labels in doubt: {len(run.doubts):,}. `cflat report` shows them all."
+        for doubt in run.doubts[:_DOUBTS_SHOWN]:
+            yield f"  {doubt.path} is filed as {doubt.filed_as}, but looks like {doubt.other_class}"
+    if run.doubles:
+        yield f"Images filed twice: {len(run.doubles):,}. `cflat report` shows them."
 
 
 def _forgetting(changes: Changes) -> str:
@@ -197,7 +229,7 @@ def run_tables(run: Results, in_full: bool = False) -> list[Table]:
     title = describe(run)
     if run.steps:
         title = Name.joined(title, ", with ", optimizer_name(run.config["optimizer"]))
-    said = [cost if run.steps else "No gradient steps.", *remarks(run)]
+    said = [cost if run.steps else "No gradient steps.", *remarks(run), *_about_images(run)]
     tables = [Table("accuracy", title, ["After task", "Classes", *columns], rows, remarks=said)]
     tables += diagnostic_tables({optimizer_name(run.config["optimizer"]): [run]})
     if in_full and run.class_accuracy:

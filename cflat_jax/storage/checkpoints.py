@@ -6,6 +6,7 @@ that the caller provides.
 
 import dataclasses
 import functools
+import hashlib
 import json
 import os
 import re
@@ -22,7 +23,7 @@ import numpy as np
 from cflat_jax.errors import ExperimentError, OutOfMemory, reading_file
 from cflat_jax.progress import Progress
 from cflat_jax.storage import arrays as stored
-from cflat_jax.storage import files
+from cflat_jax.storage import files, shared_weights
 from cflat_jax.storage.old_formats.arrays import added_later, upgraded
 from cflat_jax.storage.records import NewerFormat, Record, Saved
 from cflat_jax.storage.results import By, Stage
@@ -31,6 +32,8 @@ from cflat_jax.training.phases import Cost, Phase, Row, SavedPhase, Snapshot
 Tree = TypeVar("Tree")
 _FOLDER = "checkpoints"
 _STATE = "state"
+_BACKBONE = f"{_STATE}/backbone/"
+"""Where a method keeps its frozen backbone."""
 _NUMBER = re.compile(rf"\d{{{stored.DIGITS},}}")
 _UNFINISHED = re.compile(rf"{_NUMBER.pattern}(\.orbax-checkpoint-tmp.*)?|\.partial")
 """What a save that was cut off may leave."""
@@ -42,6 +45,8 @@ class History(Record):
     stages: tuple[Stage, ...] = ()
     """One for each finished task."""
     nearest_mean_stages: tuple[Stage, ...] = ()
+    better_way: By = "classifier"
+    """Which of the two has tested better after the last of those tasks."""
     cost: Cost = Cost()
     """That of the finished tasks."""
     phases: tuple[Phase, ...] = ()
@@ -54,8 +59,7 @@ class History(Record):
         """Returns how the model predicts, given that option."""
         if not self.nearest_mean_stages or predict_by == "classifier":
             return "classifier"
-        is_better = self.nearest_mean_stages[-1].pooled > self.stages[-1].pooled
-        return "nearest-mean" if is_better or predict_by == "nearest-mean" else "classifier"
+        return self.better_way if predict_by == "best" else "nearest-mean"
 
 
 class _Entry(Record):
@@ -67,11 +71,13 @@ class _Entry(Record):
 
 class _Index(Saved):
     file_name = "checkpoint.json"
-    format_version: int = 2
+    format_version: int = 3
 
     history: History
     entries: dict[str, _Entry]
     """By path in the tree. Orbax has them under their positions here, unless they are empty."""
+    shares_backbone: bool = False
+    """Whether the frozen backbone's arrays are in a file of their own instead."""
     crc32: int = 0
     """It covers the other fields."""
 
@@ -120,6 +126,16 @@ def remove(checkpoint: Path) -> None:
     shutil.rmtree(checkpoint, ignore_errors=True)
 
 
+def link(source: Path, out: Path) -> None:
+    """Gives the run in `out` the newest checkpoint of that in `source`, without a second copy."""
+    checkpoint = listed(source)[0]
+    found = filter(Path.is_file, checkpoint.rglob("*"))
+    for file in sorted(found, key=lambda file: file.name == _Index.file_name):  # That one is last.
+        target = out / file.relative_to(source)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        files.link(file, target)
+
+
 def _remove_unfinished(out: Path) -> None:
     whole = listed(out)
     for path in out.glob(f"{_FOLDER}/*"):
@@ -133,11 +149,16 @@ def save(
     state: object,
     phases: Sequence[Snapshot] = (),
     before_commit: Callable[[], None] = lambda: None,
+    scratch: Path | None = None,
 ) -> None:
-    """Adds a checkpoint. `before_commit` is called once its arrays are safely on the disk."""
+    """Adds a checkpoint. `before_commit` is called once its arrays are safely on the disk.
+
+    `scratch` is that of a comparison, whose runs share a frozen backbone's arrays.
+    """
     trees = {_STATE: state} | {f"phase{n}": phase.carry for n, phase in enumerate(phases)}
     entries, arrays = _flattened(trees)
     history = history.model_copy(update={"phases": tuple(each.phase for each in phases)})
+    shared = [arrays.pop(position) for position in _frozen(entries)] if scratch else []
     folder = out / _FOLDER
     with files.explaining_failure(folder):
         folder.mkdir(exist_ok=True)
@@ -147,8 +168,11 @@ def save(
         try:
             stored.write(folder, number, arrays)
             _flush(path)
+            if shared and scratch:
+                shared_weights.write(path / _weights_name(entries), shared, scratch)
             before_commit()
-            _write_index(path, _Index(history=history, entries=entries))
+            index = _Index(history=history, entries=entries, shares_backbone=bool(shared))
+            _write_index(path, index)
         finally:
             _remove_unfinished(out)
 
@@ -164,6 +188,19 @@ def _flattened(trees: Mapping[str, object]) -> tuple[dict[str, _Entry], dict[str
             if array.size:  # Orbax refuses empty ones.
                 arrays[str(position)] = array
     return entries, arrays
+
+
+def _frozen(entries: Mapping[str, _Entry]) -> dict[str, _Entry]:
+    """Returns the frozen backbone's entries by position, if Orbax would still have any others."""
+    found = [(str(at), name, entry) for at, (name, entry) in enumerate(entries.items())]
+    filled = [(at, name, entry) for at, name, entry in found if all(entry.shape)]
+    frozen = {at: entry for at, name, entry in filled if name.startswith(_BACKBONE)}
+    return frozen if len(frozen) < len(filled) else {}
+
+
+def _weights_name(entries: Mapping[str, _Entry]) -> str:
+    facts = [(entry.dtype, entry.shape, entry.crc32) for entry in _frozen(entries).values()]
+    return f"backbone-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.npz"
 
 
 def _flush(folder: Path) -> None:
@@ -205,7 +242,7 @@ class Checkpoint:
             content = json.loads(text)
             if index.crc32 != _checksum(content):
                 raise ValueError(f"{file.name} has the wrong checksum")
-            arrays = upgraded(content, _read_arrays(path, index.entries))
+            arrays = upgraded(content, _read_arrays(path, index))
         kinds = dict.fromkeys(arrays, "jax") | {n: e.kind for n, e in index.entries.items()}
         return cls(path, index.history, kinds, arrays)
 
@@ -256,10 +293,16 @@ def _on_devices(array: np.ndarray, like: Any) -> jax.Array:
     return jnp.array(array)
 
 
-def _read_arrays(path: Path, entries: Mapping[str, _Entry]) -> dict[str, np.ndarray]:
+def _read_arrays(path: Path, index: _Index) -> dict[str, np.ndarray]:
+    entries = index.entries
     blanks = [np.empty(entry.shape, jnp.dtype(entry.dtype)) for entry in entries.values()]
     like = {str(position): blank for position, blank in enumerate(blanks) if blank.size}
-    found = stored.read(path, like)
+    found = {}
+    if index.shares_backbone:
+        shared = shared_weights.read(path / _weights_name(entries))
+        for key, array in zip(_frozen(entries), shared, strict=True):
+            found[key] = array.view(like.pop(key).dtype)
+    found |= stored.read(path, like)
     arrays = {}
     for position, (name, entry) in enumerate(entries.items()):
         arrays[name] = np.asarray(found.get(str(position), blanks[position]))

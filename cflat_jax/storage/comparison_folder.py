@@ -1,6 +1,7 @@
 """The folder of a comparison or of a table: a list of its runs, their folders, and the results."""
 
 import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -29,6 +30,7 @@ class ComparisonFolder(OutFolder[Request]):
         super().__init__(out, options)
         self._request: Request | None = None
         self._run_options = dict(self.saving)
+        self.scratch = self.path and self.path / "cflat-in-progress"
 
     def begun_runs(self) -> list[Manifest]:
         """Returns the descriptions of the runs that a resumed comparison has."""
@@ -36,7 +38,7 @@ class ComparisonFolder(OutFolder[Request]):
         return [run.load(Manifest) for run in runs if run.has(Manifest)]
 
     def run_folder(self, name: str) -> RunFolder:
-        return RunFolder(self.path and self.path / name, self._run_options, parent=self)
+        return RunFolder(self.path and self.path / name, self._run_options, self, self.scratch)
 
     def begin(self, request: Request) -> None:
         runs = self.saved.runs if self.saved else []
@@ -55,5 +57,7 @@ class ComparisonFolder(OutFolder[Request]):
             return
         self.take_over()
         files.save(self.target, comparison)
+        if self.scratch:
+            shutil.rmtree(self.scratch, ignore_errors=True)
         if plot is not None:
             files.write(self.target / PLOT_NAME, plot)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from cflat_jax.errors import ExperimentError
-from cflat_jax.storage import checkpoints, curves, files, learned, products
+from cflat_jax.storage import checkpoints, curves, files, in_place, learned, products
 from cflat_jax.storage.manifest import Description, Manifest, Request
 from cflat_jax.storage.records import Saved
 from cflat_jax.storage.results import Comparison, Results
@@ -97,6 +97,7 @@ class Contents:
             if self._is_ours(name):
                 (self.path / name).unlink()
         if Manifest.file_name in descriptions:
+            in_place.discard(self.path)
             curves.remove_events(self.path)
             for checkpoint in reversed(self.checkpoints):
                 checkpoints.remove(checkpoint)

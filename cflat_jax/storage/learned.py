@@ -1,10 +1,9 @@
-"""learned.zip: what a finished run keeps of its images, so that it can learn more without them."""
+"""learned.zip: the table of what a finished run has learned, with its exemplars."""
 
 import dataclasses
 import io
 import zipfile
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 from PIL import Image
@@ -12,8 +11,9 @@ from PIL import Image
 from cflat_jax.data.dataset import Split
 from cflat_jax.data.images.files import decode
 from cflat_jax.data.reading import each_image
-from cflat_jax.data.stream import TaskStream
+from cflat_jax.data.table import Table
 from cflat_jax.errors import reading_file
+from cflat_jax.paths import readable
 from cflat_jax.storage import files
 from cflat_jax.storage.records import Saved
 
@@ -25,14 +25,17 @@ _KEPT_SIDES = 2
 
 class _Index(Saved):
     file_name = "index.json"
-    format_version: int = 2
+    format_version: int = 3
 
+    fingerprints: list[int]
+    labels: list[int]
+    is_test: list[bool]
+    origins: list[str | int | None]
     exemplars: list[int]
     """The label of each picture, 0.png and on; or of each vector, 0.npy and on."""
+    exemplar_fingerprints: list[int] | None
+    """Those of their originals. None if the release that saved them did not list these."""
     are_vectors: bool = False
-    trained: list[list[int]]
-    """For each label, the fingerprint of each training image. Format 1 has only its CRC-32."""
-    tested: list[list[int]]
 
 
 def as_kept(example: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -58,71 +61,51 @@ class _Exemplars:
         return decode(io.BytesIO(content), f"picture {index} of {self.file}")
 
 
-def _by_label(split: Split, num_labels: int, before: list[list[int]]) -> list[list[int]]:
-    """Returns each label's fingerprints: those from `before`, and then the split's."""
-    assert split.fingerprints is not None
-    lists = [list(of_label) for of_label in before]
-    lists += [[] for _ in range(num_labels - len(lists))]
-    for label, fingerprint in zip(split.labels, split.fingerprints, strict=True):
-        lists[label].append(int(fingerprint))
-    return lists
+def load(out: Path) -> Table:
+    """The exemplars are yet to be read, and the labels' names are in the run's description."""
+    file = out / FILE_NAME
+    with reading_file(file, _REMEDY):
+        archive = zipfile.ZipFile(file)
+        content = archive.read(_Index.file_name)
+    index = _Index.parse(content, file)
+    exemplars = Split.of(_Exemplars(file, archive, index.are_vectors), np.array(index.exemplars))
+    if index.exemplar_fingerprints is not None:
+        originals = np.array(index.exemplar_fingerprints, np.int64)
+        exemplars = dataclasses.replace(exemplars, fingerprints=originals)
+    return Table(
+        np.array(index.fingerprints, np.int64),
+        np.array(index.labels, int),
+        np.array(index.is_test, bool),
+        np.array(index.origins, object),
+        exemplars,
+    )
 
 
-@dataclasses.dataclass(frozen=True)
-class Learned:
-    exemplars: Split
-    trained: list[list[int]]
-    """For each label, the fingerprints of its training images."""
-    tested: list[list[int]]
+def save(out: Path, table: Table, shape: tuple[int, ...]) -> None:
+    """`shape` is that of the network's inputs."""
+    are_vectors = len(shape) == 1
+    exemplars = table.exemplars
+    assert exemplars.fingerprints is not None
 
-    @classmethod
-    def nothing(cls) -> Self:
-        return cls(Split.empty(), [], [])
+    def encoded(index: int) -> bytes:
+        exemplar = as_kept(exemplars.image(index), shape)
+        content = io.BytesIO()
+        if are_vectors:
+            np.save(content, exemplar)
+        else:
+            Image.fromarray(exemplar).save(content, "PNG", compress_level=3)
+        return content.getvalue()
 
-    def after(self, stream: TaskStream, kept: np.ndarray) -> Self:
-        """Adds a stream that has been read, and takes its training images `kept` as exemplars."""
-        train = stream.train
-        num_labels = len(stream.classes)
-        # The training split begins with the exemplars so far, which are counted already.
-        rows = np.arange(len(self.exemplars), len(train))
-        trained = _by_label(train.subset(rows, train.labels[rows]), num_labels, self.trained)
-        tested = _by_label(stream.test, num_labels, self.tested)
-        distinct = [sorted(set(of_label)) for of_label in tested]
-        return type(self)(train.subset(kept, train.labels[kept]), trained, distinct)
-
-    @classmethod
-    def load(cls, out: Path) -> Self:
-        file = out / FILE_NAME
-        with reading_file(file, _REMEDY):
-            archive = zipfile.ZipFile(file)
-            content = archive.read(_Index.file_name)
-        index = _Index.parse(content, file)
-        exemplars = Split.of(
-            _Exemplars(file, archive, index.are_vectors), np.array(index.exemplars)
-        )
-        return cls(exemplars, index.trained, index.tested)
-
-    def save(self, out: Path, shape: tuple[int, ...]) -> None:
-        """`shape` is that of the network's inputs."""
-        are_vectors = len(shape) == 1
-
-        def encoded(index: int) -> bytes:
-            exemplar = as_kept(self.exemplars.image(index), shape)
-            content = io.BytesIO()
-            if are_vectors:
-                np.save(content, exemplar)
-            else:
-                Image.fromarray(exemplar).save(content, "PNG", compress_level=3)
-            return content.getvalue()
-
-        labels = self.exemplars.labels.tolist()
-        index = _Index(
-            exemplars=labels, are_vectors=are_vectors, trained=self.trained, tested=self.tested
-        )
-        with (
-            files.replacing(out / FILE_NAME) as file,
-            zipfile.ZipFile(file, "w") as zipped,
-        ):
-            zipped.writestr(_Index.file_name, index.model_dump_json(), zipfile.ZIP_DEFLATED)
-            for number, content in enumerate(each_image(encoded, len(labels))):
-                zipped.writestr(f"{number}.{'npy' if are_vectors else 'png'}", content)
+    index = _Index(
+        fingerprints=table.fingerprints.tolist(),
+        labels=table.labels.tolist(),
+        is_test=table.is_test.tolist(),
+        origins=[readable(at) if isinstance(at, str) else at for at in table.origins.tolist()],
+        exemplars=exemplars.labels.tolist(),
+        exemplar_fingerprints=exemplars.fingerprints.tolist(),
+        are_vectors=are_vectors,
+    )
+    with files.replacing(out / FILE_NAME) as file, zipfile.ZipFile(file, "w") as zipped:
+        zipped.writestr(_Index.file_name, index.model_dump_json(), zipfile.ZIP_DEFLATED)
+        for number, content in enumerate(each_image(encoded, len(exemplars))):
+            zipped.writestr(f"{number}.{'npy' if are_vectors else 'png'}", content)

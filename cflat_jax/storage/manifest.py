@@ -1,5 +1,6 @@
 """run.json and compare.json: what a folder's work is, so that it can be resumed and used."""
 
+import dataclasses
 import zlib
 from collections.abc import Sequence
 from pathlib import Path, PurePath
@@ -8,9 +9,11 @@ from typing import Any, Self
 import pydantic
 
 from cflat_jax.config.schema import Values, free_options
+from cflat_jax.data.dataset import Dataset
 from cflat_jax.data.feeds import FeedName
 from cflat_jax.data.images.pixels import BY_IMAGE, Depth, Range, Scale
-from cflat_jax.data.inputs import Inputs, inputs_of
+from cflat_jax.data.inputs import Inputs, inputs_of, refuse_other_kind
+from cflat_jax.data.sources.columns import with_columns
 from cflat_jax.errors import ExperimentError, some_of, trusting
 from cflat_jax.options import flag
 from cflat_jax.storage.records import Record, Saved
@@ -33,6 +36,8 @@ class Continuation(Record):
     old_data: str | None
     chosen: list[str]
     """The options that were given to the runs before, rather than left to their defaults."""
+    sync: bool = False
+    relearn: list[str] = pydantic.Field(default_factory=list)
 
 
 class Description(Saved):
@@ -68,6 +73,12 @@ class Manifest(Description):
     """Each one's number, and its labels from and before."""
     label_names: list[str | None]
     """None for a class that has been forgotten."""
+    forgotten: list[str] = pydantic.Field(default_factory=list)
+    """The classes that `forget` has removed, which `learn` leaves out."""
+    rows_repeat: bool | None = None
+    """Whether its data is a table whose rows may be equal by chance. None if that is not known."""
+    columns: tuple[str, ...] = ()
+    """The names of that table's columns, if it had any."""
     feed: FeedName = "host"
     """The one that `--feed` came to."""
     domains: list[str] = pydantic.Field(default_factory=list)
@@ -106,6 +117,13 @@ class Manifest(Description):
         """The options that were not left to their defaults. A preset may have set any."""
         earlier = self.continues.chosen if self.continues else []
         return sorted({*earlier, *(self.config if self.preset else self.options)})
+
+    def fitting(self, dataset: Dataset) -> Dataset:
+        """Refuses data of another kind than the run's, and puts a table's columns in its order."""
+        dataset = with_columns(dataset, self.columns)
+        refuse_other_kind(self.config.get("vector_size"), dataset.vector_size)
+        repeats = dataset.rows_repeat if self.rows_repeat is None else self.rows_repeat
+        return dataclasses.replace(dataset, rows_repeat=repeats)
 
     def binding(self) -> dict[str, Any]:
         """Returns the options that a resumed run cannot change."""

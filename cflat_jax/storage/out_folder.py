@@ -84,8 +84,11 @@ class OutFolder(Generic[Kind]):
         return self.path if is_first_host() else None
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Encloses all writing, and keeps other processes out meanwhile."""
+    def claimed(self, again: str = "pass --resume") -> Iterator[None]:
+        """Encloses all writing, and keeps other processes out meanwhile.
+
+        `again` says how to go on after the disk has been full.
+        """
         with contextlib.ExitStack() as stack:
             failure = None
             try:
@@ -99,7 +102,7 @@ class OutFolder(Generic[Kind]):
             try:
                 yield
             except files.NoRoom as error:
-                again = "give the same command again" if self.is_waiting else "pass --resume"
+                again = "give the same command again" if self.is_waiting else again
                 raise ExperimentError(f"{error} Then {again}.") from None
 
     def _refuse_if_changed(self, path: Path) -> None:

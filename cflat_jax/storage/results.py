@@ -30,9 +30,34 @@ class Calibration(Record):
 
     temperature: float
     """Scores divided by it are the logits of the probabilities."""
-    threshold: float | None
-    """The best score of 19 in 20 known images reaches it. None if there were too few to tell."""
     images: int
+    threshold: float | None = None
+    """Older releases had this one for all classes, in place of the next three fields."""
+    centres: list[float] = []
+    """For each class, the usual score that its own images get for it."""
+    spreads: list[float] = []
+    """And how far those scores are expected to stray."""
+    shortfalls: list[tuple[float, float]] = []
+    """Shares of the known images, each with the deviation that they fall below, in spreads."""
+    lengths: tuple[float, float] | None = None
+    """A vector that is shorter or longer than these is unknown."""
+
+
+class Suspect(Record):
+    """An image that may be in the wrong class."""
+
+    path: str
+    """Its file, or its row in an array."""
+    filed_as: str
+    """The class that the data gives it."""
+    other_class: str
+    """The class that the model takes it for, or under which it is filed as well."""
+    probability: float | None = None
+    """The model's probability for that class."""
+    other_path: str | None = None
+    """Where it is filed as well."""
+    fingerprint: int
+    """It tells whether the file is still the same image."""
 
 
 class Stage(Record):
@@ -137,6 +162,14 @@ class Results(Accuracy, Saved):
     """Whether the saved model uses the classifier or the nearest mean, unless told otherwise."""
     is_cross_validated: bool = False
     """Whether the accuracies come from the training images, each scored by a model without it."""
+    near_copies: int = 0
+    """How many training images are near copies of others, as the shots of one scene are."""
+    doubts: list[Suspect] = []
+    """The training images whose label is in doubt, with the most doubtful first. Each has its
+    `path`, the class that it is `filed_as`, and the `other_class` with its `probability`."""
+    doubles: list[Suspect] = []
+    """The images that are filed twice. Each has its `path` and the class that it is `filed_as`, and
+    likewise an `other_path` and an `other_class`."""
     class_order: list[int]
     """The data set's labels, in the order of learning. After `learn`, they simply count up."""
     class_names: list[str]
@@ -237,6 +270,9 @@ class Evaluation(Saved):
     """How many images of the model's classes `--reject` takes for unknown."""
     unknown_rejected: float | None = None
     """How many images of other classes it takes for unknown, if the data has any."""
+    mistakes: list[Suspect] = []
+    """The images that the model takes for another class, with its surest first. Each has its
+    `path`, the class that it is `filed_as`, and the `other_class` with its `probability`."""
     notes: list[str]
     """Remarks, such as which images were left out."""
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cflat_jax.config.schema import Values
+from cflat_jax.data.table import Table
 from cflat_jax.progress import Progress
-from cflat_jax.storage import checkpoints, files
+from cflat_jax.storage import checkpoints, curves, files, learned
 from cflat_jax.storage.checkpoints import Checkpoint, History
 from cflat_jax.storage.curves import Curves
-from cflat_jax.storage.learned import Learned
 from cflat_jax.storage.manifest import Manifest, Request
 from cflat_jax.storage.out_folder import OutFolder
 from cflat_jax.storage.results import Results
@@ -26,8 +26,11 @@ class RunFolder(OutFolder[Manifest]):
         out: str | os.PathLike[str] | None = None,
         options: Values | None = None,
         parent: OutFolder[Request] | None = None,
+        scratch: Path | None = None,
     ) -> None:
+        """`scratch` is where the runs of a comparison leave what they share."""
         super().__init__(out, options or {}, parent)
+        self.scratch = scratch
         self._rows: list[Row] = []
         self._curves: Curves | None = None
         self._damaged: list[Path] = []
@@ -87,19 +90,35 @@ class RunFolder(OutFolder[Manifest]):
         if not (self.path and self._keeps_model):
             return
         self._remove_damaged()
-        checkpoints.save(self.path, history, state, phases, before_commit=self.take_over)
+        checkpoints.save(
+            self.path, history, state, phases, before_commit=self.take_over, scratch=self.scratch
+        )
 
-    def finish(self, results: Results, learned: Learned, shape: tuple[int, ...]) -> None:
+    def finish(self, results: Results, table: Table, shape: tuple[int, ...]) -> None:
         """Saves the results last, since they say that the run is finished."""
         if self.target is None:
             return
         self.take_over()
         if self._keeps_model:
-            learned.save(self.target, shape)
+            learned.save(self.target, table, shape)
         files.save(self.target, results)
         self._remove_damaged()
         for spare in checkpoints.listed(self.target)[1:]:
             checkpoints.remove(spare)
+
+    def adopt(self, twin: Path, manifest: Manifest, results: Results) -> None:
+        """Takes the files of a finished run that this one would only repeat."""
+        if self.target is None:
+            return
+        self.begin(manifest, curves.read(twin))
+        self.take_over()
+        with files.explaining_failure(self.target):
+            for checkpoint in checkpoints.numbered(self.target):
+                checkpoints.remove(checkpoint)
+            if self._keeps_model and checkpoints.listed(twin):
+                checkpoints.link(twin, self.target)
+                files.link(twin / learned.FILE_NAME, self.target / learned.FILE_NAME)
+        files.save(self.target, results)
 
     def _remove_damaged(self) -> None:
         while self._damaged:

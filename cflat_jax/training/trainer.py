@@ -13,10 +13,11 @@ import optax
 
 from cflat_jax.backends.base import Backend, reserved_bytes
 from cflat_jax.data.batches import Batch, Epochs, Extras
-from cflat_jax.data.stream import Task, Withdrawn
+from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
 from cflat_jax.progress import Progress
 from cflat_jax.training.chunk import add_gradients
+from cflat_jax.training.features import Features
 from cflat_jax.training.inference import Reader
 from cflat_jax.training.loop import Loop, whole_blocks
 from cflat_jax.training.optimizers import OptimizerOptions, OptimizerSettings
@@ -41,6 +42,7 @@ class Setup:
     backend: Backend
     progress: Progress
     diagnostics: DiagnosticOptions = dataclasses.field(default_factory=DiagnosticOptions)
+    features: Features = dataclasses.field(default_factory=Features)
 
 
 def _ignore(*_: object) -> None:
@@ -74,9 +76,7 @@ class Trainer:
     revisited: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
     """New images of classes that an earlier run has learned."""
     earlier_counts: Mapping[int, int] = dataclasses.field(default_factory=dict)
-    """How many images of each label that run has learned, without the withdrawn ones."""
-    withdrawn: Withdrawn = dataclasses.field(default_factory=Withdrawn)
-    """Those of the new images that it has learned under other labels."""
+    """How many images of each label that run has learned, and still keeps."""
 
     def __post_init__(self) -> None:
         self.finished: list[Snapshot] = []
@@ -108,7 +108,7 @@ class Trainer:
         if self._arrived is not None:
             return self._arrived
         of_task = self._feed.split.between(self.task.start, self.task.stop)
-        return np.concatenate([of_task, self.revisited])
+        return np.concatenate([of_task, np.setdiff1d(self.revisited, of_task)])
 
     def receive(self, arrived: np.ndarray) -> None:
         """Readies it for a further `learn` on an online stream, of which more has `arrived`."""
@@ -135,6 +135,13 @@ class Trainer:
         """Returns all the rows of `each` together."""
         outputs = (rows for _, rows in self.each(function, indices))
         return jax.tree.map(lambda *parts: np.concatenate(parts), *outputs)
+
+    def frozen_features(
+        self, network: Callable[[Batch], jax.Array], indices: np.ndarray
+    ) -> list[np.ndarray]:
+        """Returns a row for each image. `network` has to stay the same throughout the run, since
+        it is shown no image twice."""
+        return self.setup.features.of(self.setup.reader, network, indices)
 
     def fit(
         self,

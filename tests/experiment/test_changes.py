@@ -8,7 +8,7 @@ from PIL import Image
 
 from cflat_jax.cli import main
 from cflat_jax.experiment import ExperimentError, Results, evaluate, forget, learn, load, run, strip
-from cflat_jax.storage.learned import Learned
+from cflat_jax.storage import learned
 from tests.images import write_folder
 from tests.vectors import blobs, by_name
 
@@ -43,8 +43,7 @@ def test_renamed_class_stays_one_class(method):
 
 
 @pytest.mark.parametrize("method", SUMS)
-def test_relabelled_images_count_only_for_their_new_class(method, monkeypatch):
-    monkeypatch.setattr("cflat_jax.methods.ranpac.choose_ridge", lambda *_: 1.0)
+def test_relabelled_images_count_only_for_their_new_class(method):
     wrong = np.where(np.arange(len(ROWS)) < 10, "rose", LABELS)
     first(method, data=(ROWS, wrong))
     later = learn("first", data=(ROWS, LABELS), out="later", progress=False)
@@ -52,7 +51,7 @@ def test_relabelled_images_count_only_for_their_new_class(method, monkeypatch):
     first(method, out="right")
     expected = by_name(load("right"), FRESH)
     np.testing.assert_allclose(by_name(load("later"), FRESH), expected, rtol=1e-3, atol=1e-3)
-    assert [*map(len, Learned.load(load("later")._run.folder).trained)] == [30] * 4
+    assert np.bincount(learned.load(load("later")._run.folder).trained.labels).tolist() == [30] * 4
 
 
 def test_relabelled_exemplar_is_found_although_it_was_stored_smaller(tmp_path):
@@ -61,7 +60,7 @@ def test_relabelled_exemplar_is_found_although_it_was_stored_smaller(tmp_path):
     run(data=data, method="replay", out="first", progress=False, **options)
     (data / "train/class00/000.png").rename(data / "train/class01/moved.png")
     learn("first", data=data, out="later", progress=False)
-    assert np.bincount(Learned.load(tmp_path / "later").exemplars.labels).tolist() == [3, 5]
+    assert np.bincount(learned.load(tmp_path / "later").exemplars.labels).tolist() == [3, 5]
 
 
 def test_class_that_was_merged_into_another_is_forgotten():
@@ -87,12 +86,12 @@ def test_dry_run_shows_all_kinds_and_absent_images_stay_learned(tmp_path, capsys
     np.savez("now.npz", embeddings=rows, labels=[*labels[:90], *more_labels, "pear"])
     assert main(["learn", "first", "--data", "now.npz", "--dry-run", "--out", "later"]) == 0
     assert capsys.readouterr().out.splitlines() == [
-        "New classes: pear (3).",
+        "New classes: pear (4).",
         "New images of known classes: cat (3).",
         "Renamed: lion to big_cat.",
         "Relabelled: 2 from apple to cat.",
-        "Gone from the data, but still learned: rose (30).",
-        "Left out: 1 known image copied to a second class.",
+        "Gone from the data, but still learned until you give --sync: rose (30).",
+        "Now in a second class too: 1 known image.",
         "Nothing was written.",
     ]
     assert not (tmp_path / "later").exists()
@@ -165,12 +164,12 @@ def test_forgotten_class_leaves_no_image_and_can_be_learned_anew(method, tmp_pat
     first(method, data="data.npz", epochs=10, test_fraction=0.2)
     assert main(["forget", "first", "cat", "--out", "less", "--quiet"]) == 0
     assert "its weights were trained on cat" in capsys.readouterr().out
-    kept = Learned.load(tmp_path / "less").exemplars
+    kept = learned.load(tmp_path / "less").exemplars
     kept_rows = {kept.image(index).tobytes() for index in range(len(kept))}
     assert kept_rows and not kept_rows & {row.tobytes() for row in ROWS[LABELS == "cat"]}
     assert Results.load("less").last == 100 and "cat" not in load("less").predict(FRESH)
 
-    learn("less", data=blobs(["cat", "pear"], seed=5), out="again", progress=False)
+    learn("less", data=blobs(["cat", "pear"], seed=5), relearn="cat", out="again", progress=False)
     assert load("again").class_names == ["apple", "lion", "rose", "cat", "pear"]
     assert np.mean(load("again").predict(FRESH) == FRESH_LABELS) > 0.9
 

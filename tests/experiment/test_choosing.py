@@ -10,8 +10,8 @@ from cflat_jax.config import choosing
 from cflat_jax.experiment import Results, evaluate, learn, load, run
 from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.progress import Progress
+from cflat_jax.storage import learned
 from cflat_jax.storage.checkpoints import History
-from cflat_jax.storage.learned import Learned
 from cflat_jax.storage.results import Stage
 from tests.images import write_folder
 from tests.models.checkpoints import save, timm_vit
@@ -28,7 +28,7 @@ def photos(tmp_path, monkeypatch):
 
 
 def planned(preset=None, **options):
-    return Planner(preset, Progress(False)).plan(options, may_choose=True).manifest.config
+    return Planner(preset, Progress(False)).plan(options, is_alone=True).manifest.config
 
 
 def test_learns_from_every_image_in_one_task_and_says_what_it_chose(photos, tmp_path, capsys):
@@ -43,7 +43,7 @@ def test_learns_from_every_image_in_one_task_and_says_what_it_chose(photos, tmp_
 
     results = Results.load(out)
     assert (results.task_sizes, results.last, results.steps) == ([6], 100, 0)
-    assert sorted(map(len, Learned.load(out).trained)) == [1, 10, 10, 10, 10, 10]
+    assert sorted(np.bincount(learned.load(out).trained.labels)) == [1, 10, 10, 10, 10, 10]
     assert evaluate(load(out), photos.parent).accuracy == 100
 
 

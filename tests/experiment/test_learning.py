@@ -12,8 +12,7 @@ from cflat_jax.cli import main
 from cflat_jax.experiment import ExperimentError, Results, learn, load, report, run
 from cflat_jax.methods import METHODS
 from cflat_jax.methods.simplecil import SimpleCIL
-from cflat_jax.storage import checkpoints
-from cflat_jax.storage.learned import Learned
+from cflat_jax.storage import checkpoints, learned
 from tests.experiment.test_resuming import failing_in_test, files
 from tests.images import write_folder
 from tests.runs import saved_checksums
@@ -94,7 +93,7 @@ def test_chain_stands_alone_and_says_what_it_could_not_measure(part, everything,
     tests = part("tests", range(4), splits=["test"])
     third = learn("b", data=part("third", [4, 5]), old_data=tests, out="c", progress=False)
     assert (third.old_accuracy, third.new_accuracy, third.last) == (100, 100, 100)
-    assert third.config["memory"] == 120 and len(Learned.load(tmp_path / "c").exemplars) == 48
+    assert third.config["memory"] == 120 and len(learned.load(tmp_path / "c").exemplars) == 48
 
 
 # The first five are tested above. The others inherit all that matters here from, or to, another.
@@ -139,16 +138,18 @@ def test_only_known_classes(part, tmp_path):
     run(data=part("first", [0, 1], images=range(3)), out="a", **REPLAY)
     later = learn("a", data=part("second", [1]), out="b", progress=False)
     assert later.task_sizes == [2, 0] and later.last == 100
-    assert sorted(np.bincount(Learned.load(tmp_path / "b").exemplars.labels)) == [3, 8]
+    assert sorted(np.bincount(learned.load(tmp_path / "b").exemplars.labels)) == [3, 8]
     assert learn("b", data=part("third", [2]), progress=False).forgetting == 0
 
 
 def test_images_that_were_held_out_never_train(part):
     run(data=part("pile", [0, 1], splits=["train"]), out="a", **MEANS)
     learn("a", data=part("pile", [2, 3], splits=["train"]), out="b", split_seed=5, progress=False)
-    first, later = (Learned.load(load(out)._run.folder) for out in "ab")
-    assert not {*np.concatenate(first.tested)} & {*np.concatenate(later.trained)}
-    assert later.trained[:2] == first.trained
+    first, later = (learned.load(load(out)._run.folder) for out in "ab")
+    assert len(first.tested) and not later.trained.holds(first.tested.fingerprints).any()
+    np.testing.assert_array_equal(
+        later.trained.fingerprints[later.trained.labels < 2], first.trained.fingerprints
+    )
 
 
 def test_new_domain(part):
@@ -205,7 +206,6 @@ def test_refusals(part, monkeypatch):
     refused("not finished", run="half")
     refused("has --image-size 8, which later", image_size=16)
     refused("outside it", out="a/later")
-    refused("met every training image", data="first")
     refused("no test image of a known class", old_data=part("other", [4, 5]))
     refused("continues no other", out="half", resume=True)
     monkeypatch.setattr(SimpleCIL, "learns_later", "new classes")

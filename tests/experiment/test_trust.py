@@ -8,7 +8,7 @@ import scipy.special
 
 from cflat_jax.cli import main
 from cflat_jax.experiment import ExperimentError, evaluate, load, run
-from cflat_jax.experiment.calibration import calibrated, calibration_error
+from cflat_jax.experiment.calibration import HeldOut, calibrated, calibration_error, thresholds
 from tests.vectors import blobs
 
 NAMES = ["ant", "bee", "cat", "dog"]
@@ -18,18 +18,24 @@ def test_temperature_recovers_the_one_that_made_the_labels():
     rng = np.random.default_rng(0)
     logits = rng.normal(size=(5000, 4))
     truth = (logits + rng.gumbel(size=logits.shape)).argmax(1)
-    assert calibrated(7 * logits - 100, truth).temperature == pytest.approx(7, rel=0.06)
+    assert calibrated(HeldOut.of(7 * logits - 100, truth)).temperature == pytest.approx(7, rel=0.06)
 
 
 def test_few_images_without_a_mistake_do_not_make_it_certain():
-    fitted = calibrated(np.eye(2)[[0, 1] * 4], np.array([0, 1] * 4))
+    fitted = calibrated(HeldOut.of(np.eye(2)[[0, 1] * 4], np.array([0, 1] * 4)))
     assert scipy.special.expit(1 / fitted.temperature) == pytest.approx(9 / 10, abs=1e-3)
-    assert fitted.threshold is None
+    assert thresholds(fitted, 0.05) is None
 
 
-def test_threshold_is_the_second_lowest_of_39():
-    scores = np.stack([np.arange(39.0), np.full(39, -np.inf)], 1)
-    assert calibrated(scores, np.zeros(39, int)).threshold == 1
+@pytest.mark.parametrize("strictness", [0.01, 0.05, 0.2])
+def test_each_class_gets_the_quantile_of_its_own_scores(strictness):
+    truth = np.arange(40_000) % 2
+    centres, spreads = np.array([-5, -50]), np.array([1, 10])
+    scores = centres + spreads * np.random.default_rng(0).normal(size=(len(truth), 2))
+    found = thresholds(calibrated(HeldOut.of(scores, truth)), strictness)
+    np.testing.assert_allclose(
+        (found - centres) / spreads, scipy.special.ndtri(strictness), atol=0.06
+    )
 
 
 def test_calibration_error():

@@ -22,6 +22,7 @@ from cflat_jax.data.feeds import HostFeed
 from cflat_jax.data.images.pipeline import Pipeline
 from cflat_jax.data.stream import split_into_tasks
 from cflat_jax.methods import METHODS
+from cflat_jax.methods.ranpac import with_sums
 from cflat_jax.models.resnet import ResNet
 from cflat_jax.models.vit import ViT
 from cflat_jax.progress import Progress
@@ -132,6 +133,7 @@ def _coda(state, seen):
 
 
 def _ranpac(state, seen):
+    state = with_sums(state)
     sums = {"gram": state.gram, "class sums": state.class_sums}
     return state.adapters._asdict() | sums | {"head": _rows(state.weights, seen)}
 
@@ -147,6 +149,7 @@ def _duct(state, seen):
 
 
 BUDGET, FIXED = {"memory": 15}, {"memory_per_class": 2}
+BY_TASK = {"by_task": True}
 ADAPTING = ALIKE | {"schedule": "cosine", "lr": 0.5}
 CASES = {
     "joint": Case("joint", RESNET, _joint),
@@ -170,7 +173,10 @@ CASES = {
     "fecam": Case("fecam", RESNET, lambda state, seen: {}),
     # With 24 random features, some regressions have fewer rows than that, and some more.
     "anacp": Case(
-        "anacp", RESNET, _anacp, {"projection_size": 24, "samples_per_class": 5, "ridge": 0.5}
+        "anacp",
+        RESNET,
+        _anacp,
+        {"projection_size": 24, "samples_per_class": 5, "ridge": 0.5} | BY_TASK,
     ),
     "der": Case("der", RESNET, _branching, BUDGET),
     "foster": Case(
@@ -187,7 +193,11 @@ CASES = {
         "memo", TWO_BLOCKS, _branching, FIXED | {"random_branch": True}, {"lr": 0.02}, sizes=(3, 4)
     ),
     "ranpac": Case(
-        "ranpac", TWO_BLOCKS, _ranpac, {"adapter_size": 4, "projection_size": 24}, ADAPTING
+        "ranpac",
+        TWO_BLOCKS,
+        _ranpac,
+        {"adapter_size": 4, "projection_size": 24} | BY_TASK,
+        ADAPTING,
     ),
     "ease": Case("ease", TWO_BLOCKS, _ease, {"adapter_size": 4}, ADAPTING),
     "duct": Case(

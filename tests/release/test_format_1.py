@@ -18,7 +18,7 @@ from cflat_jax.experiment import (
     report,
     run,
 )
-from cflat_jax.storage.learned import Learned
+from cflat_jax.storage import learned
 from tests.runs import losses
 
 FINISHED = [
@@ -132,7 +132,7 @@ def test_old_rehearsal_run_takes_its_data_once_to_learn_more():
         learn("means", data="moved.npz")
     results = learn("finished/replay", data=new, old_data="moved.npz", out="later")
     assert results.task_sizes == [2, 2, 2] and not results.untested_classes
-    kept = Learned.load(Path("later")).exemplars
+    kept = learned.load(Path("later")).exemplars
     for index in kept.between(0, 4):
         own = old["x_train"][old["y_train"] == int(results.class_names[kept.labels[index]])]
         assert (kept.image(index) == own).all((1, 2, 3)).any()

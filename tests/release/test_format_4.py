@@ -24,7 +24,7 @@ def test_comparison_keeps_its_refresh_for_runs_that_begin_later():
     assert new.runs["steady"] == old.runs["steady"]
     assert new.runs["turbo"][0].config["refresh"] == "age"
     saved = json.loads(Path("comparison/compare.json").read_text())
-    assert (saved["format_version"], saved["settled"]) == (5, {"refresh": "age"})
+    assert (saved["format_version"], saved["settled"]) == (5, {"refresh": "age", "by_task": True})
 
 
 @pytest.mark.parametrize(

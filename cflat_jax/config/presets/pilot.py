@@ -194,6 +194,8 @@ def _of_the_method(rest: dict[str, Any], options: Mapping[str, Any]) -> dict[str
             )
             rest |= {"prompt_param[2]": sizes[2]} if sizes[2] else {}
             return {"pool_size": sizes[0], "prompt_length": sizes[1]}
+        case "ranpac":
+            return {"by_task": True}
         case "duct":
             return {"merge_by_similarity": True}
     return {}

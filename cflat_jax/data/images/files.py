@@ -13,6 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
 from cflat_jax.data import limits
+from cflat_jax.data.images.hdr import as_srgb
 from cflat_jax.data.images.pixels import Decoded
 from cflat_jax.errors import ExperimentError, extra, reading_file
 
@@ -34,6 +35,7 @@ def values_of(image: Image.Image) -> np.ndarray:
         values = np.asarray(image)[..., None]
     else:
         values = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+    values = as_srgb(values, image.info.get("nclx_profile") or {})
     # `ImageOps.exif_transpose` would write all the other fields again, and fail on an odd one.
     with contextlib.suppress(SyntaxError, KeyError):
         turns, is_mirrored = _UPRIGHT[image.getexif()[ExifTags.Base.Orientation]]

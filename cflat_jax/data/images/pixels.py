@@ -20,6 +20,7 @@ _OVERSHOOT = 0.01
 """Resizing and rounding leave values this far outside a range."""
 _STRAY_SHARE = 0.05
 _NEARLY_WHITE = 230
+_FAINT = 0.2
 
 
 def _parse_range(value: Any, handler: pydantic.ValidatorFunctionWrapHandler) -> Any:
@@ -51,11 +52,15 @@ class Extent(NamedTuple):
     depth: Depth
     low: float
     high: float
+    is_faint: bool = False
+    """Whether its alpha channel leaves nearly nothing of it."""
 
     @classmethod
     def of(cls, values: np.ndarray) -> Self:
         colours = values[..., :3]
-        return cls(depth_of(values), float(colours.min()), float(colours.max()))
+        high = float(colours.max())
+        is_faint = values.shape[2] == 4 and values[..., 3].max() < _FAINT * high
+        return cls(depth_of(values), float(colours.min()), high, bool(is_faint))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +137,7 @@ def settle(
         return earlier
     spans: dict[Depth, list[Range]] = {}
     ranges = dict(earlier.ranges)
-    for depth, low, high in extents:
+    for depth, low, high, _ in extents:
         spans.setdefault(depth, []).append((low, high))
     # An 8-bit image beside deeper ones has been scaled by whoever saved it.
     stated = (spans.keys() | ranges.keys()) - {"8-bit"} or {"8-bit"}
@@ -155,7 +160,7 @@ def is_nearly_black(extents: Iterable[Extent], scale: Scale) -> bool:
     """Masks of zeros and ones are nearly black when they are saved in 8 bits."""
     if scale.is_by_image:
         return False
-    peaks = [high for depth, _, high in extents if scale.ranges.get(depth) == _BYTE]
+    peaks = [high for depth, _, high, _ in extents if scale.ranges.get(depth) == _BYTE]
     return 0 < max(peaks, default=0) < _WHITES[255]
 
 

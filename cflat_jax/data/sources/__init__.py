@@ -9,6 +9,7 @@ import pydantic
 
 from cflat_jax.data.dataset import Dataset
 from cflat_jax.data.images.pixels import PixelRange
+from cflat_jax.data.reading import without_unreadable
 from cflat_jax.data.sources import cifar
 from cflat_jax.data.sources.arrays import load_arrays, load_npz
 from cflat_jax.data.sources.digits import load_digits
@@ -51,6 +52,8 @@ class SourceOptions(Options):
     0.2, but 0 for probe, which cross-validates."""
     split_seed: Index = 0
     """The seed that chooses those held-out images."""
+    skip_unreadable: Annotated[bool, Trait.FREE] = False
+    """Leave out the image files that cannot be read, and name them in a note."""
     image_cache: Annotated[NonNegative, Trait.FREE] = 64
     """A split whose decoded images fit in this many MiB stays in memory; a larger one is read
     anew in every epoch."""
@@ -88,7 +91,14 @@ def with_test_split(dataset: Dataset, options: SourceOptions) -> Dataset:
 def open_dataset(options: SourceOptions, progress: Progress, by_domain: bool = False) -> Dataset:
     """Opens the data as it is, with or without a test split."""
     dataset = _opened(options, progress, by_domain)
+    if options.skip_unreadable:
+        dataset = without_unreadable(dataset, progress)
     return dataset if options.exact_names else dataset.with_plain_names()
+
+
+def is_named_data(data: str) -> bool:
+    """Says whether that is the name of public data, rather than a path."""
+    return data == DIGITS or data in cifar.RELEASES or data.startswith(_TFDS)
 
 
 def _published(dataset: Dataset) -> Dataset:

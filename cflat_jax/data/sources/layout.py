@@ -41,14 +41,15 @@ def load_layout(tree: Tree, layout: Layout | None, wants_domains: bool) -> Datas
             " ".join([f"{tree.root} has no class folders with images.", *_remedy(tree)])
         )
     names = _class_names(places)
-    _check_classes(tree, places, names)
+    notes = _empty_classes(tree, places, names)
+    _refuse_untrained_classes(tree, places)
     examples = [
         Example(path, names[place.class_folder], place.is_test, place.domain)
         for folder, path in tree.images
         if (place := places.get(folder))
     ]
     examples.sort(key=lambda example: (example.domain, example.label))
-    return Dataset.of_files(examples, [*_whereabouts(counts, places), *tree.notes()])
+    return Dataset.of_files(examples, [*_whereabouts(counts, places), *notes, *tree.notes()])
 
 
 def is_training_folder(name: str) -> bool:
@@ -199,20 +200,26 @@ def _class_names(places: Mapping[Folder, _Place]) -> dict[Folder, str]:
     return {f: f[-1] if _folded(f[-1]) in distinct else spellings[_folded(f[-1])] for f in folders}
 
 
-def _check_classes(
+def _empty_classes(
     tree: Tree, places: Mapping[Folder, _Place], names: Mapping[Folder, str]
-) -> None:
-    """An empty class is a mistake, and so is one without training images, except in a domain."""
+) -> list[str]:
+    """Returns a note on class folders without images. A whole training folder is a mistake."""
     has_domains = any(place.domain for place in places.values())
     has_tests = any(place.is_test for place in places.values())
     parents = set() if has_domains else {folder[:-1] for folder in names}
     filled = {level for folder in {f for f, _ in tree.images} for level in _ancestors(folder)}
-    for folder in (folder for folder in tree.folders if folder and folder not in filled):
-        if folder[:-1] in parents or (not has_tests and is_training_folder(folder[-1])):
+    empty = [folder for folder in tree.folders if folder and folder not in filled]
+    for folder in empty:
+        if not has_tests and is_training_folder(folder[-1]) and folder[:-1] not in parents:
             notes = "".join(f" ({note})" for note in tree.notes())
-            raise ExperimentError(
-                f"{tree.path(folder)} has no images{notes}. Add some, or remove the class."
-            )
+            raise ExperimentError(f"{tree.path(folder)} has no images{notes}. Add some.")
+    classes = ["/".join(folder) for folder in empty if folder[:-1] in parents]
+    return [f"folders left out for having no images: {some_of(classes)}"] if classes else []
+
+
+def _refuse_untrained_classes(tree: Tree, places: Mapping[Folder, _Place]) -> None:
+    """A class without training images is a mistake, except in a domain."""
+    has_domains = any(place.domain for place in places.values())
     train, test = (
         {_folded(p.class_folder[-1]): p.class_folder for p in places.values() if p.is_test == side}
         for side in (False, True)

@@ -114,7 +114,7 @@ def _load(
                 records = builder.as_data_source(split=split_name)  # A plain tensor of pixels.
             source = _Records(f"tfds:{name} ({split_name})", records, image)
             known = np.flatnonzero(labels >= 0)  # A competition's test split has -1 throughout.
-            return Split(source, known, labels[known]) if len(known) else None
+            return Split(source, known, labels[known], known) if len(known) else None
 
         available = builder.info.splits
         order = [n for n in ("train", "test", "validation", "val") if n in available]

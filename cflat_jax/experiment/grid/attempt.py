@@ -55,7 +55,7 @@ def attempt_elsewhere(
     """Yields each run's name and outcome as it ends."""
     # A run that is started again, after its worker has died, goes on from its checkpoint.
     saving = dict(folder.saving) | {"resume": folder.path is not None, "overwrite": False}
-    parcel = _Parcel(planner, orders, folder.path, saving, Path.cwd(), uuid.uuid4())
+    parcel = _Parcel(planner, orders, folder.path, folder.scratch, saving, Path.cwd(), uuid.uuid4())
     futures = {}
     with reusing_compiled_programs():  # Threads would each change JAX's settings otherwise.
         try:
@@ -78,6 +78,7 @@ class _Parcel:
     planner: Planner
     orders: dict[str, Order]
     out: Path | None
+    scratch: Path | None
     saving: dict[str, Any]
     directory: Path
     token: uuid.UUID
@@ -103,5 +104,5 @@ def _unpacked(packed: bytes) -> _Parcel:
 def _work(parcel: _Parcel, name: str) -> Outcome:
     if parcel.directory.is_dir():  # Relative paths are to mean what they mean to the caller.
         os.chdir(parcel.directory)
-    folder = RunFolder(parcel.out and parcel.out / name, parcel.saving)
+    folder = RunFolder(parcel.out and parcel.out / name, parcel.saving, scratch=parcel.scratch)
     return attempt(parcel.orders[name], parcel.planner, folder, Progress(False))

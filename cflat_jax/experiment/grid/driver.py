@@ -10,6 +10,7 @@ from cflat_jax.errors import counted
 from cflat_jax.experiment.grid.attempt import Order, attempt, attempt_elsewhere
 from cflat_jax.experiment.grid.jobs import Arms, Finished, Job, Jobs, Outcome, in_turns, message_of
 from cflat_jax.experiment.grid.workers import WorkerOptions
+from cflat_jax.experiment.outcome import options_of
 from cflat_jax.experiment.planning.notes import announce
 from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.experiment.planning.planner import Planner
@@ -74,15 +75,19 @@ class Driver:
     def _check(self, grid: Grid) -> list[Planned]:
         """Refuses a taken or changed folder, and writes nothing."""
         certain = grid.certain_jobs()
-        plans = []
-        planned = []
+        plans = {}
+        finished = set()
         for name, job in {**certain, **grid.likely_jobs()}.items():
             folder = self.folder.run_folder(name) if name in certain else RunFolder()
-            plans.append(self._plan(job, folder))
-            planned.append(
-                Planned(run=name, steps=plans[-1].steps, is_finished=bool(folder.results))
-            )
-        announce(plans, self.progress, grid.chosen)
+            plans[name] = self._plan(job, folder)
+            finished |= {name} if folder.results else set()
+        announce(list(plans.values()), self.progress, grid.chosen)
+        twins = _twins({name: plan.ending for name, plan in plans.items()}, finished)
+        planned = [
+            Planned(run=name, steps=plan.steps, is_finished=name in finished)
+            for name, plan in plans.items()
+            if name not in twins
+        ]
         return planned
 
     def _plan(self, job: Job, folder: RunFolder) -> Plan:
@@ -93,21 +98,42 @@ class Driver:
         jobs = in_turns(arms)
         outcomes: dict[str, Outcome] = {}
         waiting = {}
+        endings = {}
         for name, job in jobs.items():
             folder = self.folder.run_folder(name)
-            checksum = self._plan(job, folder).data_checksum
+            plan = self._plan(job, folder)
+            endings[name] = plan.ending
             if folder.results:
                 self.progress.note(f"{folder.path} is finished already")
                 outcomes[name] = folder.results
             else:
-                waiting[name] = Order(job, checksum, self._callback_for(name))
+                waiting[name] = Order(job, plan.data_checksum, self._callback_for(name))
+        twins = _twins(endings, outcomes.keys())
+        waiting = {name: order for name, order in waiting.items() if name not in twins}
 
         self.folder.list_runs(jobs)
+        if twins:
+            self.progress.note(f"{counted(len(twins), 'run')} would only repeat others")
         coming = self._elsewhere(waiting, executor) if executor and waiting else self._here(waiting)
         for name, outcome in coming:
             outcomes[name] = outcome
-            self.progress.note(f"[{len(outcomes)}/{len(jobs)}] {name}: {_summary(outcome)}")
+            count = f"{len(outcomes)}/{len(jobs) - len(twins)}"
+            self.progress.note(f"[{count}] {name}: {_summary(outcome)}")
+        for name, twin in twins.items():
+            outcomes[name] = self._adopted(name, jobs[name], twin, outcomes[twin])
         return Finished.of(arms, outcomes)
+
+    def _adopted(self, name: str, job: Job, twin: str, outcome: Outcome) -> Outcome:
+        """Gives a run the outcome and the files of its twin, under its own options."""
+        if isinstance(outcome, Exception):
+            return outcome
+        folder = self.folder.run_folder(name)
+        plan = self._plan(job, folder)
+        results = outcome.model_copy(update=options_of(plan))
+        if self.folder.path:
+            with folder.claimed(), contextlib.closing(folder):
+                folder.adopt(self.folder.path / twin, plan.manifest, results)
+        return results
 
     def _callback_for(self, name: str) -> Callback | None:
         callback = self.callback
@@ -125,6 +151,18 @@ class Driver:
         self.folder.take_over()  # Other processes could not hold it back together.
         self.progress.note(f"handing {counted(len(orders), 'run')} to the workers")
         return attempt_elsewhere(orders, self.planner, self.folder, executor)
+
+
+def _twins(endings: dict[str, str | None], finished: Collection[str]) -> dict[str, str]:
+    """Returns, for each run that would only repeat another, the name of that one."""
+    firsts: dict[str, str] = {}
+    twins = {}
+    for name in sorted(endings, key=lambda name: name not in finished):
+        if ending := endings[name]:
+            first = firsts.setdefault(ending, name)
+            if first != name and name not in finished:
+                twins[name] = first
+    return twins
 
 
 def _summary(outcome: Outcome) -> str:

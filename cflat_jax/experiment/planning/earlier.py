@@ -1,4 +1,4 @@
-"""What a finished run brings to later tasks: its options, its backbone and its exemplars."""
+"""What a finished run brings to later tasks: its options, its backbone and its table."""
 
 import dataclasses
 import functools
@@ -8,19 +8,18 @@ from typing import Any
 
 from cflat_jax.config.checking import check_group, fields_for
 from cflat_jax.config.schema import Values, as_json, names_with
-from cflat_jax.data.changes import Known
 from cflat_jax.data.dataset import Split
 from cflat_jax.data.images.pixels import Range
 from cflat_jax.data.names import Spellings
 from cflat_jax.data.reading import Reading, read_through
 from cflat_jax.data.sources import SourceOptions
+from cflat_jax.data.table import Table
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.trained.saved_run import SavedRun, blank_variables
 from cflat_jax.models.backbones import BackboneSource, Pretrained
 from cflat_jax.options import OWN_PREFIX, Trait, flag, within
 from cflat_jax.paths import readable
 from cflat_jax.progress import Progress
-from cflat_jax.storage.learned import Learned
 from cflat_jax.storage.manifest import Continuation
 from cflat_jax.storage.old_formats.images import recovered
 from cflat_jax.training.optimizers import OptimizerOptions
@@ -34,6 +33,9 @@ class Earlier:
     progress: Progress
     to_forget: Sequence[str] = ()
     """Classes, as the user has spelled them."""
+    sync: bool = False
+    relearn: Sequence[str] = ()
+    """Forgotten classes that are to be learned again."""
 
     def __post_init__(self) -> None:
         self.run.refuse_unfinished()
@@ -45,6 +47,17 @@ class Earlier:
     def names_to_forget(self) -> list[str]:
         spellings = Spellings(self.run.manifest.label_names)
         return [spellings.existing(name, "forget", str(self.run.folder)) for name in self.to_forget]
+
+    @property
+    def forgotten(self) -> list[str]:
+        """The classes that are to stay out of the data from now on."""
+        before = self.run.manifest.forgotten
+        spellings = Spellings(before)
+        wanted = [spellings.of(name) for name in self.relearn]
+        for name in wanted:
+            if name not in before and not self.run.manifest.label_names.count(name):
+                raise ExperimentError(f"--relearn names {name!r:.80}, which is not forgotten.")
+        return sorted({*before, *self.names_to_forget} - {*wanted})
 
     def inherited(self, given: Values) -> dict[str, Any]:
         """Returns the run's options, but for those about its data. `given` ones are checked."""
@@ -98,7 +111,7 @@ class Earlier:
 
     @property
     def places(self) -> list[dict[str, Any]]:
-        places = (source.place() for source in self.sources)
+        places = (source.place() for source in self.sources if not self.sync)
         return list({repr(place): place for place in places}.values())
 
     @property
@@ -108,6 +121,8 @@ class Earlier:
             run=readable(str(self.run.folder.absolute())),
             old_data=None if str(old_data).startswith(OWN_PREFIX) else old_data,
             chosen=self.run.manifest.chosen,
+            sync=self.sync,
+            relearn=list(self.relearn),
         )
 
     def read(
@@ -117,31 +132,30 @@ class Earlier:
         scale = self.run.manifest.scale
         return read_through(splits, source.cache_bytes, self.progress, pixel_range, scale)
 
-    @property
-    def learned(self) -> Learned:
-        """Its exemplars have been read."""
-        return self._learned_and_domains[0]
-
     @functools.cached_property
-    def known(self) -> Known:
-        tasks = self.run.method.tasks
-        learned, by_task = self._learned_and_domains
-        by_task = by_task or [""] * len(tasks)
-        domains = [by_task[task.number] for task in tasks for _ in range(task.start, task.stop)]
-        return Known(tasks, self.run.manifest.label_names, domains, learned.trained, learned.tested)
-
-    @functools.cached_property
-    def _learned_and_domains(self) -> tuple[Learned, list[str]]:
+    def table(self) -> Table:
+        """With its names and domains, and with its exemplars read."""
         run = self.run
         kept = run.method.kept_images(run.state)
-        learned = run.learned()
-        if learned is None:
-            return recovered(run.folder, run.manifest, kept, self.sources, self.progress)
-        if len(learned.exemplars) < len(kept):
+        table = run.table()
+        by_task = run.manifest.domains
+        if table is None:
+            table, by_task = recovered(run.folder, run.manifest, kept, self.sources, self.progress)
+        elif len(table.exemplars) < len(kept):
             raise ExperimentError(
                 f"{run.folder} was stripped of the images that its method rehearses. Use "
                 "the run that it was made from."
             )
-        cache_bytes = check_group(SourceOptions, run.manifest.config).cache_bytes
-        (exemplars,) = read_through([learned.exemplars], cache_bytes, self.progress).splits
-        return dataclasses.replace(learned, exemplars=exemplars), run.manifest.domains
+        else:
+            table = dataclasses.replace(table, exemplars=self._read_exemplars(table.exemplars))
+        tasks = run.method.tasks
+        by_task = by_task or [""] * len(tasks)
+        domains = [by_task[task.number] for task in tasks for _ in range(task.start, task.stop)]
+        return dataclasses.replace(table, names=run.manifest.label_names, domains=domains)
+
+    def _read_exemplars(self, stored: Split) -> Split:
+        cache_bytes = check_group(SourceOptions, self.run.manifest.config).cache_bytes
+        (exemplars,) = read_through([stored], cache_bytes, self.progress).splits
+        if stored.fingerprints is None:
+            return exemplars
+        return dataclasses.replace(exemplars, fingerprints=stored.fingerprints)

@@ -10,6 +10,8 @@ from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.options import describe, flag
 from cflat_jax.progress import Progress
 
+_UNEVEN = 3
+
 
 def announce(
     plans: Sequence[Plan], progress: Progress, chosen: Iterable[str] | None = None
@@ -27,6 +29,14 @@ def announce(
         progress.warn(warning)
 
 
+def announce_data(plan: Plan, progress: Progress) -> None:
+    """Leaves out all that concerns learning and tests."""
+    for line in (*_summary(plan), *(f"note: {note}" for note in plan.dataset.notes)):
+        progress.note(line)
+    for warning in _warnings(plan):
+        progress.warn(warning)
+
+
 def _summary(plan: Plan) -> Iterator[str]:
     dataset = plan.dataset
     if dataset.train:
@@ -41,13 +51,21 @@ def _summary(plan: Plan) -> Iterator[str]:
     if plan.chosen.keys() & {"method", "backbone"}:
         flags = " ".join(f"{flag(name)} {value}" for name, value in sorted(plan.chosen.items()))
         yield f"chosen for this data: {flags}"
-    if plan.revision:
-        yield from plan.revision.changes.lines()
+    if plan.edit:
+        yield from plan.edit.changes.lines()
+        yield from ["Nothing is new."] if plan.edit.changes.is_empty else []
 
 
 def _notes(plan: Plan) -> Iterator[str]:
     yield from plan.dataset.notes
     yield from _about_tests(plan)
+    yield from _about_doubles(plan)
+    sizes = np.bincount(plan.dataset.train.labels, minlength=1)
+    if plan.is_alone and plan.method.cross_validates and sizes.max() > _UNEVEN * sizes.min():
+        yield (
+            f"the classes have from {sizes.min():,} to {sizes.max():,} examples, but the model and "
+            "its probabilities take them for equally common"
+        )
     for depth, (black, white) in plan.reading.scale.ranges.items():
         if (depth, black, white) != ("8-bit", 0, 255):
             yield f"{depth} pixels are black at {black:g} and white at {white:g}"
@@ -64,6 +82,14 @@ def _notes(plan: Plan) -> Iterator[str]:
             f"training takes {counted(plan.stream.borrowed, 'test image')}, for classes that have "
             "no training image in their domain"
         )
+
+
+def _about_doubles(plan: Plan) -> Iterator[str]:
+    """Copies within a class do no harm, so only the results list them."""
+    torn = [double for double in plan.doubles if double.other_class != double.filed_as]
+    if torn:
+        pairs = [f"{double.path} and {double.other_path}" for double in torn]
+        yield f"{counted(len(torn), 'image')} filed under a second class: {some_of(pairs, 3)}"
 
 
 def _about_tests(plan: Plan) -> Iterator[str]:

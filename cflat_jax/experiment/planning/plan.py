@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import math
 from typing import Any
 
@@ -12,17 +13,23 @@ from cflat_jax.config.presets import Preset
 from cflat_jax.config.schema import Config, as_json
 from cflat_jax.data.changes import Changes
 from cflat_jax.data.dataset import Dataset
+from cflat_jax.data.editing import Edit
+from cflat_jax.data.images.pipeline import Pipeline
 from cflat_jax.data.online import taught_tasks
 from cflat_jax.data.reading import Reading
 from cflat_jax.data.stream import TaskStream
+from cflat_jax.data.table import Table
 from cflat_jax.experiment.planning.earlier import Earlier
 from cflat_jax.experiment.planning.feeding import FeedChoice
-from cflat_jax.experiment.planning.revision import Revision
 from cflat_jax.experiment.planning.start import Start
-from cflat_jax.methods import Method
+from cflat_jax.methods import METHODS, Method
+from cflat_jax.methods.core.bank import WithBank
 from cflat_jax.models.backbones import BackboneSource, describe_backbone
-from cflat_jax.storage.learned import Learned
 from cflat_jax.storage.manifest import Manifest, data_checksum
+from cflat_jax.storage.results import Suspect
+from cflat_jax.training.features import Rows
+from cflat_jax.training.optimizers import OptimizerOptions
+from cflat_jax.training.recipe import Recipe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +48,15 @@ class Plan:
     start: Start
     earlier: Earlier | None
     """The run that this one continues."""
-    revision: Revision | None
+    edit: Edit | None
     chosen: dict[str, Any]
     """The options that were chosen for a user's own data."""
+    features: dict[str, Rows]
+    """Those that runs of the same planner have read, by their `network`."""
+    doubles: list[Suspect]
+    """The images that are filed twice."""
+    is_alone: bool
+    """Whether the run is no part of a comparison."""
     began_before_format_5: bool = False
     """Whether this run did, or one that it is to match."""
 
@@ -51,13 +64,44 @@ class Plan:
     def data_checksum(self) -> int:
         before = [self.earlier.checksum] if self.earlier else []
         # Work that took such images for new ones cannot go on with them understood.
-        changes = self.revision.changes if self.revision else Changes()
+        changes = self.edit.changes if self.edit else Changes()
         before += [1] if changes.renamed or changes.relabelled or changes.copies else []
+        if self.edit and changes.deleted:
+            before += self.edit.removed.fingerprints.tolist()
         return data_checksum(self.stream.class_names, self.reading.checksums + before)
 
     @property
-    def learned_before(self) -> Learned:
-        return self.revision.learned if self.revision else Learned.nothing()
+    def table_before(self) -> Table:
+        return self.edit.table if self.edit else Table.empty()
+
+    def network(self, method: Method) -> str | None:
+        """Returns a digest that runs share if they read the same features of an image."""
+        pipeline = self.config.pipeline
+        architecture = self.manifest.architecture
+        is_plain = isinstance(method, WithBank) and method.has_plain_features
+        if not (is_plain and architecture and isinstance(pipeline, Pipeline)):
+            return None
+        weights = self.manifest.weights_sha256 or self.config.recipe.seed
+        view = pipeline.model_dump(exclude={"augment", "min_crop_area", "test_crop_share"})
+        parts = weights, architecture, view, pipeline.shorter_side, self.feed.name
+        return hashlib.sha256(ascii((parts, self.backend.precision)).encode()).hexdigest()[:16]
+
+    @property
+    def ending(self) -> str | None:
+        """Equal for runs that take no steps and are bound to end alike. None for any other."""
+        method = self.method
+        if self.steps or type(method) not in METHODS.values() or not isinstance(method, WithBank):
+            return None
+        manifest = self.manifest
+        if manifest.architecture is None:
+            return None
+        unread = {*OptimizerOptions.model_fields, *Recipe.model_fields}
+        if self.config.stream.online:
+            unread -= {"seed", "batch_size"}
+        if method.draws_at_random or self.backbone.is_random:
+            unread -= {"seed"}
+        read = {name: value for name, value in manifest.binding().items() if name not in unread}
+        return ascii((read, manifest.weights_sha256, manifest.feed, manifest.data_checksum))
 
     @property
     def paper_figures(self) -> dict[str, list[float]]:
@@ -93,6 +137,9 @@ class Plan:
             architecture=describe_backbone(self.backbone.module),
             tasks=list(stream.tasks),
             label_names=stream.label_names,
+            forgotten=self.earlier.forgotten if self.earlier else [],
+            rows_repeat=stream.rows_repeat,
+            columns=self.earlier.run.manifest.columns if self.earlier else self.dataset.columns,
             feed=self.feed.name,
             domains=list(stream.domains),
             places=[*earlier_places, *new_place],

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from cflat_jax.backends import Backend, choose_backend
 from cflat_jax.backends.devices import Devices
 from cflat_jax.config.checking import check_options
@@ -12,19 +14,21 @@ from cflat_jax.config.defaults import resolve, task_defaults
 from cflat_jax.config.presets import Preset, load_preset, override, recognised
 from cflat_jax.config.schema import Config, Values, as_json
 from cflat_jax.data.dataset import Dataset
+from cflat_jax.data.editing import Edit
 from cflat_jax.data.images.pipeline import Pipeline
 from cflat_jax.data.images.pixels import BY_IMAGE, Scale
 from cflat_jax.data.reading import Reading, read_through
 from cflat_jax.data.sources import SourceOptions, open_dataset, with_test_split
 from cflat_jax.data.stream import StreamOptions, TaskStream, build_stream
+from cflat_jax.data.table import Table
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.planning.asking import PresetName
 from cflat_jax.experiment.planning.earlier import Earlier
 from cflat_jax.experiment.planning.feeding import FeedChoice, choose_feed
 from cflat_jax.experiment.planning.later_tasks import Tasks, later_tasks
 from cflat_jax.experiment.planning.plan import Plan
-from cflat_jax.experiment.planning.revision import Revision
 from cflat_jax.experiment.planning.start import Later, New, Resumed, Start
+from cflat_jax.experiment.suspects import doubles_in
 from cflat_jax.methods import Method, method_type
 from cflat_jax.models.backbones import BackboneSource, open_backbone
 from cflat_jax.options import describe, pick, within
@@ -63,12 +67,12 @@ class Planner:
         preset: Preset | None = None,
         folder: RunFolder | None = None,
         earlier: Earlier | None = None,
-        may_choose: bool = False,
+        is_alone: bool = False,
     ) -> Plan:
         """Settles the options, and reads the data and weights. Whatever is wrong shows here.
 
         `folder` is where the run is to go, and `earlier` the run whose tasks it continues.
-        `may_choose` is for a run on its own, which need not share a protocol with others.
+        `is_alone` is for a run on its own, which need not share a protocol with others.
         """
         preset = preset or self.preset
         folder = folder or RunFolder()
@@ -76,7 +80,7 @@ class Planner:
         by_domain = values.get("setting") == "dil"
         is_forgetting = earlier is not None and bool(earlier.to_forget)
         chosen = {}
-        if may_choose and not (preset.name or is_forgetting):
+        if is_alone and not (preset.name or is_forgetting):
             chosen = choices(values, self._opened(pick(SourceOptions, values), by_domain))
         values |= chosen
         source = pick(SourceOptions, values)
@@ -97,6 +101,10 @@ class Planner:
             _refuse_lone_classes(method, config, tasks.stream)
 
         stream, reading = self._read(tasks, config)
+        doubles = []
+        if not (tasks.dataset.is_published or stream.rows_repeat):
+            table = tasks.edit.table if tasks.edit else Table.empty()
+            doubles = doubles_in(table.after(stream, np.zeros(0, int)))
         stream = stream.with_copies_counted(config.stream.keep_copies)
         if method.cross_validates and stream.lacks_tests:
             stream = dataclasses.replace(stream, is_cross_validated=True)
@@ -111,10 +119,13 @@ class Planner:
             backend=backend,
             method=method,
             feed=_feed(folder, config, stream, backend),
-            start=_start(folder, earlier, tasks.revision),
+            start=_start(folder, earlier, tasks.edit),
             earlier=earlier,
-            revision=tasks.revision,
+            edit=tasks.edit,
             chosen=chosen,
+            features=self._once("features", dict),
+            doubles=doubles if is_alone else [],
+            is_alone=is_alone,
             began_before_format_5=any(run.began_before_format_5 for run in self._begun),
         )
         if folder.begun:
@@ -207,10 +218,10 @@ def _tasks(values: Values, dataset: Dataset) -> Tasks:
     return Tasks(values, dataset, build_stream(dataset, pick(StreamOptions, values)))
 
 
-def _start(folder: RunFolder, earlier: Earlier | None, revision: Revision | None) -> Start:
+def _start(folder: RunFolder, earlier: Earlier | None, edit: Edit | None) -> Start:
     if folder.begun:
         return Resumed(folder)
-    return Later(earlier.run, revision) if earlier and revision else New()
+    return Later(earlier.run, edit) if earlier and edit else New()
 
 
 def _with_weights_placed(backend: Backend, backbone: BackboneSource, config: Config) -> Backend:

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from cflat_jax.data.editing import Edit
 from cflat_jax.errors import counted
-from cflat_jax.experiment.planning.revision import Revision
 from cflat_jax.experiment.trained.saved_run import SavedRun
 from cflat_jax.methods import Method
+from cflat_jax.methods.core.bank import WithBank
 from cflat_jax.progress import Progress
 from cflat_jax.storage.checkpoints import History
 from cflat_jax.storage.run_folder import RunFolder
@@ -48,16 +49,20 @@ class Resumed:
 @dataclasses.dataclass(frozen=True)
 class Later:
     run: SavedRun
-    revision: Revision
+    edit: Edit
 
     def position(self, method: Method, first_state: Any, progress: Progress) -> Position:
         """Accuracies carry over, but costs and curves begin anew."""
         state = self.run.state
-        if self.revision.is_dropped.any():
-            state = self.run.method.without_images(state, self.revision.is_dropped)
+        if self.edit.is_dropped.any():
+            state = self.run.method.without_images(state, self.edit.is_dropped)
         state = method.grown(state, method.layout(first_state, len(self.run.seen)))
-        if self.revision.forgotten_labels:
-            state = method.forget(state, self.revision.forgotten_labels)
+        names = zip(self.run.manifest.label_names, self.edit.table.names, strict=True)
+        forgotten = [n for n, (old, new) in enumerate(names) if old is not None and new is None]
+        if forgotten:
+            state = method.forget(state, forgotten)
+        if isinstance(method, WithBank):
+            state = method.within(state, self.edit.table)
         # Without a new task, the last one is tested again.
         done = min(len(self.run.seen), len(method.tasks) - 1)
         earlier = self.run.history

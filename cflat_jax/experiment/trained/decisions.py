@@ -1,9 +1,10 @@
 """From a saved model's scores to its answers: a class, its probability, or unknown."""
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
 
 import numpy as np
+import pydantic
 
 from cflat_jax.config.checking import convert
 from cflat_jax.errors import ExperimentError, some_of
@@ -17,8 +18,16 @@ TaskChoice = int | str | None
 """A task's number from 1, or "all"."""
 _NOT_CALIBRATED = (
     "That needs {} held-out images, and after `learn` some of each earlier class. A run of an "
-    "older release has none. Train again with more images, or give `learn` --old-data."
+    "older release has none, or one strictness. Train again with more images, or give `learn` "
+    "--old-data."
 )
+
+
+def strictness_of(reject: bool | float | str) -> float:
+    """Returns the share of known images that `reject` is prepared to lose."""
+    if isinstance(reject, bool):
+        return calibration.STRICTNESS
+    return convert("reject", reject, Annotated[float, pydantic.Field(ge=0.001, le=0.5)])
 
 
 class Predictions(NamedTuple):
@@ -83,21 +92,36 @@ class Decider:
             f"{n} ({some_of(names[self.tasks == n].tolist(), 2)})" for n in np.unique(self.tasks)
         ]
 
-    def decided(self, scores: np.ndarray, by: str, allowed: np.ndarray) -> Predictions:
-        """`allowed` is by class, or by image and class."""
+    def decided(
+        self,
+        scores: np.ndarray,
+        by: str,
+        allowed: np.ndarray,
+        strictness: float,
+        lengths: np.ndarray,
+    ) -> Predictions:
+        """`allowed` is by class, or by image and class. `lengths` are those of any vectors."""
         scores = np.where(allowed, scores, -np.inf)
         fitted = self.calibrations.get(by)
         if fitted is None:
             return Predictions(scores, None, None)
-        is_known = None if fitted.threshold is None else scores.max(1) >= fitted.threshold
+        thresholds = calibration.thresholds(fitted, strictness)
+        is_known = None if thresholds is None else np.asarray((scores >= thresholds).any(1))
+        if is_known is not None and fitted.lengths:
+            shortest, longest = fitted.lengths
+            is_known &= (shortest <= lengths) & (lengths <= longest)
         return Predictions(scores, calibration.probabilities(scores, fitted), is_known)
+
+    def thresholds(self, by: str, strictness: float) -> np.ndarray | None:
+        return calibration.thresholds(self.calibrations.get(by), strictness)
 
     def require_probabilities(self, by: str) -> None:
         if self.calibrations.get(by) is None:
             raise ExperimentError(f"The model has no probabilities. {_NOT_CALIBRATED.format(2)}")
 
-    def require_threshold(self, by: str) -> None:
-        fitted = self.calibrations.get(by)
-        if fitted is None or fitted.threshold is None:
-            reason = _NOT_CALIBRATED.format(calibration.LEAST_IMAGES)
-            raise ExperimentError(f"The model cannot tell unknown images. {reason}")
+    def require_threshold(self, by: str, strictness: float) -> None:
+        if self.thresholds(by, strictness) is None:
+            reason = _NOT_CALIBRATED.format(calibration.least_images(strictness))
+            raise ExperimentError(
+                f"The model cannot tell unknown images at a strictness of {strictness:g}. {reason}"
+            )

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 import jax
+import numpy as np
 
 from cflat_jax.config.checking import convert
 from cflat_jax.data.images.pipeline import Pipeline
 from cflat_jax.data.images.pixels import Depth, Range, Scale
 from cflat_jax.errors import ExperimentError, extra, reason_for
+from cflat_jax.experiment.trained.decisions import strictness_of
 from cflat_jax.experiment.trained.model import Model
 from cflat_jax.paths import user_path
 from cflat_jax.storage import products
@@ -23,6 +25,17 @@ Format = Literal["jax", "onnx"]
 PROGRAM_NAMES = dict(zip(get_args(Format), ("model.jaxexport", "model.onnx"), strict=True))
 _PLATFORMS = ("cpu", "cuda", "tpu")
 _MOST_BYTES = 2**31
+_EXAMPLE = Path(__file__).with_name("example.py")
+_DECISIONS = {
+    "class_tasks": "Look only at the scores of those classes that class_tasks puts in the task.",
+    "scores": "There is a score for each of the class_names, and the highest wins.",
+    "temperature": "softmax(scores / temperature) are the probabilities, if the input is of one of "
+    "the classes, and if all classes are equally common.",
+    "thresholds": "An input is unknown if each class's score is below its entry in thresholds. "
+    "Of each class's own inputs, that happens to about the share that strictness gives, or fewer.",
+    "lengths": "A vector is also unknown unless its Euclidean length is between the two lengths.",
+}
+"""Each sentence goes with the field that it explains."""
 
 
 class Exported(Saved):
@@ -41,21 +54,32 @@ class Exported(Saved):
     stretch: bool = False
     interpolation: str | None = None
     image_size: int | None = None
+    columns: tuple[str, ...] = ()
+    """The order of a table's columns, if they have names."""
+    decisions: list[str] = []  # noqa: RUF012
+    """How to read the scores, in words. The next five fields have their numbers."""
     temperature: float | None = None
-    """softmax(scores / temperature) are the probabilities."""
+    strictness: float | None = None
+    thresholds: list[float] | None = None
     threshold: float | None = None
-    """An image whose highest score is below it is unknown."""
+    """The lowest of them. An image whose highest score is below it is unknown to every class."""
+    lengths: tuple[float, float] | None = None
     class_tasks: list[int] | None = None
     """Each class's task, if an image is to compete only within its own."""
     jax_version: str | None = None
 
 
 def export(
-    model: Model, out: str | os.PathLike[str], *, by: By | None = None, format: Format = "jax"
+    model: Model,
+    out: str | os.PathLike[str],
+    *,
+    by: By | None = None,
+    format: Format = "jax",
+    reject: bool | float = True,
 ) -> Path:
-    """Writes the program, with the weights inside, and `model.json`. Returns the program's path.
+    """Writes the program, with the weights inside, `model.json` and `example.py`.
 
-    For any batch size, the program gives what `Model.apply` does.
+    Returns the program's path. For any batch size, the program gives what `Model.apply` does.
 
     Args:
         model: What `load` returns.
@@ -63,9 +87,13 @@ def export(
         by: The classifier or the nearest mean. By default, the model's own way.
         format: "jax" for `jax.export.deserialize`, on a CPU, a CUDA GPU or a TPU. Or "onnx", which
             lasts longer and needs no JAX.
+        reject: The strictness of the thresholds for unknown images, as for `Model.predict`.
     """
     writer = _as_onnx if convert("format", format, Format) == "onnx" else _as_jax
     way: Any = model._decider.way(by)
+    strictness = strictness_of(reject)
+    if not isinstance(reject, bool):
+        model._decider.require_threshold(way, strictness)
     inputs = model._run.manifest.pipeline
     shape = (*jax.export.symbolic_shape("b"), *inputs.shape)
     batch = jax.ShapeDtypeStruct(shape, inputs.dtype)
@@ -78,9 +106,12 @@ def export(
         ) from error
     target = user_path(out)
     name = PROGRAM_NAMES[format]
-    products.write(
-        target, "export", {name: content, Exported.file_name: _described(model, way).to_json()}
-    )
+    contents = {
+        name: content,
+        Exported.file_name: _described(model, way, strictness).to_json(),
+        _EXAMPLE.name: _EXAMPLE.read_bytes(),
+    }
+    products.write(target, "export", contents)
     return target / name
 
 
@@ -100,7 +131,7 @@ def _as_onnx(function: Callable[[Any], Any], batch: jax.ShapeDtypeStruct) -> byt
     return model.SerializeToString()
 
 
-def _described(model: Model, way: str) -> Exported:
+def _described(model: Model, way: str, strictness: float) -> Exported:
     manifest = model._run.manifest
     inputs = manifest.pipeline
     decider = model._decider
@@ -111,13 +142,21 @@ def _described(model: Model, way: str) -> Exported:
         more["shorter_side"] = inputs.shorter_side
         more["preprocessing"] = _steps(inputs, manifest.scale)
     if calibration:
-        more |= calibration.model_dump(include={"temperature", "threshold"})
+        more["temperature"] = calibration.temperature
+    thresholds = decider.thresholds(way, strictness)
+    if calibration and thresholds is not None:
+        more["strictness"] = strictness
+        more["thresholds"] = np.broadcast_to(thresholds, len(model.class_names)).tolist()
+        more["threshold"] = thresholds.min()
+        more["lengths"] = calibration.lengths
+    more["class_tasks"] = None if decider.tasks is None else decider.tasks.tolist()
     return Exported(
         class_names=model.class_names,
         by=way,
         input_shape=inputs.shape,
         pixel_ranges=manifest.pixel_ranges,
-        class_tasks=None if decider.tasks is None else decider.tasks.tolist(),
+        columns=manifest.columns,
+        decisions=[text for name, text in _DECISIONS.items() if more.get(name, name == "scores")],
         jax_version=jax.__version__,
         **more,
     )

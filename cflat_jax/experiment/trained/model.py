@@ -17,10 +17,13 @@ from cflat_jax.config.checking import check_group
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.feeds import FeedOptions
 from cflat_jax.data.images import views
+from cflat_jax.data.inputs import Vectors
 from cflat_jax.data.loose import OnError, as_list, test_views
 from cflat_jax.data.sources import SourceOptions
+from cflat_jax.data.sources.columns import in_order
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment.trained.decisions import Decider, Predictions, TaskChoice
+from cflat_jax.experiment.calibration import lengths_of
+from cflat_jax.experiment.trained.decisions import Decider, Predictions, TaskChoice, strictness_of
 from cflat_jax.experiment.trained.saved_run import SavedRun
 from cflat_jax.methods import METHODS, Method
 from cflat_jax.models.own import OwnBackbone
@@ -64,13 +67,17 @@ class Model:
         *,
         by: By | None = None,
         task: TaskChoice = None,
-        reject: bool = False,
+        reject: bool | float = False,
         pixel_range: Any = None,
     ) -> list[str | None]:
-        """Returns each image's class. With `reject`, an image of none of the classes gets None."""
+        """Returns each image's class. With `reject`, an image of none of the classes gets None.
+
+        `reject` may be a strictness from 0.001 to 0.5: the share of each class's own images that
+        may get None as well. True stands for 0.05.
+        """
         if reject:
-            self._decider.require_threshold(self._decider.way(by))
-        found = self.classify(images, by=by, task=task, pixel_range=pixel_range)
+            self._decider.require_threshold(self._decider.way(by), strictness_of(reject))
+        found = self.classify(images, by=by, task=task, reject=reject, pixel_range=pixel_range)
         names: list[str | None] = [self.class_names[index] for index in found.scores.argmax(1)]
         if reject and found.is_known is not None:
             return [
@@ -87,7 +94,8 @@ class Model:
         task: TaskChoice = None,
         pixel_range: Any = None,
     ) -> np.ndarray:
-        """Returns (images, classes), given that each image is of one of the classes."""
+        """Returns (images, classes), given that each image is of one of the classes, and that all
+        classes are equally common."""
         self._decider.require_probabilities(self._decider.way(by))
         found = self.classify(images, by=by, task=task, pixel_range=pixel_range)
         assert found.probabilities is not None
@@ -99,13 +107,25 @@ class Model:
         *,
         by: By | None = None,
         task: TaskChoice = None,
+        reject: bool | float = True,
         pixel_range: Any = None,
         on_error: OnError | None = None,
     ) -> Predictions:
         """Returns scores, probabilities and which images are known, from one pass."""
         allowed = self._decider.allowed(task)
-        scores = self.scores(images, by=by, pixel_range=pixel_range, on_error=on_error)
-        return self._decider.decided(scores, self._decider.way(by), allowed)
+        views = self._views(images, pixel_range, on_error)
+        return self._decided(views, self._decider.way(by), allowed, strictness_of(reject))
+
+    def _decided(
+        self, views: Iterator[Any], way: str, allowed: np.ndarray, strictness: float
+    ) -> Predictions:
+        lengths = np.zeros(0)
+        if isinstance(self._inputs, Vectors):
+            vectors = list(views)
+            rows = [np.zeros(self._inputs.shape) if row is None else row for row in vectors]
+            lengths = lengths_of(np.reshape(rows, (-1, *self._inputs.shape)))
+            views = iter(vectors)
+        return self._decider.decided(self._rows(way, views), way, allowed, strictness, lengths)
 
     def scores(
         self,
@@ -149,7 +169,7 @@ class Model:
         return _by_class(jnp.asarray(chosen), self._decider.classes)
 
     def _listed(self, images: Any) -> list[Any]:
-        return as_list(images, self._inputs)
+        return as_list(in_order(images, self._run.manifest.columns), self._inputs)
 
     def _views(self, images: Any, pixel_range: Any, on_error: OnError | None) -> Iterator[Any]:
         stated = check_group(SourceOptions, {"pixel_range": pixel_range or None}).pixel_range

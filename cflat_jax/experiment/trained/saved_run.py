@@ -12,16 +12,16 @@ from cflat_jax.backends import Backend
 from cflat_jax.config.checking import check_group
 from cflat_jax.config.schema import MethodChoice
 from cflat_jax.data.stream import Task
+from cflat_jax.data.table import Table
 from cflat_jax.errors import ExperimentError
 from cflat_jax.methods import Method, is_method, method_type
 from cflat_jax.models.backbones import Shape, Variables, initial_variables, rebuild_backbone
 from cflat_jax.options import OWN_PREFIX
 from cflat_jax.paths import user_path
 from cflat_jax.progress import Progress
-from cflat_jax.storage import learned
+from cflat_jax.storage import in_place, learned
 from cflat_jax.storage.checkpoints import Checkpoint, History
 from cflat_jax.storage.contents import Contents
-from cflat_jax.storage.learned import Learned
 from cflat_jax.storage.manifest import Manifest, Request
 from cflat_jax.storage.results import Results
 
@@ -50,7 +50,23 @@ class SavedRun:
         own_backbone: object,
         progress: Progress,
     ) -> Self:
-        contents = Contents.read(user_path(run))
+        while True:
+            contents = Contents.read(in_place.newest(user_path(run)))
+            try:
+                return cls._of(contents, own_method, own_backbone, progress)
+            except ExperimentError:
+                # Otherwise another process has replaced the run while it was being read.
+                if Contents.read(in_place.newest(user_path(run))) == contents:
+                    raise
+
+    @classmethod
+    def _of(
+        cls,
+        contents: Contents,
+        own_method: type[Method] | None,
+        own_backbone: object,
+        progress: Progress,
+    ) -> Self:
         manifest = _manifest(contents)
         method = _method(manifest, own_method, own_backbone)
         checkpoint = None
@@ -91,10 +107,10 @@ class SavedRun:
                 f"{self.folder} is not finished. Let it go on with --resume first."
             )
 
-    def learned(self) -> Learned | None:
+    def table(self) -> Table | None:
         """Returns what a finished run keeps of its images, or None if it never kept anything."""
         if self.keeps_images:
-            return Learned.load(self.folder)
+            return learned.load(self.folder)
         if not self.manifest.has_learned_file:
             return None
         raise ExperimentError(

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import scipy.linalg
 
 _TINY = 1e-12
 
@@ -19,59 +18,100 @@ class Discriminant(NamedTuple):
     means: Any
     """(classes, features), centred and in those units."""
     whitening: Any
-    """(features, features). It makes the covariance within the classes the identity."""
+    """(features, axes). It makes the covariance within the classes the identity, along as many
+    axes as the rows span."""
     whitened_means: Any
+    variances: Any
+    """Along those axes."""
+    outer_precision: Any
+    """One over the variance along all other axes, or 0 if there are none."""
+    leniency: Any
+    """Each class's distances are divided by it. The mean of a few images is itself far from the
+    true one, so without it a small class would lose its images to large ones."""
 
     @classmethod
     def blank(cls, classes: int) -> Self:
         """Has the state's structure, and a row for each class."""
         row = np.zeros(0, np.float32)
         table = np.zeros((classes, 0), np.float32)
-        return cls(np.ones((), np.float32), row, row, table, table[:0], table)
+        one = np.ones((), np.float32)
+        return cls(one, row, row, table, table[:0], table, row, one, row)
 
     @classmethod
-    def fit(cls, features: np.ndarray, labels: np.ndarray, classes: int, by_length: bool) -> Self:
-        """`by_length` suits embeddings. Columns with units of their own need the other way."""
+    def fit(
+        cls, features: np.ndarray, labels: np.ndarray, scenes: np.ndarray, by_length: bool
+    ) -> Self:
+        """`scenes` has the number of separate examples of each class.
+
+        `by_length` suits embeddings. Columns with units of their own need the other way.
+        """
         rows = _shortened(features.astype(np.float64), float(by_length))
         size = rows.shape[1]
-        counts = np.bincount(labels, minlength=classes)
-        means = np.zeros((classes, size))
+        means = np.zeros((len(scenes), size))
         np.add.at(means, labels, rows)
-        means /= np.maximum(counts, 1)[:, None]
+        means /= np.maximum(np.bincount(labels, minlength=len(scenes)), 1)[:, None]
         centre = rows.mean(0)
         spreads = np.ones(size) if by_length else rows.std(0)
         spreads = np.where(spreads > _TINY * np.abs(centre), spreads, 1)
 
         residuals = (rows - means[labels]) / spreads
-        covariance = _shrunk_covariance(residuals, len(rows) - len(set(labels)))
-        factor = scipy.linalg.cholesky(covariance, overwrite_a=True)
-        whitening = scipy.linalg.solve_triangular(factor, np.eye(size))
-        whitened_means = (means - centre) / spreads @ whitening
-        # At unit length, the nearest mean is that with the highest cosine.
-        plain_means = (_shortened(means, float(by_length)) - centre) / spreads
-        fields = by_length, centre, spreads, plain_means, whitening, whitened_means
-        return cls(*(np.asarray(field, np.float32) for field in fields))
+        centred_means = (means - centre) / spreads
+        axes, scatter = _principal_axes(residuals, centred_means[np.unique(labels)])
+        variances, least = _shrunk(scatter, len(rows) - len(set(labels)), size)
+        whitening = axes / np.sqrt(variances)
+        fields = {
+            "length_power": by_length,
+            "centre": centre,
+            "spreads": spreads,
+            # At unit length, the nearest mean is that with the highest cosine.
+            "means": (_shortened(means, float(by_length)) - centre) / spreads,
+            "whitening": whitening,
+            "whitened_means": centred_means @ whitening,
+            "variances": variances,
+            "outer_precision": 1 / least if len(variances) < size else 0,
+            # A new image is expected 1 + 1/n times as far off. All of that costs large classes
+            # more than it gives a class of one.
+            "leniency": 1 + 1 / (scenes + 0.5),
+        }
+        return cls(**{name: np.asarray(field, np.float32) for name, field in fields.items()})
 
     def scores(self, features: Any) -> tuple[Any, Any]:
         """Returns minus half the squared distances to the means: whitened, and plain."""
         rows = (_shortened(features, self.length_power) - self.centre) / self.spreads
-        return _nearness(rows @ self.whitening, self.whitened_means), _nearness(rows, self.means)
+        whitened = rows @ self.whitening
+        outer = _squares(rows) - (whitened * whitened * self.variances).sum(1, keepdims=True)
+        nearness = _nearness(whitened, self.whitened_means) - self.outer_precision * outer / 2
+        return nearness / self.leniency, _nearness(rows, self.means)
+
+
+def _squares(rows: Any) -> Any:
+    return (rows * rows).sum(1, keepdims=True)
 
 
 def _shortened(rows: Any, power: Any) -> Any:
-    squared_lengths = (rows * rows).sum(1, keepdims=True) + _TINY**2
-    return rows * squared_lengths ** (-power / 2)
+    return rows * (_squares(rows) + _TINY**2) ** (-power / 2)
 
 
-def _shrunk_covariance(residuals: np.ndarray, freedom: int) -> np.ndarray:
-    """A round Gaussian counts for as many examples as there are features, so nothing is tuned."""
-    size = residuals.shape[1]
-    scatter = residuals.T @ residuals
-    variance = np.trace(scatter) / (size * max(freedom, 1))
+def _principal_axes(residuals: np.ndarray, means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns axes that span both, as columns, and the residuals' sum of squares along each."""
+    if len(residuals) + len(means) >= residuals.shape[1]:
+        scatter, axes = np.linalg.eigh(residuals.T @ residuals)
+        return axes, np.maximum(scatter, 0)
+    span, _ = np.linalg.qr(np.concatenate([residuals, means]).T)
+    axes, scatter = _principal_axes(residuals @ span, means)
+    return span @ axes, scatter
+
+
+def _shrunk(scatter: np.ndarray, freedom: int, size: int) -> tuple[np.ndarray, float]:
+    """Returns the variances along the axes, and that along one without any scatter.
+
+    A round Gaussian counts for as many examples as there are features, so nothing is tuned.
+    """
+    variance = scatter.sum() / (size * max(freedom, 1))
     # With one image of each class, any round covariance ranks the classes alike.
-    scatter[np.diag_indices(size)] += size * (variance if variance > _TINY else 1)
-    return scatter / (freedom + size)
+    added = size * (variance if variance > _TINY else 1)
+    return (scatter + added) / (freedom + size), added / (freedom + size)
 
 
 def _nearness(rows: Any, means: Any) -> Any:
-    return rows @ means.T - ((rows * rows).sum(1, keepdims=True) + (means * means).sum(1)) / 2
+    return rows @ means.T - (_squares(rows) + _squares(means)[:, 0]) / 2

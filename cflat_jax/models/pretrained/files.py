@@ -1,5 +1,6 @@
 """Finds a checkpoint's files, on the disk or on the Hugging Face hub."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -26,6 +27,20 @@ class Files(NamedTuple):
 
 def names_checkpoint(name: str) -> bool:
     return "/" in name or name.endswith(".safetensors") or Path(name).exists()
+
+
+def is_from_the_hub(name: str) -> bool:
+    """A relative path may look like a repository's name, so only one in the hub's cache counts."""
+    import huggingface_hub as hub  # Slow to import.
+
+    match = _HUB_NAME.fullmatch(name)
+    if not match or user_path(name).exists():
+        return False
+    with contextlib.suppress(ValueError):
+        return isinstance(
+            hub.try_to_load_from_cache(match[1], "config.json", revision=match[2]), str
+        )
+    return False
 
 
 def locate(name: str) -> Files:

@@ -38,11 +38,16 @@ def upgraded(index: Mapping[str, Any], arrays: dict[str, np.ndarray]) -> dict[st
 
 
 def added_later(wanted: Sequence[str], saved: Collection[str]) -> dict[str, np.ndarray]:
-    """Returns the arrays that a state has gained since: RanPAC once kept no bank of features."""
+    """Returns the arrays that a state has gained since, with values that change no score."""
     lost = Bank.empty(0, is_whole=False)
     bank = {f"state/bank/{name}": array for name, array in lost._asdict().items()}
-    lacks_it = "state/gram" in saved and all(n in wanted and n not in saved for n in bank)
-    return bank if lacks_it else {}
+    neutral = {"variances": 0, "outer_precision": 0, "leniency": 1}
+    probe = {f"state/discriminant/{name}": np.array(v, np.float32) for name, v in neutral.items()}
+    gained = {"state/gram": bank, "state/prototypes": bank, "state/discriminant/centre": probe}
+    for sign, arrays in gained.items():
+        if sign in saved and all(name in wanted and name not in saved for name in arrays):
+            return arrays
+    return {}
 
 
 def unpacked_caches(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -29,7 +29,7 @@ _IMPLIED_BEFORE_FORMAT_4 = {
     "online": False,
     "shots": None,
 }
-_DEFAULTS_BEFORE_FORMAT_5 = {"refresh": "age"}
+_DEFAULTS_BEFORE_FORMAT_5 = {"refresh": "age", "by_task": True}
 """Of a comparison, whose runs that have yet to begin must match the others."""
 _RULE_AS_OPTION = ("pixel_range", "format-1")
 """How format 2 said that work which began in format 1 scales each image by itself."""
@@ -38,7 +38,11 @@ _RULE_AS_OPTION = ("pixel_range", "format-1")
 def upgraded(file_name: str, content: Content, folder: Path) -> Content:
     """`content` is that of a file in `folder`, whose format is older than today's."""
     if file_name == "run.json":
-        return _run(content)
+        return _run(content, folder)
+    if file_name == "checkpoint.json":
+        return _checkpoint(content)
+    if file_name == "index.json":
+        return _table(content)
     if file_name == "compare.json":
         return _request(content, folder)
     if file_name == "comparison.json":
@@ -46,10 +50,47 @@ def upgraded(file_name: str, content: Content, folder: Path) -> Content:
     return content
 
 
-def _run(content: Content) -> Content:
+def _run(content: Content, folder: Path) -> Content:
     if content["format_version"] < 4:
         content = _run_in_format_4(content)
-    return content | {"began_before_format_5": True}
+    config = content["config"]
+    if config["method"] in ("ranpac", "anacp"):
+        config = {"by_task": True} | config
+    forgotten = _forgotten(content, folder)
+    return content | {"began_before_format_5": True, "config": config, "forgotten": forgotten}
+
+
+def _forgotten(run: Content, folder: Path) -> list[str]:
+    """Only the results of `forget` itself, which is given no data, named the classes."""
+    results = folder / "results.json"
+    if not run.get("continues") or "data" in run["options"] or not results.is_file():
+        return []
+    return json.loads(results.read_bytes())["changes"]["forgotten"]
+
+
+def _checkpoint(content: Content) -> Content:
+    """The better way to predict was that with the higher accuracy on all images together."""
+    history = content["history"]
+    if not history.get("nearest_mean_stages"):
+        return content
+    classifier, nearest = (history[n][-1]["pooled"] for n in ("stages", "nearest_mean_stages"))
+    is_nearest = None not in (classifier, nearest) and nearest > classifier
+    return (
+        content | {"history": history | {"better_way": "nearest-mean"}} if is_nearest else content
+    )
+
+
+def _table(content: Content) -> Content:
+    """The fingerprints were listed by side and label. In format 1, each is only a CRC-32."""
+    rows = [
+        (mark, label, side == "tested")
+        for side in ("trained", "tested")
+        for label, marks in enumerate(content[side])
+        for mark in marks
+    ]
+    names = "fingerprints", "labels", "is_test"
+    columns = {name: [row[at] for row in rows] for at, name in enumerate(names)}
+    return content | columns | {"origins": [None] * len(rows), "exemplar_fingerprints": None}
 
 
 def _run_in_format_4(content: Content) -> Content:

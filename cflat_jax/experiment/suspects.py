@@ -1,0 +1,106 @@
+"""Finds the images that may be wrong: those whose label is in doubt, and those filed twice."""
+
+import collections
+from typing import Any
+
+import jax
+import numpy as np
+
+from cflat_jax.data.table import Table
+from cflat_jax.errors import ExperimentError, some_of
+from cflat_jax.experiment.calibration import HeldOut, calibrated, probabilities
+from cflat_jax.methods import Method
+from cflat_jax.methods.core.bank import Bank
+from cflat_jax.methods.core.near_copies import scenes_of
+from cflat_jax.methods.probe import Probe
+from cflat_jax.options import Options
+from cflat_jax.paths import readable
+from cflat_jax.storage.results import Suspect
+
+_ODDS = 10
+"""A label is in doubt if another class is this many times as probable."""
+_LEAST_IMAGES = 5
+"""A smaller class knows too little of itself to doubt an image."""
+
+
+def place_of(origin: str | int | None) -> str:
+    if origin is None:
+        return "an image that was learned earlier"
+    return readable(origin) if isinstance(origin, str) else f"row {origin}"
+
+
+def doubles_in(table: Table) -> list[Suspect]:
+    """Lists each further copy of an image, beginning with those in another class."""
+    names = table.row_names
+    rows_of = collections.defaultdict[int, list[int]](list)
+    for row, mark in enumerate(table.fingerprints.tolist()):
+        rows_of[mark].append(row)
+    _refuse_one_image(table, max(rows_of.values(), key=len, default=[]))
+    doubles = [
+        Suspect(
+            path=place_of(table.origins[row]),
+            filed_as=names[row],
+            other_path=place_of(table.origins[first]),
+            other_class=names[first],
+            fingerprint=mark,
+        )
+        for mark, (first, *further) in rows_of.items()
+        for row in further
+    ]
+    return sorted(doubles, key=lambda double: double.filed_as == double.other_class)
+
+
+def _refuse_one_image(table: Table, equal_rows: list[int]) -> None:
+    classes = {table.names[label] for label in table.labels[equal_rows]}
+    if len(classes) > 1 and len(equal_rows) > max(len(table) / 2, len(classes)):
+        places = some_of([place_of(origin) for origin in table.origins[equal_rows]], 3)
+        raise ExperimentError(
+            f"{len(equal_rows):,} of the {len(table):,} examples are equal, under several labels: "
+            f"{places}. If they differ in their files, a wrong --pixel-range is the likely cause."
+        )
+
+
+def findings(method: Method, bank: Bank, table: Table) -> dict[str, Any]:
+    """Returns the results' fields about single images, if the bank has any."""
+    if not len(bank.labels):
+        return {}
+    scenes = scenes_of(bank)
+    separate = len(set(zip(scenes.tolist(), bank.labels.tolist(), strict=True)))
+    doubts = _doubts(Probe(method.backbone, method.tasks, Options()), bank, scenes, table)
+    return {"near_copies": len(scenes) - separate, "doubts": doubts}
+
+
+def _doubts(probe: Probe, bank: Bank, scenes: np.ndarray, table: Table) -> list[Suspect]:
+    """A probe judges each image without having seen it, whatever the run's method is."""
+    trained = table.trained
+    keys = zip(trained.fingerprints.tolist(), trained.labels.tolist(), strict=True)
+    origins = dict(zip(keys, trained.origins, strict=True))
+    # With domains, a class has a label in each.
+    names, classes = np.unique([table.names[label] for label in bank.labels], return_inverse=True)
+    by_class = bank._replace(labels=classes)
+
+    like = probe.tuned(by_class, probe.blank(jax.random.key(0)))
+    folds = list(probe.by_fold(by_class, like, scenes, np.arange(len(classes))))
+    if not folds:
+        return []
+    rows = np.concatenate([rows for rows, _ in folds])
+    scores = np.concatenate([found.classifier[:, : len(names)] for _, found in folds])
+    truth = classes[rows]
+    calibration = calibrated(HeldOut.of(scores, truth))
+    if calibration is None:
+        return []
+    chances = probabilities(scores, calibration)
+    own = chances[np.arange(len(rows)), truth]
+    is_doubted = (chances.max(1) > _ODDS * own) & (np.bincount(classes)[truth] >= _LEAST_IMAGES)
+
+    def suspect(at: int) -> Suspect:
+        mark = int(bank.fingerprints[rows[at]])
+        return Suspect(
+            path=place_of(origins.get((mark, int(bank.labels[rows[at]])))),
+            filed_as=str(names[truth[at]]),
+            other_class=str(names[chances[at].argmax()]),
+            probability=round(float(chances[at].max()), 4),
+            fingerprint=mark,
+        )
+
+    return [suspect(at) for at in np.argsort(own, kind="stable") if is_doubted[at]]
