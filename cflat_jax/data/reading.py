@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from cflat_jax.backends.hosts import usable_cores
-from cflat_jax.data.dataset import Dataset, Split
+from cflat_jax.data.dataset import Dataset, Split, place_of
 from cflat_jax.data.fingerprints import crc_of, fingerprint
 from cflat_jax.data.images.pixels import Extent, Range, Scale, is_nearly_black, settle
-from cflat_jax.errors import ExperimentError, OutOfMemory, counted
+from cflat_jax.errors import ExperimentError, OutOfMemory, counted, some_of
 from cflat_jax.progress import Progress
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ def read_through(
         _refuse_unreadable(splits, progress)
         raise
     extents = [extent for of_split in each for extent in of_split]
-    _refuse_dark_fourth_band(extents)
+    _refuse_dark_fourth_band(read, each)
     scale = settle(extents, pixel_range, trained_scale)
     if not scale.keeps_values(extents):
         read, checksums, _ = read_all(scale)
@@ -128,13 +128,18 @@ def without_unreadable(dataset: Dataset, progress: Progress) -> Dataset:
     return dataclasses.replace(dataset.where(*kept), notes=(*dataset.notes, *notes))
 
 
-def _refuse_dark_fourth_band(extents: Sequence[Extent]) -> None:
-    faint = sum(extent.is_faint for extent in extents)
-    if 2 * faint > len(extents):
+def _refuse_dark_fourth_band(splits: Sequence[Split], extents: Sequence[list[Extent]]) -> None:
+    faint = [
+        place_of(origin)
+        for split, of_split in zip(splits, extents, strict=True)
+        for origin, extent in zip(split.origins, of_split, strict=False)  # Vectors have none.
+        if extent.is_faint
+    ]
+    if 2 * len(faint) > sum(map(len, splits)):
         raise ExperimentError(
-            f"{faint:,} of the {len(extents):,} images would be blank, whatever their labels. "
-            "Their fourth band is dark, and is read as transparency. If it holds something else, "
-            "such as infrared, keep only three bands."
+            f"These images would all be blank, whatever their labels: {some_of(faint, 3)}. Their "
+            "fourth band is dark, and is read as transparency. If it holds something else, such "
+            "as infrared, keep only three bands."
         )
 
 

@@ -14,6 +14,8 @@ _SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.
 _BINS = 10
 _FEW = 5
 """What all classes have in common counts for as much as this many images of one."""
+_LONE_SHORTFALL = 0.2
+"""A class of one image cannot be measured. For the probe, its distances are this much longer."""
 _LENGTH_MARGIN = 4
 
 
@@ -88,6 +90,7 @@ def _usual_scores(
     left = np.maximum(squares[truth] - residuals * (residuals + shift), 0)
     centre, spread = expected(others, means[truth] - shift, left)
     centres, spreads = expected(counts, means, squares)
+    centres[counts == 0] -= _LONE_SHORTFALL * abs(overall)
     return centres, spreads, (scores - centre) / spread
 
 

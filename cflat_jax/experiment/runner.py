@@ -22,6 +22,7 @@ from cflat_jax.experiment.scoring import Scorer
 from cflat_jax.experiment.suspects import findings
 from cflat_jax.methods import Method
 from cflat_jax.methods.core.bank import WithBank
+from cflat_jax.methods.probe import Probe
 from cflat_jax.methods.simplecil import SimpleCIL
 from cflat_jax.models.backbones import Variables
 from cflat_jax.options import Options
@@ -81,7 +82,8 @@ def _train(plan: Plan, folder: RunFolder, progress: Progress, callback: Callback
         floor = _class_means_last(plan, folder, variables, setup, scorer)
         results = results.model_copy(update={"class_means_last": floor})
     table = plan.table_before.after(plan.stream, method.kept_images(state))
-    if plan.is_alone and isinstance(method, WithBank):
+    is_experiment = not plan.is_alone or (plan.dataset.is_published and type(method) is not Probe)
+    if isinstance(method, WithBank) and not is_experiment:
         results = results.model_copy(update=findings(method, state.bank, table))
     folder.finish(results, table, shape)
     return results

@@ -6,27 +6,20 @@ from typing import Any
 import jax
 import numpy as np
 
+from cflat_jax.data.dataset import place_of
 from cflat_jax.data.table import Table
-from cflat_jax.errors import ExperimentError, some_of
 from cflat_jax.experiment.calibration import HeldOut, calibrated, probabilities
 from cflat_jax.methods import Method
 from cflat_jax.methods.core.bank import Bank
 from cflat_jax.methods.core.near_copies import scenes_of
 from cflat_jax.methods.probe import Probe
 from cflat_jax.options import Options
-from cflat_jax.paths import readable
 from cflat_jax.storage.results import Suspect
 
-_ODDS = 10
+_ODDS = 5
 """A label is in doubt if another class is this many times as probable."""
 _LEAST_IMAGES = 5
 """A smaller class knows too little of itself to doubt an image."""
-
-
-def place_of(origin: str | int | None) -> str:
-    if origin is None:
-        return "an image that was learned earlier"
-    return readable(origin) if isinstance(origin, str) else f"row {origin}"
 
 
 def doubles_in(table: Table) -> list[Suspect]:
@@ -35,7 +28,6 @@ def doubles_in(table: Table) -> list[Suspect]:
     rows_of = collections.defaultdict[int, list[int]](list)
     for row, mark in enumerate(table.fingerprints.tolist()):
         rows_of[mark].append(row)
-    _refuse_one_image(table, max(rows_of.values(), key=len, default=[]))
     doubles = [
         Suspect(
             path=place_of(table.origins[row]),
@@ -48,16 +40,6 @@ def doubles_in(table: Table) -> list[Suspect]:
         for row in further
     ]
     return sorted(doubles, key=lambda double: double.filed_as == double.other_class)
-
-
-def _refuse_one_image(table: Table, equal_rows: list[int]) -> None:
-    classes = {table.names[label] for label in table.labels[equal_rows]}
-    if len(classes) > 1 and len(equal_rows) > max(len(table) / 2, len(classes)):
-        places = some_of([place_of(origin) for origin in table.origins[equal_rows]], 3)
-        raise ExperimentError(
-            f"{len(equal_rows):,} of the {len(table):,} examples are equal, under several labels: "
-            f"{places}. If they differ in their files, a wrong --pixel-range is the likely cause."
-        )
 
 
 def findings(method: Method, bank: Bank, table: Table) -> dict[str, Any]:

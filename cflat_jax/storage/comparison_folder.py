@@ -1,8 +1,9 @@
 """The folder of a comparison or of a table: a list of its runs, their folders, and the results."""
 
+import contextlib
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from cflat_jax.config.schema import Values
@@ -32,6 +33,20 @@ class ComparisonFolder(OutFolder[Request]):
         self._run_options = dict(self.saving)
         self.scratch = self.path and self.path / "cflat-in-progress"
 
+    @contextlib.contextmanager
+    def sharing(self) -> Iterator[None]:
+        """Encloses the runs. What they share outlasts only an interruption, for the resumption."""
+        try:
+            yield
+        except Exception:
+            self._remove_scratch()
+            raise
+        self._remove_scratch()
+
+    def _remove_scratch(self) -> None:
+        if self.target and self.scratch:
+            shutil.rmtree(self.scratch, ignore_errors=True)
+
     def begun_runs(self) -> list[Manifest]:
         """Returns the descriptions of the runs that a resumed comparison has."""
         runs = self.contents.runs if self.contents and self.has_work else []
@@ -57,7 +72,5 @@ class ComparisonFolder(OutFolder[Request]):
             return
         self.take_over()
         files.save(self.target, comparison)
-        if self.scratch:
-            shutil.rmtree(self.scratch, ignore_errors=True)
         if plot is not None:
             files.write(self.target / PLOT_NAME, plot)

@@ -37,7 +37,6 @@ def test_labels_follow_sorted_names_and_litter_is_ignored(root):
     ("damage", "message"),
     [
         (lambda root: shutil.rmtree(root / "train/class01"), "'class01' is in .*test but not in"),
-        (lambda root: (root / "test/class02/000.png").unlink(), "class02 has no images"),
         (
             lambda root: [shutil.rmtree(p) for p in (root / "train").iterdir()],
             "train has no images",
@@ -49,6 +48,28 @@ def test_damage_is_named(root, damage, message):
     damage(root)
     with pytest.raises(ExperimentError, match=message):
         read(load(root).train)
+
+
+def test_empty_class_folder_is_left_out_with_a_note(root):
+    (root / "train/new").mkdir()
+    dataset = load(root)
+    assert "new" not in dataset.class_names
+    assert "folders left out for having no images: train/new" in dataset.notes
+
+
+def test_all_bad_files_are_named_and_can_be_skipped(root):
+    bad = [*root.glob("*/class01/*"), root / "train/class02/001.png"]
+    for file in bad:
+        file.write_bytes(file.read_bytes()[:60])
+    dataset = load(root)
+    with pytest.raises(ExperimentError, match="--skip-unreadable") as error:
+        read(dataset.train, dataset.test)
+    skipped = load(root, skip_unreadable=True)
+    assert all(str(file) in str(error.value) and str(file) in str(skipped.notes) for file in bad)
+    assert skipped.class_names == ("class00", "class02")
+    assert sum(map(len, read(skipped.train, skipped.test).splits)) == len(
+        [*root.rglob("*.png")]
+    ) - len(bad)
 
 
 def test_large_splits_stay_on_disk_and_the_checksum_sees_one_pixel(root):

@@ -127,8 +127,10 @@ def test_no_code_runs_from_a_data_file(tmp_path):
     planted = Planted(tmp_path / "ran")
     np.savez(tmp_path / "data.npz", images=IMAGES, labels=np.array([planted] * 7))
     files = python_form(100, 2) | {"train": pickle.dumps({"data": planted})}
-    for data in (tmp_path / "data.npz", write(tmp_path / "cifar", files)):
-        with pytest.raises(ExperimentError, match="Cannot read"):
+    refusals = {tmp_path / "data.npz": "labels .* holds Python objects"}
+    refusals[write(tmp_path / "cifar", files)] = "Cannot read"
+    for data, message in refusals.items():
+        with pytest.raises(ExperimentError, match=message):
             load(data)
     assert not planted.path.exists()
 

@@ -203,3 +203,27 @@ def test_heic_is_read_upright_or_its_extra_is_named(name, tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(ExperimentError, match=r"HEIC image.*\[heic\]"):
         files.decode(tmp_path / name)
+
+
+@pytest.mark.parametrize("level", [0, 12])
+def test_dark_fourth_band_is_named(level):
+    images = np.random.default_rng(0).integers(0, 256, (10, 8, 8, 4), np.uint8)
+    images[..., 3] = level
+    with pytest.raises(ExperimentError, match=r"all be blank.*row 0.*fourth band is dark"):
+        read(load((images, np.arange(10) % 2)).train)
+
+
+@pytest.mark.parametrize(
+    ("curve", "stored", "expected"),
+    [
+        (16, (126, 84, 68), (220, 40, 40)),
+        (16, (148,) * 3, (255,) * 3),
+        (18, (191,) * 3, (255,) * 3),
+    ],
+)
+def test_heic_of_high_dynamic_range_has_its_colours(curve, stored, expected, tmp_path):
+    """BT.2408 puts white at 58% of PQ's signal, and at 75% of HLG's."""
+    profile = {"color_primaries": 9, "transfer_characteristics": curve, "matrix_coefficients": 9}
+    image = pillow_heif.from_pillow(Image.new("RGB", (64, 64), stored))
+    image.save(tmp_path / "hdr.heic", quality=-1, chroma=444, full_range_flag=1, **profile)
+    np.testing.assert_allclose(files.decode(tmp_path / "hdr.heic")[32, 32], expected, atol=8)

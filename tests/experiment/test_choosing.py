@@ -1,6 +1,7 @@
 """What a run does with someone's own data when they give no options."""
 
 import json
+import math
 
 import numpy as np
 import pytest
@@ -8,10 +9,10 @@ import pytest
 from cflat_jax.cli import main
 from cflat_jax.config import choosing
 from cflat_jax.experiment import Results, evaluate, learn, load, run
+from cflat_jax.experiment.metrics import better_way
 from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.progress import Progress
 from cflat_jax.storage import learned
-from cflat_jax.storage.checkpoints import History
 from cflat_jax.storage.results import Stage
 from tests.images import write_folder
 from tests.models.checkpoints import save, timm_vit
@@ -87,12 +88,18 @@ def test_one_of_turbos_options_asks_for_it_in_learn_too(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("option", "nearest", "way"),
-    [("best", 81, "nearest-mean"), ("best", 80, "classifier"), ("classifier", 99, "classifier")],
+    ("nearest", "is_cross_validated", "way"),
+    [
+        ([90, 71], True, "nearest-mean"),
+        ([80, 80], True, "classifier"),
+        ([95, 60], True, "classifier"),
+        ([90, math.nan], True, "classifier"),
+        ([90, math.nan], False, "nearest-mean"),
+    ],
 )
-def test_better_way_is_taken(option, nearest, way):
-    stages = [(Stage(pooled=pooled, by_task=[]),) for pooled in (80, nearest)]
-    assert History(stages=stages[0], nearest_mean_stages=stages[1]).way(option) == way
+def test_better_way_counts_every_class_alike(nearest, is_cross_validated, way):
+    stages = (Stage(pooled=each[0], by_task=[], by_class=each) for each in ([80, 80], nearest))
+    assert better_way(*stages, is_cross_validated) == way
 
 
 def test_saved_model_predicts_in_the_way_that_the_run_chose(tmp_path):

@@ -99,13 +99,13 @@ def test_hidden_tasks_reach_neither_the_method_nor_the_optimizer():
 
 def test_a_method_without_steps_reads_each_image_once_and_none_early():
     read = []
-    each = Trainer.each
+    each = Trainer.frozen_features
 
     def watched(trainer, function, indices):
         read.append(indices)
         return each(trainer, function, indices)
 
-    with mock.patch.object(Trainer, "each", watched):
+    with mock.patch.object(Trainer, "frozen_features", watched):
         online = run(**TASKS, method="simplecil", blur=0.3)
     assert sorted(np.concatenate(read)) == [*range(186)]
     assert np.cumsum([*map(len, read)]).tolist() == [count for count, _ in online.online_tests]

@@ -188,7 +188,7 @@ def test_no_whole_checkpoint_is_an_error_and_overwrite_starts_again(stopped, who
 
 def test_checkpoint_of_a_later_version_is_not_taken_for_damaged(stopped):
     index = checkpoints.listed(stopped)[0] / "checkpoint.json"
-    index.write_text(index.read_text().replace('"format_version": 2', '"format_version": 3'))
+    index.write_text(index.read_text().replace('"format_version": 3', '"format_version": 4'))
     with pytest.raises(ExperimentError, match="upgrade"):
         run(out=stopped, resume=True)
 

@@ -56,3 +56,10 @@ def test_shots_of_a_scene_are_found_beside_single_images():
 def test_unrelated_rows_are_no_near_copies(size):
     rows = np.random.default_rng(0).normal(size=(600, size))
     assert len(set(scenes(rows, np.arange(600) % 3))) >= 594
+
+
+def test_dense_class_is_no_scene_for_lying_apart_from_its_wrong_labels():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(200, 3)) @ rng.normal(size=(3, 40)) + 0.3 * rng.normal(size=(200, 40))
+    rows[:6] += 20 * rng.normal(size=(6, 40))
+    assert np.unique(scenes(rows, np.arange(200) % 2), return_counts=True)[1].max() < 10

@@ -111,3 +111,9 @@ def numpy_vit(w, image, epsilon=1e-6, tanh=False, prompts=None, prefixes=None, a
             x = x + 0.1 * (np.maximum(x @ down + down_bias, 0) @ up + up_bias)
         x = x + w.get(block + "ls2.gamma", 1) * mlp
     return norm(x, "norm")
+
+
+def write_vit(folder):
+    """Returns the name of a small checkpoint, for runs that need pretrained weights."""
+    (folder / "weights").mkdir()
+    return save(folder / "weights", timm_vit())

@@ -89,6 +89,7 @@ def test_overwriting_a_run_removes_what_was_made_from_it(is_listed):
     for command in ("export base", "evaluate base --data first", "report base"):
         assert cflat(command) == 0
     newer_files = [".cflat-*", "*.pdf", "*.svg", "figures.tex", "preview.tex"]
+    newer_files += ["example.py", "images.csv", "mistakes.csv"]
     for pattern in [] if is_listed else newer_files:
         for file in Path("base").glob(f"*/{pattern}"):
             file.unlink()

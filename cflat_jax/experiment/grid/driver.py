@@ -62,7 +62,10 @@ class Driver:
             planned = self._check(grid)
             if where.dry_run:
                 return Comparison(runs={}, planned=planned)
-            with where.opened(executor, fresh=grid.needs_fresh_processes) as opened:
+            with (
+                self.folder.sharing(),
+                where.opened(executor, grid.needs_fresh_processes) as opened,
+            ):
                 if grid.request:
                     self.folder.begin(grid.request)
                 comparison = grid.carry_out(lambda arms: self._run(arms, opened))

@@ -1,5 +1,6 @@
 """Tells the user what was understood, before anything trains."""
 
+import collections
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -118,6 +119,12 @@ def _warnings(plan: Plan) -> Iterator[str]:
         yield from _changed_rules(plan.config.flat())
     if keys := plan.preset.unhonoured:
         yield f"These keys of {plan.preset.name} are not honoured: {'; '.join(keys)}."
+    repeats = collections.Counter(double.fingerprint for double in plan.doubles)
+    if 2 * max(repeats.values(), default=0) > len(plan.stream.train):
+        yield (
+            "Most of the images are equal, whatever their labels. If their files differ, the "
+            "likely cause is a wrong --pixel-range, or a fourth band that is read as transparency."
+        )
     if plan.reading.is_nearly_black:
         yield "The images are nearly black. If white is a small number, give --pixel-range 0,WHITE."
     pretrained = plan.backbone.pretrained

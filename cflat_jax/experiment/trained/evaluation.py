@@ -7,7 +7,7 @@ import numpy as np
 
 from cflat_jax.config.checking import check_group
 from cflat_jax.config.presets import recognised
-from cflat_jax.data.dataset import Dataset, Split
+from cflat_jax.data.dataset import Dataset, Split, place_of
 from cflat_jax.data.inputs import test_view
 from cflat_jax.data.names import Spellings
 from cflat_jax.data.reading import each_image, read_through
@@ -15,7 +15,6 @@ from cflat_jax.data.sources import SourceOptions, open_dataset
 from cflat_jax.errors import ExperimentError, some_of
 from cflat_jax.experiment.calibration import calibration_error
 from cflat_jax.experiment.metrics import percent
-from cflat_jax.experiment.suspects import place_of
 from cflat_jax.experiment.trained.decisions import Predictions, strictness_of
 from cflat_jax.experiment.trained.model import Model
 from cflat_jax.paths import user_path

@@ -3,6 +3,8 @@
 They teach little more than one image does, and a model that has seen one knows the others.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 import scipy.cluster.hierarchy
 import scipy.spatial.distance
@@ -15,7 +17,9 @@ _LEAST_FEATURES = 16
 _NEAR = 0.35
 """As a share of the squared distance that is usual within a class."""
 _LEAST_USUAL = 0.4
-"""A class may be all one scene, so its usual distance is at least this share of other classes'."""
+"""A small class may be all one scene, so its usual distance is at least this share of others'."""
+_ONE_SCENE = 20
+_ROUNDING = 1e-9
 _CLEAR_GAP = 2.0
 _SLIGHT_GAP = 1.4
 _MANY = 1 / 3
@@ -52,19 +56,21 @@ def _grouped(bank: Bank, gaps: tuple[float, ...]) -> list[np.ndarray]:
         return found
     centre = bank.features.mean(0, np.float64)
     spreads = np.maximum(bank.features.std(0, np.float64), 1e-12)
-    trees = []
-    for members in _blocks(bank):
+
+    def distances(members: np.ndarray) -> np.ndarray:
         rows = (bank.features[members] - centre) / spreads
         lengths = np.square(rows).sum(1)
         squares = np.maximum(lengths[:, None] + lengths - 2 * rows @ rows.T, 0)
-        distances = scipy.spatial.distance.squareform(squares, checks=False)
-        merges = scipy.cluster.hierarchy.linkage(distances, "single")
-        trees.append((members, merges, np.percentile(distances, 75)))
-    for members, merges, usual in trees:
-        limit = _NEAR * max(usual, _LEAST_USUAL * np.median([tree[2] for tree in trees]))
-        for scenes, gap in zip(found, gaps, strict=True):
-            for group in _isolated_groups(merges, limit, gap):
-                scenes[members[group]] = bank.fingerprints[members[group]].min()
+        return scipy.spatial.distance.squareform(squares, checks=False)
+
+    blocks = _blocks(bank)
+    usual = [np.percentile(distances(members), 75) for members in blocks]
+    for members, own in zip(blocks, usual, strict=True):
+        least = _LEAST_USUAL * np.median(usual) if len(members) <= _ONE_SCENE else 0
+        for group, gap_around in _clusters(distances(members), _NEAR * max(own, least)):
+            for scenes, gap in zip(found, gaps, strict=True):
+                if gap_around > gap:
+                    scenes[members[group]] = bank.fingerprints[members[group]].min()
     return found
 
 
@@ -80,18 +86,21 @@ def _blocks(bank: Bank) -> list[np.ndarray]:
     return blocks
 
 
-def _isolated_groups(merges: np.ndarray, limit: float, gap: float) -> list[list[int]]:
-    """Lists the clusters within the limit whose next neighbour is `gap` times as far off.
+def _clusters(distances: np.ndarray, limit: float) -> Iterator[tuple[list[int], float]]:
+    """Yields those whose mean distance is within the limit, with the larger after the smaller.
 
+    Each comes with its gap: the distance to its next neighbour, over the longest step within it.
     The rows of a dense class are near each other too, but they pass into the rest without a gap.
     """
-    count = len(merges) + 1
-    joins_at = np.full(2 * count - 1, np.inf)
+    merges = scipy.cluster.hierarchy.linkage(distances, "single")
+    squares = scipy.spatial.distance.squareform(distances)
+    joins_at = np.full(2 * len(squares) - 1, np.inf)
     joins_at[merges[:, :2].astype(int)] = merges[:, 2:3]
-    clusters = [[row] for row in range(count)]
-    groups = []
-    for first, second, distance, _ in merges[merges[:, 2] <= limit]:
-        clusters.append(clusters[int(first)] + clusters[int(second)])
-        if joins_at[len(clusters) - 1] > gap * distance:
-            groups.append(clusters[-1])
-    return groups
+    clusters = [[row] for row in range(len(squares))]
+    totals = [0.0] * len(squares)
+    for first, second, step, size in merges[merges[:, 2] <= limit]:
+        parts = clusters[int(first)], clusters[int(second)]
+        clusters.append(parts[0] + parts[1])
+        totals.append(totals[int(first)] + totals[int(second)] + squares[np.ix_(*parts)].sum())
+        if totals[-1] <= limit * size * (size - 1) / 2:
+            yield clusters[-1], joins_at[len(clusters) - 1] / max(step, _ROUNDING)
