@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cflat_jax.config.checking import convert
-from cflat_jax.data.sources.arrays import unlabelled_rows
+from cflat_jax.data.sources.npz import unlabelled_rows
 from cflat_jax.data.sources.tree import Tree
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment import Model, Predictions

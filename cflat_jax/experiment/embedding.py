@@ -15,7 +15,7 @@ from cflat_jax.data.dataset import Split
 from cflat_jax.data.feeds import FeedOptions
 from cflat_jax.data.images.pipeline import Pipeline
 from cflat_jax.data.sources import SourceOptions
-from cflat_jax.data.sources.arrays import EMBEDDINGS_FORMAT
+from cflat_jax.data.sources.npz import EMBEDDINGS_FORMAT
 from cflat_jax.errors import ExperimentError, reading_file
 from cflat_jax.experiment.planning.notes import announce_data
 from cflat_jax.experiment.planning.plan import Plan

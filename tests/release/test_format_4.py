@@ -25,7 +25,7 @@ ON_VECTORS = [f"vectors/{method}" for method in ("probe", "fecam", "anacp", "ran
 def test_finished_run_predicts_as_before(out):
     inputs = np.load("data.npz")["x_test"]
     if out in ON_VECTORS:
-        inputs = np.load("data-vectors.npz")["embeddings"][::6]
+        inputs = np.load("data-vectors.npz")["embeddings"][::4]
     expected = json.loads(Path("scores.json").read_text())[out]
     np.testing.assert_allclose(load(out).scores(inputs), expected, rtol=1e-4, atol=1e-4)
     assert load(out).by == json.loads(Path(out, "results.json").read_text())["predicts_by"]

@@ -11,11 +11,11 @@ from cflat_jax.data.dataset import Dataset
 from cflat_jax.data.images.pixels import PixelRange
 from cflat_jax.data.reading import without_unreadable
 from cflat_jax.data.sources import cifar
-from cflat_jax.data.sources.arrays import load_arrays, load_npz
 from cflat_jax.data.sources.digits import load_digits
 from cflat_jax.data.sources.idx import load_idx
 from cflat_jax.data.sources.layout import Layout, load_layout
 from cflat_jax.data.sources.lists import load_cub, load_domain_lists
+from cflat_jax.data.sources.npz import load_arrays, load_npz
 from cflat_jax.data.sources.tfds import load_tfds
 from cflat_jax.data.sources.tree import Tree, unwrapped
 from cflat_jax.errors import ExperimentError, did_you_mean
