@@ -177,7 +177,7 @@ def main() -> None:
     print(table([head, *(case_row(name, pools, args.draws) for name in CASES)]), end="\n\n")
     rows = [["Folder", "Wrong labels found", "Alarms that are right"]]
     for (data, folder), pool in zip(folders.items(), pools, strict=True):
-        for chosen in (pool["plain"], pool["plain"][:, :30], all_classes(data, folder / "all")):
+        for chosen in (pool["plain"], all_classes(data, folder / "all")):
             rows.append(wrong_labels_row(Path(data).name, chosen, args.draws))
     print(table(rows))
 

@@ -73,7 +73,9 @@ def _doubts(probe: Probe, bank: Bank, scenes: np.ndarray, table: Table) -> list[
         return []
     chances = probabilities(scores, calibration)
     own = chances[np.arange(len(rows)), truth]
-    is_doubted = (chances.max(1) > _ODDS * own) & (np.bincount(classes)[truth] >= _LEAST_IMAGES)
+    # Among many classes, a right label often loses to a similar one, but seldom to chance.
+    is_doubted = (chances.max(1) > _ODDS * own) & (own < 1 / len(names))
+    is_doubted &= np.bincount(classes)[truth] >= _LEAST_IMAGES
 
     def suspect(at: int) -> Suspect:
         mark = int(bank.fingerprints[rows[at]])
