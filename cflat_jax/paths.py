@@ -10,9 +10,14 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def printable(path: str) -> str:
+    """Escapes any bytes that are no text. Otherwise the path still leads to its file."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
 def readable(name: str) -> str:
     """Spells a file's name alike everywhere. macOS stores an accent apart from its letter."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+    return unicodedata.normalize("NFC", printable(name))
 
 
 def cache_folder() -> Path:

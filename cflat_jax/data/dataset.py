@@ -12,7 +12,7 @@ from cflat_jax.data.images.files import ImageFiles
 from cflat_jax.data.images.pixels import Scale
 from cflat_jax.data.names import key, plain
 from cflat_jax.errors import ExperimentError, some_of
-from cflat_jax.paths import readable
+from cflat_jax.paths import printable
 
 _READ_FACTS = ("sizes", "fingerprints")
 
@@ -109,7 +109,7 @@ def place_of(origin: str | int | None) -> str:
     """Says where the user finds an example. An older run may not know."""
     if origin is None:
         return "an image that was learned earlier"
-    return readable(origin) if isinstance(origin, str) else f"row {origin}"
+    return printable(origin) if isinstance(origin, str) else f"row {origin}"
 
 
 def hold_out(groups: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:

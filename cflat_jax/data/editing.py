@@ -92,6 +92,10 @@ def edited(
     origins = table.origins.astype(object)
     origins[rows[known]] = images.origins[known]
     names_left = [None if name in forgotten else name for name in table.names]
+    if any(table.domains):  # A class may have left one domain. New images bring new labels there.
+        for label in np.setdiff1d(table.trained.labels, table.where(~is_removed).trained.labels):
+            names_left[label] = None
+            is_removed |= table.labels == label
     left = dataclasses.replace(table, origins=origins, names=names_left).where(~is_removed)
     is_dropped = _dropped_exemplars(table, left, rules.sync)
     left = dataclasses.replace(left, exemplars=table.exemplars.where(~is_dropped))
@@ -118,7 +122,8 @@ def _paired(
     for kind in kinds:
         of_table, of_data = (zip(*(columns[n][at] for n in kind), strict=True) for at in (0, 1))
         _pair(rows, of_table, of_data)
-    if rules.rows_repeat and not rules.sync and (rows != _NONE).sum() < _SAME_TABLE * len(table):
+    trained_again = (~table.is_test[rows[rows != _NONE]]).sum()
+    if rules.rows_repeat and not rules.sync and trained_again < _SAME_TABLE * len(table.trained):
         rows[:] = _NONE
     return rows
 

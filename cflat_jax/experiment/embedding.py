@@ -22,7 +22,7 @@ from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.experiment.runner import first_keys, place_images
 from cflat_jax.models.backbones import BackboneOptions, features_of
-from cflat_jax.paths import readable, user_path
+from cflat_jax.paths import printable, user_path
 from cflat_jax.progress import Progress
 from cflat_jax.storage import files
 from cflat_jax.storage.feature_folder import FeatureFolder
@@ -136,7 +136,7 @@ def _arrays(plan: Plan, features: Features, progress: Progress) -> dict[str, Any
         arrays[f"{side}_labels"] = stream.classes[split.labels]
         arrays[f"{side}_fingerprints"] = split.fingerprints
         if isinstance(split.origins[0], str):
-            arrays[f"{side}_paths"] = [readable(path) for path in split.origins]
+            arrays[f"{side}_paths"] = [printable(path) for path in split.origins]
         if stream.domains:
             arrays[f"{side}_domains"] = np.array(stream.label_domains)[split.labels]
     return arrays

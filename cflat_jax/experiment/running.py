@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, overload
 
+import jax
+
 from cflat_jax.backends.hosts import is_first_host
 from cflat_jax.config.schema import TAKE_OBJECTS, SavingOptions
 from cflat_jax.data.changes import Changes
@@ -155,6 +157,8 @@ def _learn_in_place(
     callback: Callback | None,
     how: dict[str, Any],
 ) -> Results:
+    if jax.process_count() > 1:
+        raise ExperimentError("--in-place is for a single host. Give --out instead.")
     Manifest.load(run)  # Nothing is to be written in any other folder.
     with updating(run) as scratch:
         folder = RunFolder(scratch)

@@ -78,7 +78,9 @@ class Scorer:
         method = self.method
         if not isinstance(method, WithBank) or type(method).predict is not WithBank.predict:
             return None
-        rows = self.features.of(self.reader, functools.partial(method.represent, state), indices)
+        network = functools.partial(method.represent, state)
+        self.features.of(self.reader, network, self._whole_batches(indices.max(initial=-1) + 1))
+        rows = self.features.of(self.reader, network, indices)
         size = self.reader.batch_size
 
         def scored(start: int) -> tuple[np.ndarray, Scores]:
@@ -101,13 +103,18 @@ class Scorer:
             method = dataclasses.replace(self.method, once=functools.partial(self._once, start))
             return method.predict(state, batch._replace(valid=batch.valid & is_seen), task)
 
-        # With images of later tasks as the last batch's padding, each batch holds the same images
-        # at every stage.
-        padded = min(math.ceil(count / size) * size, len(self.stream.test))
-        for indices, scores in self.reader.each(score, np.arange(padded)):
+        for indices, scores in self.reader.each(score, self._whole_batches(count)):
             real = np.flatnonzero(indices < count)
             of_real = jax.tree.map(functools.partial(np.take, indices=real, axis=0), scores)
             yield self.stream.test.labels[indices[real]], of_real
+
+    def _whole_batches(self, count: int) -> np.ndarray:
+        """Returns the first test images, with those of later tasks as the last batch's padding.
+
+        So each batch holds the same images at every stage, and no pass is spent on mere padding.
+        """
+        size = self.reader.batch_size
+        return np.arange(min(math.ceil(count / size) * size, len(self.stream.test)))
 
     def _verdicts(
         self, scored: Scored, seen: Sequence[Task], count: int

@@ -13,7 +13,7 @@ from cflat_jax.data.images.files import decode
 from cflat_jax.data.reading import each_image
 from cflat_jax.data.table import Table
 from cflat_jax.errors import reading_file
-from cflat_jax.paths import readable
+from cflat_jax.paths import printable
 from cflat_jax.storage import files
 from cflat_jax.storage.records import Saved
 
@@ -100,7 +100,7 @@ def save(out: Path, table: Table, shape: tuple[int, ...]) -> None:
         fingerprints=table.fingerprints.tolist(),
         labels=table.labels.tolist(),
         is_test=table.is_test.tolist(),
-        origins=[readable(at) if isinstance(at, str) else at for at in table.origins.tolist()],
+        origins=[printable(at) if isinstance(at, str) else at for at in table.origins.tolist()],
         exemplars=exemplars.labels.tolist(),
         exemplar_fingerprints=exemplars.fingerprints.tolist(),
         are_vectors=are_vectors,

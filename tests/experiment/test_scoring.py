@@ -50,7 +50,10 @@ def test_frozen_network_sees_each_test_image_once(method, train, monkeypatch):
 
     monkeypatch.setattr("cflat_jax.experiment.runner.host_memory", lambda: 0)
     afresh = train(method=method)
-    assert sum(passes[4:]) > sum(passes[:4])
+    if method in ("simplecil", "ranpac"):  # They hold every image's features in any case.
+        assert passes[4:] == passes[:4]
+    else:
+        assert sum(passes[4:]) > sum(passes[:4])
     assert (afresh.accuracy_matrix, afresh.nearest_mean) == (
         kept.accuracy_matrix,
         kept.nearest_mean,

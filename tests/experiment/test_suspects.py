@@ -32,7 +32,7 @@ def photos(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     data = write_folder(Path("photos"), classes=3, train=12, test=2, patterned=True)
     for split in ("train", "test"):
-        (data / split / "class00/000.png").rename(data / split / "class01/<b>wrong.png")
+        (data / split / "class00/000.png").rename(data / split / "class01/<b>cafe\u0301.png")
     return data.absolute()
 
 
@@ -44,7 +44,7 @@ def thumbnails(page):
 def test_report_shows_the_very_images_that_were_doubted(photos, capsys):
     flags = "--method probe --backbone vit1 --image-size 8 --quiet"
     assert main(f"run --data photos --out run {flags}".split()) == 0
-    wrong = photos / "train/class01/<b>wrong.png"
+    wrong = photos / "train/class01/<b>cafe\u0301.png"
     assert f"{wrong} is filed as class01" in " ".join(capsys.readouterr().out.split())
     assert [doubt.path for doubt in Results.load("run").doubts] == [str(wrong)]
 

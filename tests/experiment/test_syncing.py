@@ -90,6 +90,20 @@ def test_double_is_named_and_leaves_the_class_that_it_was_deleted_from(capsys):
     assert len(load("b").class_names) == 2 and len(learned.load(Path("b"))) == 8
 
 
+def test_class_that_has_left_one_domain_is_known_only_by_the_other():
+    for domain, size in (("a", 8), ("b", 9)):
+        write_folder(Path("both", domain), classes=3, train=3, test=1, size=size, patterned=True)
+    options = {"data": "both", "method": "simplecil", "backbone": "vit1", "image_size": 8} | QUIET
+    run(out="a", **options)
+    for split in ("train", "test"):
+        shutil.rmtree(f"both/b/{split}/class01")
+    changes = learn("a", data="both", sync=True, out="b", **QUIET).changes
+    assert (changes.deleted, changes.forgotten) == ({"class01": 4}, [])
+    run(out="one", **options)
+    images = sorted(Path("both").rglob("*.png"))
+    np.testing.assert_allclose(*(by_name(load(out), images) for out in ("b", "one")), atol=1e-5)
+
+
 def test_sync_follows_the_folders_split():
     run(data=((ROWS[::2], LABELS[::2]), (ROWS[1::2], LABELS[1::2])), out="a", **QUIET)
     swapped = (ROWS[1::2], LABELS[1::2]), (ROWS[::2], LABELS[::2])

@@ -38,7 +38,7 @@ def test_rows_of_a_table_may_repeat_with_any_labels(tmp_path):
     assert way.last == pytest.approx(by_hand, abs=0.01)
 
     grown = [np.concatenate(pair) for pair in zip(train, more, strict=True)]
-    for data in (more, (grown, test)):
+    for data in (more, grown, (grown, test)):
         changes = learn(tmp_path / "a", data=data, dry_run=True)
         assert sum(changes.new_images.values()) == 500 and not changes.relabelled
 

@@ -105,16 +105,18 @@ def _edited(earlier: Earlier, new: TaskStream, holds_out: bool, left_out: list[s
     table = with_exemplars_traced(earlier.table, images, run.manifest.pipeline.shape)
     is_exact = [run.method.forgets_exactly(run.state, label) for label in range(len(table.names))]
     unlearns = np.array(is_exact) & (isinstance(run.method, WithBank) and run.state.bank.is_whole)
+    # An image may change sides only if the model then knows nothing of it.
+    may_change_sides = new.rows_repeat or (earlier.sync and bool(unlearns.all()))
     rules = Rules(
         forget=earlier.names_to_forget,
         sync=earlier.sync,
-        follows_sides=earlier.sync and bool(unlearns.all()) and not holds_out,
+        follows_sides=may_change_sides and not holds_out,
         rows_repeat=new.rows_repeat,
     )
     is_test = np.arange(len(images)) >= len(new.train)
     edit = edited(table, images, [*map(str, new.label_names)], is_test, rules)
 
-    is_forgotten = np.array([name is None for name in edit.table.names])
+    is_forgotten = np.array([name in edit.changes.forgotten for name in table.names])
     traces = itertools.compress(table.names, is_forgotten & ~np.array(is_exact))
     labels = edit.removed.trained.labels
     changes = dataclasses.replace(
