@@ -54,13 +54,15 @@ class DarkObjective(ReservoirObjective):
         outputs, running = self.outputs(params, running, batch, keys[0])
         loss = self.output_loss(outputs, prepared, batch, task)
 
-        again, drawn, counts, running = self.replayed(params, running, batch.others[0], keys[1])
-        drift = jnp.square(again.logits - stored[batch.notes.read]).mean(1)
-        loss += counts * self.options.logit_replay_weight * batch_mean(drift, drawn)
+        # A pass without a term would cost time, and still move BatchNorm's statistics.
+        if weight := self.options.logit_replay_weight:
+            again, drawn, counts, running = self.replayed(params, running, batch.others[0], keys[1])
+            drift = jnp.square(again.logits - stored[batch.notes.read]).mean(1)
+            loss += counts * weight * batch_mean(drift, drawn)
 
-        again, drawn, counts, running = self.replayed(params, running, batch.others[1], keys[2])
-        mistakes = cross_entropy(again.logits, drawn, 0, again.logits.shape[1])
-        loss += counts * self.options.label_replay_weight * mistakes
+        if weight := self.options.label_replay_weight:
+            again, drawn, counts, running = self.replayed(params, running, batch.others[1], keys[2])
+            loss += counts * weight * cross_entropy(again.logits, drawn, 0, again.logits.shape[1])
         return loss, (running, outputs.logits)
 
 

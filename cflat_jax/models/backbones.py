@@ -37,8 +37,8 @@ class BackboneOptions(Options):
     backbone: Annotated[PathOrName, or_object(is_own), Trait.OF_THE_MODEL]
     """The network that turns images into features. For pretrained weights, give a Hugging Face NAME
     or NAME@REVISION, or a safetensors file or its folder. These start from random weights: resnet8,
-    resnet20, resnet32, resnet18, resnet34, vit-micro, vit-tiny, vit-small, vit-base and vit-large.
-    For vectors, give identity. Default: by method and data."""
+    resnet20, resnet32, resnet18, resnet18-narrow, resnet34, vit-micro, vit-tiny, vit-small,
+    vit-base and vit-large. For vectors, give identity. Default: by method and data."""
     stem: Annotated[Stem | None, Trait.OF_THE_MODEL] = None
     """The first layers of a built-in ResNet. cifar keeps the resolution, and imagenet divides it by
     4. Default: imagenet for an image size above 64, and otherwise cifar."""

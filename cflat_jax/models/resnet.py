@@ -11,6 +11,11 @@ from cflat_jax.backends.layers import Layers
 from cflat_jax.models.vit import Part
 
 Stem = Literal["cifar", "imagenet"]
+Start = Literal["normal", "uniform"]
+_KERNELS = {
+    "normal": nn.initializers.variance_scaling(2.0, "fan_out", "normal"),
+    "uniform": nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +26,7 @@ class Pass:
     dtype: str
     train: bool
     valid: jax.Array | None
+    start: Start = "normal"
 
     def conv_norm(
         self, x: jax.Array, features: int, size: int, stride: int, name: str
@@ -32,7 +38,7 @@ class Pass:
             strides=stride,
             padding=size // 2,  # Symmetric, as in PyTorch. "SAME" is not, at stride 2.
             use_bias=False,
-            kernel_init=nn.initializers.variance_scaling(2.0, "fan_out", "normal"),
+            kernel_init=_KERNELS[self.start],
             dtype=jnp.dtype(self.dtype),
             conv_general_dilated=self.layers.convolve,
             name=name.format("conv"),
@@ -75,6 +81,9 @@ class ResNet(nn.Module):
     """Whether a downsampling shortcut is a 1×1 convolution, or subsamples and appends zeros."""
     stem: Stem = "cifar"
     bottleneck: bool = False
+    start: Start = "normal"
+    """How the kernels start: as in torchvision's ResNets, or as a bare PyTorch layer's do. The
+    latter have a sixth of the variance, so before a BatchNorm they learn six times as fast."""
     dtype: str = "float32"
     """Of the activations. Weights and batch statistics are float32."""
     layers: Layers = Layers()
@@ -100,7 +109,7 @@ class ResNet(nn.Module):
 
         The trunk ends before the last stage, and the branch starts from the trunk's output.
         """
-        shared = Pass(self.layers, self.dtype, train, valid)
+        shared = Pass(self.layers, self.dtype, train, valid, self.start)
         if part != "branch":
             size, stride = (7, 2) if self.stem == "imagenet" else (3, 1)
             width = self.widths[0] // (4 if self.bottleneck else 1)
@@ -121,5 +130,6 @@ RESNETS = {
     "resnet20": ResNet((3, 3, 3), (16, 32, 64), projection=False),
     "resnet32": ResNet((5, 5, 5), (16, 32, 64), projection=False),
     "resnet18": ResNet((2, 2, 2, 2), (64, 128, 256, 512), projection=True),
+    "resnet18-narrow": ResNet((2, 2, 2, 2), (20, 40, 80, 160), projection=True, start="uniform"),
     "resnet34": ResNet((3, 4, 6, 3), (64, 128, 256, 512), projection=True),
 }

@@ -34,6 +34,8 @@ def test_every_preset_plans_with_its_own_values(domains):
         config = planner.plan(toy(preset, domains), preset).manifest.config
         trains = preset.name not in ("cifar100-simplecil", "cifar100-ranpac-frozen")
         names = ("method", "lr", "rho") if trains else ("method", "mean", "std")
+        if preset.options.get("online"):
+            names = ("method", "lr", "momentum", "memory", "validation")
         assert all(np.array_equal(config[name], preset.options[name]) for name in names)
 
 
@@ -69,7 +71,7 @@ def test_preset_takes_a_turbo_step_at_toy_size(method, domains):
 
 
 def test_only_these_methods_lack_a_preset():
-    without = {"finetune", "probe", "er-ace", "fecam", "anacp"}
+    without = {"finetune", "probe", "fecam", "anacp"}
     assert METHODS.keys() - ONE_FOR_EACH_METHOD.keys() == without
 
 

@@ -7,6 +7,7 @@ import pytest
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.core.classifier import NewClassesObjective, Outputs, SeenClassesObjective
+from cflat_jax.methods.derpp import DarkObjective, DerPPOptions
 from cflat_jax.methods.icarl import DistillationObjective
 
 LOGITS, TEACHER = np.random.default_rng(0).normal(0, 3, (2, 4, 6)).astype("f")
@@ -46,3 +47,17 @@ def test_loss_and_where_its_gradient_reaches(objective, task, expected, columns)
     assert np.isfinite(gradient).all()
     assert np.flatnonzero(gradient.any(0)).tolist() == columns
     assert not gradient[3].any()
+
+
+def test_plain_replay_passes_over_the_new_images_and_one_replayed_batch():
+    class Counting(DarkObjective):
+        def outputs(self, params, passes, batch, key):
+            return Outputs(None, batch.images), passes + 1
+
+    options = DerPPOptions(logit_replay_weight=0, label_replay_weight=1)
+    drawn = BATCH._replace(images=LOGITS)
+    batch = drawn._replace(others=(drawn._replace(images=TEACHER), drawn))
+    objective = Counting(None, options)
+    loss, (passes, _) = objective.loss(None, (0, None), None, batch, None, jax.random.key(0))
+    assert passes == 2
+    np.testing.assert_allclose(loss, 2 * cross_entropy(0, 6), rtol=1e-5)

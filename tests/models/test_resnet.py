@@ -18,6 +18,7 @@ from cflat_jax.models.resnet import RESNETS, Block, Pass
         ("resnet20", "cifar", 269_072, 64),
         ("resnet32", "cifar", 463_504, 64),
         ("resnet18", "cifar", 11_168_832, 512),
+        ("resnet18-narrow", "cifar", 1_093_140, 160),
         ("resnet34", "cifar", 21_276_992, 512),
         ("resnet18", "imagenet", 11_176_512, 512),
         ("resnet34", "imagenet", 21_284_672, 512),
@@ -41,6 +42,13 @@ def test_kernels_start_from_an_untruncated_normal_by_fan_out(variables):
     kernel = variables["params"]["block2_0"]["conv1"]["kernel"] / (2 / (9 * 64)) ** 0.5
     assert abs(kernel.std() - 1) < 0.02
     assert jnp.abs(kernel).max() > 3
+
+
+def test_narrow_kernels_start_as_those_of_a_bare_pytorch_layer():
+    narrow = initial_variables(RESNETS["resnet18-narrow"], jax.random.key(0), (8, 8, 3))
+    kernel = narrow["params"]["block3_0"]["conv1"]["kernel"] * (9 * 80) ** 0.5
+    assert 0.999 < jnp.abs(kernel).max() <= 1
+    assert abs(kernel.std() - 3**-0.5) < 0.01
 
 
 def test_padding_changes_neither_features_nor_statistics(variables):

@@ -44,7 +44,7 @@ class Pipeline(Options):
     image_size: Annotated[int, pydantic.Field(ge=4, le=2048), Trait.OF_THE_MODEL]
     """The side of the square that the network sees. Default: that of the pretrained weights, or 224
     for a ViT and 32 for vit-micro. A ResNet with random weights keeps the size of images up to 64
-    px. For larger ones, resnet18 and resnet34 get 224, and the others 32."""
+    px. For larger ones, resnet8, resnet20 and resnet32 get 32, and the others 224."""
     augment: Literal["cifar", "resized-crop", "bright-crop", "shift", "flip", "none"]
     """How training images are varied. shift moves them by up to an eighth. cifar also flips them,
     and changes their brightness by up to 25%. resized-crop takes a random region and flips it.
