@@ -1,5 +1,6 @@
 """SAMformer (Ilbert et al., ICML 2024) on ETTh1's hourly readings (Zhou et al., AAAI 2021)."""
 
+import csv
 import functools
 from pathlib import Path
 
@@ -9,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.radius.problem import Problem, Rows, Splits, regression
+from cflat_jax.errors import ExperimentError, reading_file
 
 _PAST = 512
 _MONTH = 720
+_COLUMNS = ("HUFL", "HULL", "MUFL", "MULL", "LUFL", "LULL", "OT")
 _Dense = functools.partial(nn.Dense, kernel_init=nn.initializers.glorot_uniform())
 
 
@@ -33,9 +36,30 @@ class Forecaster(nn.Module):
         return (_Dense(self.horizon)(x) - shift) / gain * deviation + mean
 
 
+def readings(file: Path) -> np.ndarray:
+    """Returns the file's seven columns, as (hours, 7)."""
+    with reading_file(file, "Give ETTh1.csv as CSV in UTF-8."):
+        lines = file.read_text("utf-8-sig").splitlines()
+        table = csv.DictReader(lines, dialect=csv.Sniffer().sniff(lines[0], ",;\t"))
+        table.fieldnames = [name.strip().upper() for name in table.fieldnames or ()]
+    if not set(_COLUMNS) <= set(table.fieldnames):
+        raise ExperimentError(f"The first line of {file} has to name {', '.join(_COLUMNS)}.")
+    hours = []
+    for row in table:
+        cells = [(row[name] or "").strip().replace(",", ".") for name in _COLUMNS]
+        try:
+            hours += [np.asarray_chkfinite(cells, np.float32)] if any(cells) else []
+        except ValueError:
+            message = f"Line {table.line_num} of {file} should have seven numbers, but has {cells}."
+            raise ExperimentError(message) from None
+    return np.array(hours)
+
+
 def forecasting(file: Path, horizon: int) -> Problem:
     """Twelve months train, and four each validate and test."""
-    series = np.loadtxt(file, np.float32, delimiter=",", skiprows=1, usecols=range(1, 8))
+    series = readings(file)
+    if len(series) < 20 * _MONTH:
+        raise ExperimentError(f"{file} has {len(series):,} hours, where {20 * _MONTH:,} are used.")
     trained = series[: 12 * _MONTH]
     series = (series - trained.mean(0)) / trained.std(0)
 

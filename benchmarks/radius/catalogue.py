@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from benchmarks.forecaster import forecasting
 from benchmarks.radius import development, held_out
-from benchmarks.radius.forecaster import forecasting
 from benchmarks.radius.problem import Problem
 
 

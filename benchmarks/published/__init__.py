@@ -1,0 +1,1 @@
+"""Published experiments that two CPU cores can repeat in full."""
