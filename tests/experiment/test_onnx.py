@@ -14,6 +14,7 @@ import scipy.special
 from PIL import Image
 
 from cflat_jax.backends.onnx import to_onnx
+from cflat_jax.backends.onnx.operations import RULES
 from cflat_jax.cli import main
 from cflat_jax.experiment import ExperimentError, export, load, run
 from tests.images import write_folder
@@ -66,12 +67,59 @@ def symbolic(*shape):
         lambda x: nn.silu(x) + nn.gelu(x) + jnp.abs(x) ** 3,
         lambda x: jnp.stack([x[:, 1:3, 0], x[:, :2, 4]], 2).reshape(-1, 2).reshape(x.shape[0], -1),
         lambda x: jnp.where(x > 0, x, jnp.log(1 + x * x))[:, np.array([4, 0]), ::2],
+        lambda x: x.reshape(x.shape[0], -1, order="F"),
+        lambda x: jnp.take(x, np.array([-3, 1, 9]), axis=1, mode="clip"),
+        lambda x: jnp.take(jnp.arange(5.0), (9 * x).astype(jnp.int32), mode="clip"),
+        lambda x: jax.lax.pad(x, 0.5, [(0, 0, 0), (-1, 2, 0), (1, -2, 0), (0, 0, 0)]),
+        lambda x: x * jnp.where(x > 0, x > 1, x < -1),
     ],
 )
 def test_operations_of_users_own_backbones(function):
     x = np.random.default_rng(0).normal(size=(3, 5, 5, 2)).astype(np.float32)
     session = onnxruntime.InferenceSession(to_onnx(function, symbolic(5, 5, 2)).SerializeToString())
     np.testing.assert_allclose(session.run(None, {"inputs": x})[0], function(x), atol=1e-5)
+
+
+def test_attention_in_float16():
+    def attend(x):
+        half = x.astype(jnp.float16)
+        return jax.nn.dot_product_attention(half, half, half).astype(jnp.float32)
+
+    x = np.random.default_rng(0).normal(size=(3, 5, 2, 4)).astype(np.float32)
+    session = onnxruntime.InferenceSession(to_onnx(attend, symbolic(5, 2, 4)).SerializeToString())
+    expected = jax.nn.dot_product_attention(x, x, x)
+    np.testing.assert_allclose(session.run(None, {"inputs": x})[0], expected, atol=1e-5)
+
+
+def test_kernels_are_stored_as_a_convolution_takes_them():
+    kernel = np.ones((3, 3, 2, 4), np.float32)
+
+    def convolve(x):
+        layout = "NHWC", "HWIO", "NHWC"
+        return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
+
+    graph = to_onnx(convolve, symbolic(5, 5, 2)).graph
+    (node,) = (node for node in graph.node if node.op_type == "Conv")
+    assert {array.name: array.dims for array in graph.initializer}[node.input[1]] == [4, 2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("operation", "message"), [("Add", "other scores"), ("Nonesuch", "does not run")]
+)
+def test_wrong_translation_is_not_written(operation, message, tmp_path, monkeypatch):
+    run(data=blobs(["a", "b"]), method="simplecil", out=tmp_path, progress=False)
+    monkeypatch.setitem(RULES, "div", lambda graph, _, *inputs: graph.add(operation, *inputs))
+    with pytest.raises(ExperimentError, match=message):
+        export(load(tmp_path), tmp_path / "export", format="onnx")
+    assert not (tmp_path / "export").exists()
+
+
+@pytest.mark.parametrize("format", ["jax", "onnx"])
+def test_model_beyond_a_files_limit_is_refused(format, tmp_path, monkeypatch):
+    run(data=blobs(["a", "b"]), method="fecam", out=tmp_path, progress=False)
+    monkeypatch.setattr("cflat_jax.experiment.trained.exporting._MOST_BYTES", 8)
+    with pytest.raises(ExperimentError, match="over 2 GB"):
+        export(load(tmp_path), tmp_path / "export", format=format)
 
 
 def test_what_is_lacking_is_named(tmp_path, monkeypatch):

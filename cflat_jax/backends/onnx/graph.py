@@ -26,8 +26,9 @@ class Value:
 
     @property
     def dtype(self) -> np.dtype:
-        """Few runtimes compute in bfloat16, so float32 takes its place."""
-        return np.dtype(np.float32 if self.type.dtype == jnp.bfloat16 else self.type.dtype)
+        """Few runtimes compute in half precision, so float32 takes its place."""
+        is_half = self.type.dtype in (jnp.bfloat16, jnp.float16)
+        return np.dtype(np.float32 if is_half else self.type.dtype)
 
     @property
     def onnx_type(self) -> int:
@@ -70,6 +71,8 @@ class Graph:
 
     def transposed(self, x: Any, axes: Sequence[int]) -> Any:
         order = [int(axis) for axis in axes]
+        if isinstance(x, Value) and x.array is not None:  # Quantisers need a bare constant.
+            return np.asarray(x.array).astype(x.dtype).transpose(order)
         return x if order == sorted(order) else self.add("Transpose", x, perm=order)
 
     def finished(self, result: Value, name: str) -> onnx.GraphProto:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from jax.lax import GatherScatterMode
 from onnx import TensorProto
 
 from cflat_jax.backends.onnx.graph import Graph, Value
@@ -49,6 +50,9 @@ def _cast(graph: Graph, out: Value, x: Value, **_: Any) -> str:
 def _select(graph: Graph, out: Value, which: Value, *cases: Value) -> str:
     if which.dtype != bool:
         raise NotImplementedError
+    if out.dtype == bool:  # ONNX Runtime has no Where for these.
+        if_not = graph.add("And", graph.add("Not", which), cases[0])
+        return graph.add("Or", graph.add("And", which, cases[1]), if_not)
     return graph.add("Where", which, cases[1], cases[0])
 
 
@@ -56,7 +60,11 @@ def _reduce(operation: str, graph: Graph, out: Value, x: Value, axes: Any, **_: 
     return graph.add(operation, x, list(axes), keepdims=0, noop_with_empty_axes=1)
 
 
-def _reshape(graph: Graph, out: Value, x: Value, **_: Any) -> str:
+def _reshape(graph: Graph, out: Value, x: Value, dimensions: Any = None, **_: Any) -> str:
+    return graph.reshaped(x if dimensions is None else graph.transposed(x, dimensions), out.shape)
+
+
+def _squeeze(graph: Graph, out: Value, x: Value, **_: Any) -> str:
     return graph.reshaped(x, out.shape)
 
 
@@ -95,7 +103,12 @@ def _pad(graph: Graph, out: Value, x: Value, filling: Value, padding_config: Any
     before, after, between = zip(*padding_config, strict=True)
     if any(between):
         raise NotImplementedError
-    return graph.add("Pad", x, [*before, *after], filling)
+    padded = graph.add("Pad", x, [max(size, 0) for size in (*before, *after)], filling)
+    if min(*before, *after) >= 0:
+        return padded
+    starts = [max(-size, 0) for size in before]
+    stops = [start + size for start, size in zip(starts, out.shape, strict=True)]
+    return graph.add("Slice", padded, starts, graph.sizes(stops))
 
 
 def _top_k(graph: Graph, out: Value, x: Value, k: int, axis: int = -1, **_: Any) -> list[str]:
@@ -110,6 +123,7 @@ def _gather(
     indices: Value,
     dimension_numbers: Any,
     slice_sizes: Any,
+    mode: Any,
     **_: Any,
 ) -> str:
     """Handles one block at fixed indices; or single elements of some axes, and all of the rest."""
@@ -117,14 +131,20 @@ def _gather(
     whole = [axis for axis in range(len(x.shape)) if axis not in indexed]
     if dimension_numbers.operand_batching_dims or any(slice_sizes[a] != x.shape[a] for a in whole):
         raise NotImplementedError
+    is_clipped = mode == GatherScatterMode.CLIP
+    lasts = [x.shape[axis] - slice_sizes[axis] for axis in indexed]
     if len(indices.shape) == 1 and indices.array is not None:
         starts = np.asarray(indices.array).tolist()
+        if is_clipped:
+            starts = [min(max(start, 0), last) for start, last in zip(starts, lasts, strict=True)]
         stops = [start + slice_sizes[axis] for start, axis in zip(starts, indexed, strict=True)]
         return graph.reshaped(graph.add("Slice", x, starts, graph.sizes(stops), indexed), out.shape)
     if any(slice_sizes[axis] != 1 for axis in indexed):
         raise NotImplementedError
 
     places = graph.add("Cast", indices, to=TensorProto.INT64)
+    if is_clipped:
+        places = graph.add("Min", graph.add("Max", places, [0]), graph.sizes(lasts))
     gathered = graph.add("GatherND", graph.transposed(x, indexed + whole), places)
     # That has the indices' axes, then the whole ones. JAX says where in the result each goes.
     kept = [a for a in range(len(x.shape)) if a not in dimension_numbers.collapsed_slice_dims]
@@ -150,6 +170,8 @@ def _product(graph: Graph, out: Value, a: Value, b: Value, dimension_numbers: An
 
 
 def _pads(padding: Sequence[Sequence[int]]) -> list[int]:
+    if np.min(padding) < 0:
+        raise NotImplementedError
     return [int(pair[side]) for side in (0, 1) for pair in padding]
 
 
@@ -206,7 +228,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "reduce_sum": functools.partial(_reduce, "ReduceSum"),
     "reduce_max": functools.partial(_reduce, "ReduceMax"),
     "reshape": _reshape,
-    "squeeze": _reshape,
+    "squeeze": _squeeze,
     "transpose": _transpose,
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,

@@ -3,9 +3,10 @@
 import contextlib
 import importlib.util
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 import numpy as np
@@ -25,6 +26,8 @@ Format = Literal["jax", "onnx"]
 PROGRAM_NAMES = dict(zip(get_args(Format), ("model.jaxexport", "model.onnx"), strict=True))
 _PLATFORMS = ("cpu", "cuda", "tpu")
 _MOST_BYTES = 2**31
+_CHECKED_ROWS = 5
+_Scores: TypeAlias = Callable[[Any], Any]
 _EXAMPLE = Path(__file__).with_name("example.py")
 _DECISIONS = {
     "class_tasks": "Look only at the scores of those classes that class_tasks puts in the task.",
@@ -79,7 +82,8 @@ def export(
 ) -> Path:
     """Writes the program, with the weights inside, `model.json` and `example.py`.
 
-    Returns the program's path. For any batch size, the program gives what `Model.apply` does.
+    Returns the program's path. For any batch size, the program gives what `Model.apply` does. That
+    is checked on a few inputs before anything is written.
 
     Args:
         model: What `load` returns.
@@ -97,13 +101,23 @@ def export(
     inputs = model._run.manifest.pipeline
     shape = (*jax.export.symbolic_shape("b"), *inputs.shape)
     batch = jax.ShapeDtypeStruct(shape, inputs.dtype)
+    if sum(leaf.nbytes for leaf in jax.tree.leaves(model.params)) >= _MOST_BYTES:
+        raise ExperimentError(
+            "The model's arrays take over 2 GB, which neither format holds in one file. Predict "
+            "from the run's folder instead, or from its copy by `strip`."
+        )
+
+    def scores(rows: Any) -> jax.Array:
+        return model.apply(model.params, rows, way)
+
     try:
-        content = writer(lambda rows: model.apply(model.params, rows, way), batch)
+        content, run_it = writer(scores, batch)
     except (TypeError, jax.errors.InconclusiveDimensionOperation) as error:
         raise ExperimentError(
             f"The model cannot be traced for any batch size ({reason_for(error)}). In a method or "
             "backbone of your own, use jax.numpy, and `x.shape[0]` for `len(x)`."
         ) from error
+    _check(run_it, scores, batch)
     target = user_path(out)
     name = PROGRAM_NAMES[format]
     contents = {
@@ -115,20 +129,47 @@ def export(
     return target / name
 
 
-def _as_jax(function: Callable[[Any], Any], batch: jax.ShapeDtypeStruct) -> bytes:
+def _as_jax(function: _Scores, batch: jax.ShapeDtypeStruct) -> tuple[bytes, _Scores]:
+    """Returns the file's content, and a function that loads and runs that."""
     with _without_source_paths():
-        return bytes(jax.export.export(jax.jit(function), platforms=_PLATFORMS)(batch).serialize())
+        content = jax.export.export(jax.jit(function), platforms=_PLATFORMS)(batch).serialize()
+    return bytes(content), lambda rows: jax.export.deserialize(content).call(rows)
 
 
-def _as_onnx(function: Callable[[Any], Any], batch: jax.ShapeDtypeStruct) -> bytes:
-    if importlib.util.find_spec("onnx") is None:
+def _as_onnx(function: _Scores, batch: jax.ShapeDtypeStruct) -> tuple[bytes, _Scores]:
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
         raise ExperimentError(f"For --format onnx, {extra('onnx')}.")
+    import onnxruntime
+
     from cflat_jax.backends.onnx import to_onnx
 
-    model = to_onnx(function, batch)
-    if sum(len(array.raw_data) for array in model.graph.initializer) >= _MOST_BYTES:
-        raise ExperimentError("The weights take over 2 GB, which one ONNX file cannot hold.")
-    return model.SerializeToString()
+    content = to_onnx(function, batch).SerializeToString()
+
+    def run_it(rows: np.ndarray) -> np.ndarray:
+        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        return session.run(None, {"inputs": rows})[0]
+
+    return content, run_it
+
+
+def _check(run_it: _Scores, scores: _Scores, batch: jax.ShapeDtypeStruct) -> None:
+    """Refuses a program that does not load, or that scores some noise unlike the model."""
+    rng = np.random.default_rng(0)
+    shape = _CHECKED_ROWS, *batch.shape[1:]
+    noise = rng.integers(256, size=shape) if batch.dtype == np.uint8 else rng.normal(size=shape)
+    rows = noise.astype(batch.dtype)
+    expected = np.asarray(scores(rows))
+    remedy = "Nothing was written. Choose another --format."
+    try:
+        found = np.asarray(run_it(rows))
+    except Exception as error:  # The runtimes' errors share no narrower base.
+        raise ExperimentError(f"The export does not run ({reason_for(error)}). {remedy}") from None
+    # Runtimes round half precision differently.
+    share = 0.05 if re.search(r"\bb?f16\[", str(jax.make_jaxpr(scores)(rows))) else 0.002
+    tolerance = share * np.abs(np.nan_to_num(expected, posinf=0, neginf=0)).max()
+    is_alike = found.shape == expected.shape and np.allclose(found, expected, 0, tolerance, True)
+    if not is_alike:
+        raise ExperimentError(f"The export would give other scores than the model. {remedy}")
 
 
 def _described(model: Model, way: str, strictness: float) -> Exported:
