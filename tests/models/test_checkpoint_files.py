@@ -1,11 +1,13 @@
 """Where a checkpoint's files may be, and which ResNets are accepted."""
 
 import json
+from unittest import mock
 
 import chex
 import numpy as np
 import pytest
 import safetensors.numpy
+from huggingface_hub.errors import GatedRepoError
 
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.planning.planner import Planner
@@ -36,7 +38,7 @@ def timm_resnet(depths):
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module."])
 def test_resnet_loads_under_a_wrappers_names(tmp_path, prefix):
     tensors = {prefix + name: tensor for name, tensor in timm_resnet((2, 2, 2, 2)).items()}
-    source = open_backbone(save(tmp_path, tensors, architecture="resnet18"))
+    source = open_backbone(save(tmp_path, tensors, architecture="resnet18", pretrained_cfg={}))
     assert source.module.depths == (2, 2, 2, 2) and source.pretrained.doubt is None
 
 
@@ -102,6 +104,42 @@ def test_sharded_snapshot_loads_offline(snapshot):
     shard(snapshot, tensors)
     found = open_backbone(f"someone/vit@{COMMIT}").pretrained
     chex.assert_trees_all_equal(found.variables, whole.variables)
+
+
+def test_missing_preprocessor_config_is_named(snapshot):
+    save(snapshot, timm_vit())
+    (snapshot / "config.json").write_text('{"model_type": "vit", "num_attention_heads": 3}')
+    doubt = open_backbone(f"someone/vit@{COMMIT}").pretrained.doubt
+    assert "No preprocessor_config.json" in doubt and "(0.5, 0.5, 0.5)" in doubt
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("vit", "bilinear"), ("dinov2", None)])
+def test_unstated_resizing_is_that_of_the_models_processor(kind, expected, tmp_path):
+    name = save(tmp_path, timm_vit(layer_scale=kind == "dinov2"))
+    config = {"model_type": kind, "num_attention_heads": 3}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "preprocessor_config.json").write_text('{"size": 224}')
+    pretrained = open_backbone(name).pretrained
+    assert pretrained.preprocessing.geometry.get("interpolation") == expected
+    assert pretrained.doubt is None
+
+
+def test_gated_model_asks_for_a_login(monkeypatch):
+    class Gated(GatedRepoError):
+        def __init__(self):
+            pass
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", mock.Mock(side_effect=Gated))
+    with pytest.raises(ExperimentError, match=r"is gated.*hf auth login"):
+        open_backbone("someone/vit")
+
+
+@pytest.mark.parametrize("stated", [{"model_args": {"img_size": [4, 16]}}, {"image_size": [4, 16]}])
+def test_positions_of_an_oblong_image_are_not_taken_for_a_square(stated, tmp_path):
+    name = save(tmp_path, timm_vit())
+    (tmp_path / "config.json").write_text(json.dumps({"num_attention_heads": 3} | stated))
+    with pytest.raises(ExperimentError, match="images of 4 by 16"):
+        open_backbone(name)
 
 
 def preprocessed(folder, processor, **options):

@@ -112,7 +112,11 @@ class _Hub:
 
     def find(self, file: str) -> Path | None:
         import huggingface_hub as hub  # Slow to import.
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+        from huggingface_hub.errors import (
+            EntryNotFoundError,
+            GatedRepoError,
+            LocalEntryNotFoundError,
+        )
 
         try:
             return Path(
@@ -128,11 +132,16 @@ class _Hub:
             return None
         except EntryNotFoundError:
             return None
+        except GatedRepoError:
+            raise ExperimentError(
+                f"--backbone {self.repository} is gated. Ask for access on its page at Hugging "
+                "Face, and then log in with `hf auth login` or set HF_TOKEN."
+            ) from None
         except Exception as error:  # The hub's errors and its HTTP client's share no narrower base.
             raise ExperimentError(
                 f"--backbone {self.repository} is no local path, and its {file} could not be "
                 f"fetched from the hub ({type(error).__name__}). Check the name and the connection "
-                "to Hugging Face, or give a local file."
+                "to Hugging Face, or give a local file. A private model needs `hf auth login`."
             ) from None
 
     def unreachable(self) -> ExperimentError:

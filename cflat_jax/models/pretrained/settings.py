@@ -33,11 +33,12 @@ _FROM_TIMM = {
     "num_heads": "num_attention_heads",
     "act_layer": "hidden_act",
     "layers": "depths",
+    "img_size": "image_size",
     **{name: name for name in ("patch_size", "global_pool")},
 }
 # Arguments of timm's that change only training, the classifier, or tensors' names and shapes.
 _HARMLESS = re.compile(
-    r".*drop.*|(dynamic_)?img_size|num_classes|init_values|weight_init|zero_init_last|in_chans"
+    r".*drop.*|dynamic_img_size|num_classes|init_values|weight_init|zero_init_last|in_chans"
     r"|qkv_bias|class_token|channels|mlp_ratio"
 )
 
@@ -49,6 +50,7 @@ class ViTSettings(pydantic.BaseModel):
     num_attention_heads: Count | None = None
     intermediate_size: Count | None = None
     patch_size: Count | None = None
+    image_size: Count | tuple[Count, Count] | None = None
     layer_norm_eps: Positive | None = None
     hidden_act: Literal["gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_tanh"] = "gelu"
     global_pool: Literal["token"] = "token"

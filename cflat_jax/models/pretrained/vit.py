@@ -82,6 +82,10 @@ def _architecture(checkpoint: WeightsFile, names: Naming) -> ViT:
     )
     if settings.model_type != "dinov2":  # Whose configs may hold one that is not read.
         checkpoint.refuse_other(settings, intermediate_size=mlp_size)
+    # Two by eight positions would otherwise pass for four by four.
+    if isinstance(settings.image_size, tuple) and len(set(settings.image_size)) > 1:
+        height, breadth = settings.image_size
+        raise checkpoint.error(f"it is for images of {height} by {breadth}, and we take squares")
     # No tensor's shape reveals the number of heads.
     heads = settings.num_attention_heads or {v.width: v.heads for v in VITS.values()}.get(width)
     if not heads or width % heads:

@@ -23,6 +23,8 @@ _PREFIXES = re.compile(r"^((module|_orig_mod|model|timm_model|backbone|vit|dinov
 _RESNET_HEAD = re.compile(r"(fc|classifier\.1)\.weight")
 # Classifiers, and what only pretraining used. Every other tensor has to be taken.
 _UNUSED = re.compile(r"^(head|fc|classifier|pooler)\.|(num_batches_tracked|mask_token)$")
+_BILINEAR = ("vit", "vit_msn", "resnet")
+"""The models whose processors in transformers resize so, unless their config says otherwise."""
 
 
 @dataclasses.dataclass
@@ -54,6 +56,10 @@ class WeightsFile:
     def names_its_architecture(self) -> bool:
         return bool(self.config.keys() & {"architecture", "model_type"})
 
+    @property
+    def states_its_preprocessing(self) -> bool:
+        return bool(self.processor_config) or "pretrained_cfg" in self.config
+
     def settings(self, kind: type[Settings]) -> Settings:
         try:
             stated = in_transformers_words(self.config)
@@ -67,7 +73,9 @@ class WeightsFile:
         if "pretrained_cfg" in self.config:
             stated = self._checked(TimmSettings, self.config["pretrained_cfg"])
         else:
-            stated = self._checked(ProcessorSettings, self.processor_config)
+            is_bilinear = self.processor_config and self.config.get("model_type") in _BILINEAR
+            unstated = {"resample": 2} if is_bilinear else {}
+            stated = self._checked(ProcessorSettings, unstated | self.processor_config)
         return stated.preprocessing(usual_mean, usual_std)
 
     def _checked(self, kind: type[Settings], stated: Any) -> Settings:
