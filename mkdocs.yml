@@ -79,6 +79,7 @@ nav:
       - measurements/methods.md
       - measurements/photos.md
       - measurements/speed.md
+      - measurements/cards.md
   - The project:
       - changelog.md
       - contributing.md

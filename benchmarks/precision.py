@@ -23,7 +23,7 @@ from cflat_jax.backends.cpu import keep_scratch_memory
 from cflat_jax.training.chunk import Chunk
 from cflat_jax.training.step import Carry, Problem
 
-RHO, TRAINING_STEPS, BATCHES = 0.05, 20, 3
+RADII, TRAINING_STEPS, BATCHES = (0.05, 0.005), 20, 3
 _SMALL_VIT = {"backbone": VIT, "image_size": 48, "batch_size": 8}
 MODELS: dict[str, dict[str, Any]] = {
     "resnet32": {"method": "replay", "backbone": "resnet32", "batch_size": 32},
@@ -31,7 +31,8 @@ MODELS: dict[str, dict[str, Any]] = {
     "vit-whole": _SMALL_VIT | {"method": "replay"},
 }
 ROUNDED = ("tf32", "bfloat16")
-HEAD = table([["Cosine with float32's (length ÷ its length)", "Precision", "g", "g_s − g", "g_f"]])
+_COLUMNS = "Precision", "ρ", "g", "g_s − g", "g_f"
+HEAD = table([["Cosine with float32's (length ÷ its length)", *_COLUMNS]])
 
 
 def _round_to_tf32(operation: Any) -> Any:
@@ -44,8 +45,8 @@ def _round_to_tf32(operation: Any) -> Any:
     return ir.WalkResult.ADVANCE
 
 
-def terms(work: Workload, carry: Carry) -> list[list[Any]]:
-    """g, g_s − g and g_f for each batch."""
+def terms(work: Workload, carry: Carry) -> dict[float, list[list[Any]]]:
+    """g, g_s − g and g_f for each radius and batch."""
 
     def gradient(params: Any, problem: Problem, chunk: Chunk) -> Any:
         return jax.grad(problem.loss_on(chunk.turn(chunk.start), carry.stats), has_aux=True)(
@@ -55,23 +56,25 @@ def terms(work: Workload, carry: Carry) -> list[list[Any]]:
     chunks = list(itertools.islice(work.chunks(), BATCHES))
     with work.backend.active():
         lowered = jax.jit(gradient).lower(carry.params, work.problem, chunks[0])
-    if (work.backend.precision, work.backend.devices.platform) == ("tf32", "cpu"):
+    if (work.backend.layers.precision, work.backend.devices.platform) == ("tf32", "cpu"):
         module: Any = lowered.compiler_ir()
         with module.context:
             module.operation.walk(_round_to_tf32)
-    program, difference, found = work.backend.compile(lowered), jax.jit(optax.tree.sub), []
-    for chunk in chunks:
+    program, difference = work.backend.compile(lowered), jax.jit(optax.tree.sub)
+
+    def of_batch(chunk: Chunk, rho: float) -> list[Any]:
         plain = program(origin := carry.params, work.problem, chunk)
-        sharp = difference(program(_moved(origin, plain), work.problem, chunk), plain)
-        at_proxy = program(proxy := _moved(origin, sharp), work.problem, chunk)
-        flat = difference(program(_moved(proxy, at_proxy), work.problem, chunk), at_proxy)
-        found.append([plain, sharp, flat])
-    return found
+        sharp = difference(program(_moved(origin, plain, rho), work.problem, chunk), plain)
+        at_proxy = program(proxy := _moved(origin, sharp, rho), work.problem, chunk)
+        flat = difference(program(_moved(proxy, at_proxy, rho), work.problem, chunk), at_proxy)
+        return [plain, sharp, flat]
+
+    return {rho: [of_batch(chunk, rho) for chunk in chunks] for rho in RADII}
 
 
 @jax.jit
-def _moved(point: Any, direction: Any) -> Any:
-    return optax.tree.add_scale(point, RHO / optax.tree.norm(direction), direction)
+def _moved(point: Any, direction: Any, rho: float) -> Any:
+    return optax.tree.add_scale(point, rho / optax.tree.norm(direction), direction)
 
 
 @jax.jit
@@ -93,15 +96,17 @@ def main() -> None:
     if not args.rows_only:
         print(HEAD)
     for name in args.models:
-        options = MODELS[name] | args.options
+        options = MODELS[name] | args.options | {"precision": "float32"}
         with (work := Workload(args.data, options)).backend.active():
             (stepper := Stepper(work, "vanilla")).train(work, TRAINING_STEPS)
         exact = terms(work, stepper.carry)
         for precision in ROUNDED:
             rounded = terms(Workload(args.data, options | {"precision": precision}), stepper.carry)
-            pairs = zip(exact, rounded, strict=True)
-            means = np.mean([list(map(_cosine_and_length, *pair)) for pair in pairs], 0)
-            print(row([name, precision, *(f"{c:.3f} ({n:.2f})" for c, n in means)]), flush=True)
+            for rho in RADII:
+                pairs = zip(exact[rho], rounded[rho], strict=True)
+                means = np.mean([list(map(_cosine_and_length, *pair)) for pair in pairs], 0)
+                cells = (f"{cosine:.3f} ({length:.2f})" for cosine, length in means)
+                print(row([name, precision, rho, *cells]), flush=True)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training.train_state import TrainState
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.batches.gradients import Measured, hand_over
+from cflat_jax.optim.batches.gradients import hand_over
 from cflat_jax.optim.batches.measuring import measure_call
 from cflat_jax.optim.batches.parts import Reduction, Split
 
@@ -71,20 +71,19 @@ def train_step(
     if has_scales and not split.is_whole:
         raise ValueError("FP8 scales follow one pass a step, so the batch cannot be split.")
     params: Any = state.params["params"] if has_scales else state.params
+    measured = measure_call(loss_fn, state.params, args, has_aux, split)
     scales = {}
-
-    def measure() -> Measured:
-        measured = measure_call(loss_fn, state.params, args, has_aux, split)
-        if not has_scales:
-            return measured
+    if has_scales:
         scales[OVERWRITE_WITH_GRADIENT] = measured.whole[OVERWRITE_WITH_GRADIENT]
-        return measured.converted(
+        measured = measured.converted(
             lambda grads: grads["params"], lambda point: {**state.params, "params": point}
         )
 
     update = optax.with_extra_args_support(state.tx).update
     keywords = {"task": task, **(extra_args or {})}
-    measured, (updates, opt_state) = hand_over(measure, update, state.opt_state, params, **keywords)
+    measured, (updates, opt_state) = hand_over(
+        measured, update, state.opt_state, params, **keywords
+    )
     params = optax.apply_updates(params, updates)
     if has_scales:
         params = {"params": params, **scales}

@@ -66,13 +66,11 @@ def train_step(
     """
     split = Split(share, accumulate, shards, weight, reduction, aux_reduction)
     functional = None if split.is_whole else _InParts(model, optimizer.wrt, args)
-
-    def measure_bare_arrays() -> Measured:
-        if functional:
-            measured = functional.measure(loss_fn, has_aux, split)
-        else:
-            measured = _at_once(model, optimizer.wrt, loss_fn, args, has_aux)
-        return measured.converted(nnx.as_pure, lambda params: params)
+    if functional:
+        measured = functional.measure(loss_fn, has_aux, split)
+    else:
+        measured = _at_once(model, optimizer.wrt, loss_fn, args, has_aux)
+    measured = measured.converted(nnx.as_pure, lambda params: params)
 
     def update(grads: nnx.State, _: Any, params: nnx.State, **keywords: Any) -> None:
         """`nnx.Optimizer` takes variables, and hands bare arrays on to its transformation."""
@@ -82,7 +80,7 @@ def train_step(
 
     params = nnx.state(model, optimizer.wrt)
     keywords = {"task": task, **(extra_args or {})}
-    measured, _ = hand_over(measure_bare_arrays, update, optimizer.opt_state, params, **keywords)
+    measured, _ = hand_over(measured, update, optimizer.opt_state, params, **keywords)
     if functional:
         measured = functional.advanced(measured)
     return measured.output(has_aux)

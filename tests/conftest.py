@@ -9,6 +9,8 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 import tests.tiny  # noqa: F401
+from cflat_jax.experiment import Planned
+from cflat_jax.experiment.estimating import Estimator
 
 # Tracing makes many short-lived objects, and each full collection walks all of JAX's caches.
 gc.set_threshold(100_000, 20, 100)
@@ -87,3 +89,13 @@ def x64():
     jax.config.update("jax_enable_x64", True)
     yield
     jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture
+def nothing_timed(monkeypatch):
+    """For tests that use a dry run only to see what is planned."""
+
+    def sampled(self, plan, *_):
+        return Planned("", plan.manifest.config["optimizer"], plan.steps)
+
+    monkeypatch.setattr(Estimator, "_sampled", sampled)

@@ -73,6 +73,7 @@ def test_grid_of_own_code(tmp_path, capsys):
     assert cflat(f"compare {own} --resume") == 0
 
 
+@pytest.mark.usefixtures("nothing_timed")
 def test_only_the_command_line_imports(tmp_path):
     (tmp_path / "p.toml").write_text('method = "my.py:Mine"')
     (tmp_path / "q.toml").write_text('backbone = "my.py:Net"')
@@ -125,6 +126,7 @@ def test_colliding_option(own, name):
         run(**own)
 
 
+@pytest.mark.usefixtures("nothing_timed")
 def test_option_may_have_the_name_of_one_that_the_optimizer_does_not_read():
     class Weighted(Finetune):
         class options_type(TuningOptions):

@@ -6,13 +6,10 @@ each conditional.
 """
 
 import argparse
-import dataclasses
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -21,15 +18,11 @@ import optax
 from benchmarks import step_cost
 from benchmarks.kernels.card import absent_cards, described
 from benchmarks.kernels.counting import Launches, Program
+from benchmarks.kernels.programs import Programs, Setting
 from benchmarks.markdown import row, table
-from benchmarks.qualify import write_data
-from benchmarks.speed.workloads import Workload, settings_of
-from cflat_jax.backends import Backend, Devices
+from cflat_jax.backends import Devices
 from cflat_jax.backends.base import reserved_bytes
-from cflat_jax.experiment.planning import planner
-from cflat_jax.training.chunk import train_chunk
 from cflat_jax.training.optimizers import OPTIMIZERS
-from cflat_jax.training.step import start
 
 EXPERIMENTS: dict[str, dict[str, Any]] = {
     "resnet8": {"method": "replay", "backbone": "resnet8", "batch_size": 128},
@@ -41,21 +34,10 @@ OWN_LOOP = "own-loop"
 _HEAD = ["Model", "Step", "Kernels", "÷ plain", "Conditionals", "Copies", "Exchanges", "MiB"]
 
 
-def _experiment(
-    name: str, optimizer: str, share: float, cards: Devices, data: Path
-) -> jax.stages.Lowered:
-    backend = Backend(cards if cards.count > 1 else Devices())
-    # The plan is made on the CPU, whose own layers are not to get into the program.
-    with mock.patch.object(planner, "choose_backend", lambda *_: Backend()):
-        work = Workload(str(data), EXPERIMENTS[name])
-    settings = dataclasses.replace(settings_of(optimizer), share=share)
-    problem = dataclasses.replace(work.problem, optimizer=settings, backend=backend)
-    chunk = next(work.chunks())
-    block = described(chunk.block, cards, None, ("hosts", "devices"))
-    chunk = described(chunk, cards)._replace(block=block)
-    with backend.precise():
-        carry = jax.eval_shape(start, problem, work.params, work.stats)
-        return train_chunk.lower(described(problem, cards), described(carry, cards), chunk)
+def _experiment(name: str, optimizer: str, share: float, cards: Devices) -> jax.stages.Lowered:
+    options = EXPERIMENTS[name] | {"optimizer": optimizer, "share": share, "increment": 50}
+    programs = Programs.of(options, classes=50)
+    return programs.lowered("step", Setting("H100", cards.count, "pytorch"))
 
 
 def _own_loop(optimizer: str, share: float, cards: Devices) -> jax.stages.Lowered:
@@ -65,9 +47,7 @@ def _own_loop(optimizer: str, share: float, cards: Devices) -> jax.stages.Lowere
     work = step_cost.Workload(nn.Sequential(layers), (128, 256), optax.adamw(1e-3))
     flat = None if optimizer == "vanilla" else OPTIMIZERS[optimizer]()
     carry = described(jax.eval_shape(lambda: work.start(flat)), cards)
-    batch = described(work.batch(0), cards, ("hosts", "devices"))
-    with jax.default_matmul_precision("highest"):  # So that the plain step has the same products.
-        return work.step(flat, share).lower(carry, batch)
+    return work.step(flat, share).lower(carry, described(work.batch(0), cards, 0))
 
 
 def _kinds(ways: list[Launches], plain: Launches) -> dict[str, Launches]:
@@ -78,14 +58,14 @@ def _kinds(ways: list[Launches], plain: Launches) -> dict[str, Launches]:
     return kinds if len(ways) == 1 else {"idle": ways[0]} | dict(sorted(kinds.items()))
 
 
-def _rows(name: str, args: argparse.Namespace, cards: Devices, data: Path) -> Iterator[list[Any]]:
+def _rows(name: str, args: argparse.Namespace, cards: Devices) -> Iterator[list[Any]]:
     plain = None
     for optimizer in ("vanilla", *args.optimizers):
         share = 1 if optimizer == "vanilla" else args.share
         if name == OWN_LOOP:
             lowered = _own_loop(optimizer, share, cards)
         else:
-            lowered = _experiment(name, optimizer, share, cards, data)
+            lowered = _experiment(name, optimizer, share, cards)
         began = time.perf_counter()
         compiled = lowered.compile()
         seconds = time.perf_counter() - began
@@ -117,16 +97,13 @@ def main() -> None:
     add("--programs", type=Path, help="A folder for the compiled programs, as text.")
     args = parser.parse_args()
     cards = absent_cards(args.cards)
-    jax.config.update("jax_enable_compilation_cache", False)
     if args.programs:
         args.programs.mkdir(parents=True, exist_ok=True)
     print(f"jax {jax.__version__}, compiled for {args.cards} × H100\n")
     print(table([[*_HEAD, "Compilation, s"]]))
-    with tempfile.TemporaryDirectory() as folder:
-        write_data(data := Path(folder, "data.npz"))
-        for name in args.models:
-            for cells in _rows(name, args, cards, data):
-                print(row(cells), flush=True)
+    for name in args.models:
+        for cells in _rows(name, args, cards):
+            print(row(cells), flush=True)
 
 
 main()

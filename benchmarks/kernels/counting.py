@@ -5,7 +5,8 @@ import re
 from typing import NamedTuple, TypeAlias
 
 Launches: TypeAlias = collections.Counter[str]
-"""`kernels`, `conditionals` and `exchanges`. Among the kernels, `copies` and `products` too."""
+"""`kernels`, `conditionals`, BatchNorm's `norm_exchanges`, and other `exchanges`. Among the
+kernels, `copies` and `products` too."""
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) .*\{\n((?:  .*\n)*)\}", re.MULTILINE)
 _OPERATION = re.compile(r" ([a-z][a-z0-9-]*)\(")
@@ -14,6 +15,7 @@ _BRANCHES = re.compile(r"branch_computations=\{.*?\}|true_computation=\S+ \S+")
 _NAME = re.compile(r"%([\w.-]+)")
 _EXCHANGE = re.compile("all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute")
 _PRODUCT = re.compile(r'op_name="[^"]*(dot_general|conv_general_dilated|convolution)"')
+_BATCH_NORM = re.compile(r'op_name="[^"]*ResNet[^"]*norm')
 _BOOKKEEPING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "partition-id"}
 
 
@@ -58,7 +60,8 @@ class Program:
         if operation in ("call", "while", "async-start"):
             return self._ways(_called(instruction))
         if _EXCHANGE.match(operation):
-            return [collections.Counter(exchanges=1)]
+            is_of_norm = _BATCH_NORM.search(text) and "conv_general_dilated" not in text
+            return [collections.Counter(["norm_exchanges" if is_of_norm else "exchanges"])]
         is_product = operation == "custom-call" or "gemm" in text
         return [
             collections.Counter(

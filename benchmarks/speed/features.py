@@ -42,7 +42,7 @@ def row(name: str, backend: Backend, args: argparse.Namespace) -> list[str]:
         jax.block_until_ready([features_of(module, variables, group) for group in groups])
 
     settings = {"model": describe_backbone(module), "method": "probe", "steps": 1}
-    settings["precision"] = backend.precision
+    settings["precision"] = backend.layers.precision
     layouts = ["contiguous"] + ["channels-last"] * isinstance(module, ResNet)
     seconds = collections.defaultdict(list)
     with pytorch_on(args.pytorch, settings, images, np.zeros(args.images)) as ask:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, ClassVar
 
 import jax
 
@@ -15,14 +15,13 @@ from cflat_jax.backends.hosts import host_memory, on_all_hosts
 from cflat_jax.backends.layers import Layers
 from cflat_jax.errors import ExperimentError, reason_for
 
-Precision = Literal["float32", "tf32", "bfloat16"]
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 
 
 def _lack_of_memory(detail: str) -> ExperimentError:
     return ExperimentError(
         f"Out of memory ({detail}). Lower --batch-size, --eval-batch-size or --image-size, or "
-        "choose --feed host."
+        "choose --feed host. To keep the batch size, take it in parts with --accumulate 4."
     )
 
 
@@ -51,8 +50,10 @@ def _reserved_bytes(program: _Program) -> int:
 @dataclasses.dataclass(frozen=True)
 class Backend:
     devices: Devices = dataclasses.field(default_factory=Devices)
-    precision: Precision = "float32"
     layers: Layers = dataclasses.field(default_factory=Layers)
+
+    long_work: ClassVar[int] = 10**10
+    """A run is long if its inputs have this many numbers in all: 66,000 images at 224 px."""
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -68,9 +69,7 @@ class Backend:
     def precise(self) -> contextlib.AbstractContextManager[None]:
         """By default JAX multiplies float32 in TF32 on a GPU and in bfloat16 on a TPU. Asking here
         rather than in each layer reaches users' own backbones and methods too."""
-        return jax.default_matmul_precision(
-            "tensorfloat32" if self.precision == "tf32" else "highest"
-        )
+        return jax.default_matmul_precision(self.layers.of_products.name.lower())
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         """A host that overcommits would end the process without a word, so room is checked here."""
@@ -82,8 +81,8 @@ class Backend:
         return program
 
     def looped(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """Returns `step` in the form that is fastest inside a compiled loop."""
-        return step
+        """Returns `step` in the form that it is to have inside a compiled loop."""
+        return self.layers.precisely(step)
 
     def memory(self) -> int:
         """Returns the bytes that the smallest device has."""
@@ -91,8 +90,8 @@ class Backend:
         return min(on_all_hosts(local >> 20)) << 20
 
     def is_crowded_by(self, weight_bytes: int) -> bool:
-        """Turbo with Adam holds ten copies of the weights, which may take a quarter of a device."""
-        return 10 * weight_bytes > self.memory() // 4
+        """The weights and all that is kept with them may take a quarter of a device."""
+        return weight_bytes > self.memory() // 4
 
     def image_room(self) -> int:
         """Returns the bytes that images may take: half a device, or half the host they cross."""

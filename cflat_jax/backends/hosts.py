@@ -24,7 +24,8 @@ class ClusterOptions(Options):
     num_processes: Count | None = None
     """How many processes take part."""
     process_id: Index | None = None
-    """The number of this process, from 0. Process 0 writes the results."""
+    """The number of this process, from 0. Process 0 writes the results. On a TPU pod, the pod
+    chooses which host does."""
 
 
 def connect(options: ClusterOptions) -> None:
@@ -52,6 +53,17 @@ def connect(options: ClusterOptions) -> None:
     )
 
 
+def refuse_unconnected() -> None:
+    """The hosts of a TPU pod find each other unasked, but could then save no checkpoint."""
+    count = jax.process_count()
+    if count > 1 and not jax.distributed.is_initialized():
+        raise ExperimentError(
+            f"This is one of {count} hosts. Start each with --coordinator HOST:PORT "
+            f"--num-processes {count} and its own --process-id, or call "
+            "jax.distributed.initialize first."
+        )
+
+
 def _is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
@@ -68,6 +80,11 @@ def on_all_hosts(value: int) -> list[int]:
     if jax.process_count() == 1:
         return [value]
     return multihost_utils.process_allgather(np.uint32(value)).tolist()
+
+
+def on_any_host(flag: bool) -> bool:
+    """Lets all hosts decide alike. Every host has to call this."""
+    return any(on_all_hosts(int(flag)))
 
 
 def host_memory() -> int:

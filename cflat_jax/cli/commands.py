@@ -41,11 +41,12 @@ from cflat_jax.paths import readable, user_path
 from cflat_jax.report.cells import Table
 from cflat_jax.report.comparisons import comparison_tables
 from cflat_jax.report.conclusions import conclusions
+from cflat_jax.report.costs import cost_table
 from cflat_jax.report.formats import terminal
 from cflat_jax.report.tables import evaluation_table, published, run_tables
 from cflat_jax.storage.comparison_folder import saved_baseline
 from cflat_jax.storage.manifest import Manifest, Request
-from cflat_jax.storage.results import Comparison, Results
+from cflat_jax.storage.results import Comparison, Planned, Results
 
 
 def _presets(name: str | None) -> str:
@@ -68,9 +69,11 @@ def _show(*tables: Table) -> None:
     console.print(*map(terminal, tables))
 
 
-def _show_outcome(found: Results | Comparison, out: str, is_saved: bool) -> None:
+def _show_outcome(found: Results | Comparison | Planned, out: str, is_saved: bool) -> None:
     if isinstance(found, Comparison):
         _show(*comparison_tables(found, baseline=saved_baseline(user_path(out))))
+    elif isinstance(found, Planned):
+        _show(cost_table([found]))
     else:
         _show(*run_tables(found))
     if is_saved:

@@ -120,7 +120,9 @@ def build_parser() -> argparse.ArgumentParser:
             prog=f"cflat {name}",
         )
 
-    _add_common(add_command("run", "Train a model on your images, or run one experiment."))
+    running = add_command("run", "Train a model on your images, or run one experiment.")
+    _add_option(running, "dry_run", WorkerOptions.model_fields["dry_run"])
+    _add_common(running)
     comparing = add_command(
         "compare", "Compare methods and optimizers over several class orders and seeds."
     )

@@ -4,7 +4,7 @@ Defaults come in layers. Each layer sees the values above it, and fills in only 
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
 from cflat_jax.config import protocols
@@ -30,6 +30,8 @@ from cflat_jax.training.probes import DiagnosticOptions
 from cflat_jax.training.recipe import Recipe
 
 _EXEMPLARS_PER_CLASS = 20
+_LEAST_RHO_IN_TF32 = 0.05
+"""Below it, rounding blurs a difference of gradients. docs/measurements/speed.md has the table."""
 _RATES = ("base_optimizer", "lr", "backbone_lr_scale")
 
 
@@ -194,6 +196,17 @@ def _implied_optimizer(values: Values, facts: _Facts) -> Values:
     return {"optimizer": "turbo" if of_turbo & values.keys() else "vanilla"}
 
 
+def precision_for(options: Iterable[Values]) -> Values:
+    """Returns what runs with these options need, if that is more than the usual precision."""
+    radii = [values.get(name) for values in options for name in ("rho", "rho_probe")]
+    is_small = any(isinstance(rho, int | float) and 0 < rho < _LEAST_RHO_IN_TF32 for rho in radii)
+    return {"precision": "float32"} if is_small else {}
+
+
+def _precision(values: Values, facts: _Facts) -> Values:
+    return precision_for([values])
+
+
 def _online(values: Values, facts: _Facts) -> Values:
     return protocols.training_defaults(values, facts.backbone)
 
@@ -267,6 +280,7 @@ _LAYERS: tuple[Callable[[Values, _Facts], Values], ...] = (
     _preprocessing,
     _implied_schedule,
     _implied_optimizer,
+    _precision,
     _online,
     _implied_decay,
     _gentle_recipe,

@@ -62,15 +62,13 @@ def check_precision(
         )
 
     def terms(function: Callable[..., jax.Array]) -> list[Vector]:
-        @jax.jit
         def directions(params: Any, args: Any) -> list[Vector]:
             found = cflat_terms(jax.grad(lambda point: function(point, *args)), params, rho)
             return [unit(Vector((term,))) for term in (found["g_s"] - found["g"], found["g_f"])]
 
-        return directions(params, args)
+        return jax.jit(precision.in_full(directions))(params, args)
 
-    with precision.for_differences():
-        ours = terms(loss_fn)
-    with jax.default_matmul_precision("highest"):
+    ours = terms(loss_fn)
+    with jax.default_matmul_precision(None):
         exact = terms(exact_fn)
     return PrecisionCheck(*(float(dot(a, b)) for a, b in zip(ours, exact, strict=True)))

@@ -12,7 +12,7 @@ from cflat_jax.experiment.trained.exporting import export
 from cflat_jax.experiment.trained.model import Model, load, predict
 from cflat_jax.experiment.trained.stripping import strip
 from cflat_jax.report.page import report
-from cflat_jax.storage.results import Accuracy, Comparison, Evaluation, Results
+from cflat_jax.storage.results import Accuracy, Comparison, Evaluation, Planned, Results
 
 __all__ = [
     "Accuracy",
@@ -21,6 +21,7 @@ __all__ = [
     "Evaluation",
     "ExperimentError",
     "Model",
+    "Planned",
     "Predictions",
     "Results",
     "compare",

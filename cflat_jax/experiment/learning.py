@@ -5,7 +5,7 @@ import functools
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,6 +32,7 @@ class Run:
     log: Log
     setup: Setup
     scorer: Scorer
+    new_trainer: Callable[..., Trainer]
     state: Any
     """The method's, after the last finished task."""
     saved: Sequence[SavedPhase]
@@ -95,7 +96,7 @@ class Run:
         from_earlier: tuple[Any, ...] = ()
         if task.number == min(stream.earlier_tasks, len(stream.tasks) - 1):
             from_earlier = stream.revisited, stream.earlier_counts
-        self._trainer = Trainer(task, self.setup, callbacks, self.saved, *from_earlier)
+        self._trainer = self.new_trainer(task, self.setup, callbacks, self.saved, *from_earlier)
         self.saved = ()
         return self._trainer
 

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -37,6 +38,13 @@ from cflat_jax.training.inference import Reader
 from cflat_jax.training.trainer import Setup, Trainer
 
 
+class Tools(NamedTuple):
+    """What makes a run's readers and trainers. A dry run has its own."""
+
+    reader: Callable[..., Reader] = Reader
+    trainer: Callable[..., Trainer] = Trainer
+
+
 def execute(
     plan: Plan, folder: RunFolder, progress: Progress, callback: Callback | None = None
 ) -> Results:
@@ -45,10 +53,12 @@ def execute(
         progress.note(f"{folder.path} is finished already")
         return folder.results
     with plan.backend.active(), contextlib.closing(folder):
-        return _train(plan, folder, progress, callback)
+        return go_through(plan, folder, progress, callback, Tools())
 
 
-def _train(plan: Plan, folder: RunFolder, progress: Progress, callback: Callback | None) -> Results:
+def go_through(
+    plan: Plan, folder: RunFolder, progress: Progress, callback: Callback | None, tools: Tools
+) -> Results:
     began = time.monotonic()
     method = plan.method
     shape = plan.config.pipeline.shape
@@ -65,9 +75,10 @@ def _train(plan: Plan, folder: RunFolder, progress: Progress, callback: Callback
     if callback and is_first_host():
         listeners.append(callback)
     log = Log(position.history, listeners, plan.backend, began)
-    setup, scorer = place_images(plan, progress, features_for(plan, method, folder.scratch))
+    features = features_for(plan, method, folder.scratch)
+    setup, scorer = place_images(plan, progress, features, tools.reader)
 
-    run = Run(plan, folder, log, setup, scorer, position.state, position.phases)
+    run = Run(plan, folder, log, setup, scorer, tools.trainer, position.state, position.phases)
     del position  # The checkpoint's arrays are let go after the next task.
     for task in plan.stream.tasks[len(log.history().stages) :]:
         if plan.config.stream.online:
@@ -125,7 +136,9 @@ def features_for(plan: Plan, method: Method, folder: Path | None) -> Features:
     return Features(plan.features.setdefault(network, {}), store)
 
 
-def place_images(plan: Plan, progress: Progress, features: Features) -> tuple[Setup, Scorer]:
+def place_images(
+    plan: Plan, progress: Progress, features: Features, reader: Callable[..., Reader] = Reader
+) -> tuple[Setup, Scorer]:
     """Returns what the tasks train with, and what tests after each."""
     config = plan.config
     stream = plan.stream
@@ -136,7 +149,7 @@ def place_images(plan: Plan, progress: Progress, features: Features) -> tuple[Se
     if not plan.method.depends_on_batch(config.flat()):
         read_size = plan.backend.reading_size(read_size, config.pipeline.shape)
     train, test = (
-        Reader(
+        reader(
             make_feed(plan.feed.name, split, config.pipeline, plan.backend.devices),
             read_size,
             progress,

@@ -11,6 +11,7 @@ from cflat_jax.backends.hosts import is_first_host
 from cflat_jax.config.schema import TAKE_OBJECTS, SavingOptions
 from cflat_jax.data.changes import Changes
 from cflat_jax.errors import ExperimentError
+from cflat_jax.experiment.estimating import Estimator, announce_cost
 from cflat_jax.experiment.log import checked_callback
 from cflat_jax.experiment.planning.asking import Asked, asked_of_run
 from cflat_jax.experiment.planning.earlier import Earlier
@@ -28,18 +29,23 @@ from cflat_jax.storage import products
 from cflat_jax.storage.curves import Callback
 from cflat_jax.storage.in_place import updating
 from cflat_jax.storage.manifest import Manifest
-from cflat_jax.storage.results import Results
+from cflat_jax.storage.results import Planned, Results
 from cflat_jax.storage.run_folder import RunFolder
 
 
+@overload
+def run(*, dry_run: Literal[True], **options: Any) -> Planned: ...
+@overload
+def run(**options: Any) -> Results: ...
 def run(
     *,
     preset: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
+    dry_run: bool = False,
     progress: bool = True,
     callback: Callback | None = None,
     **options: Any,
-) -> Results:
+) -> Results | Planned:
     """Trains and evaluates one method with one optimizer, task by task.
 
     For your own images, `data` is all that it needs: it chooses the backbone and the method.
@@ -48,6 +54,7 @@ def run(
         preset: The name of one of the paper's experiments, a TOML file, or a JSON file of PILOT's.
             `options` override it.
         out: The run's folder. With None, nothing is written.
+        dry_run: Only time a few steps and passes, and return what the run would cost.
         progress: Whether to show progress on standard error.
         callback: Gets each row of the curves as a dictionary, after an epoch or a task.
         **options: The flags of `cflat run`, with underscores: `method="icarl", resume=True`.
@@ -64,7 +71,7 @@ def run(
     given = without(options, SavingOptions)
     folder = RunFolder(out, saving)
     continues = folder.saved.continues if folder.saved else None
-    if continues and folder.results and not (given or preset) and _stands_alone(folder):
+    if continues and folder.results and not (given or preset or dry_run) and _stands_alone(folder):
         display.note(f"{folder.path} is finished already")
         return folder.results
     asked = asked_of_run(folder, preset, given)
@@ -72,7 +79,12 @@ def run(
     if continues:
         how = continues.model_dump(include={"old_data", "sync", "relearn"})
         earlier = _earlier(continues.run, asked, display, **how)
-    return _carry_out(_planned(asked, folder, earlier, display), folder, display, callback)
+    plan = _planned(asked, folder, earlier, display)
+    if dry_run:
+        announce([plan], display)
+        with display.bar("estimating the cost", None):
+            return Estimator().of(plan, "", folder)
+    return _carry_out(plan, folder, display, callback)
 
 
 @overload
@@ -279,4 +291,5 @@ def _carry_out(
 ) -> Results:
     with folder.claimed(again):
         announce([plan], progress)
+        announce_cost(plan, folder, progress)
         return execute(plan, folder, progress, callback)

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cflat_jax.backends.base import Backend, Precision
-from cflat_jax.backends.layers import CompilerOptions
+from cflat_jax.backends.base import Backend
+from cflat_jax.backends.layers import CompilerOptions, Precision
 from cflat_jax.errors import ExperimentError, did_you_mean, trusting
 from cflat_jax.models.identity import Identity
 from cflat_jax.models.own import OwnBackbone, is_own
@@ -42,13 +42,14 @@ class BackboneOptions(Options):
     stem: Annotated[Stem | None, Trait.OF_THE_MODEL] = None
     """The first layers of a built-in ResNet. cifar keeps the resolution, and imagenet divides it by
     4. Default: imagenet for an image size above 64, and otherwise cifar."""
-    precision: Precision = "float32"
-    """The precision of convolutions and matrix products. float32 is exact on any device, and tf32
-    is faster on a GPU or TPU. bfloat16 applies only to the backbone. Weights always stay in
-    float32."""
+    precision: Precision = "pytorch"
+    """The precision on a GPU or TPU. As in PyTorch, pytorch takes TF32 for convolutions and float32
+    for matrix products. float32 and tf32 hold for both, and bfloat16 for the backbone on any
+    device. Default: pytorch, but float32 with a --rho below 0.05."""
     split_weights: Annotated[bool | None, Trait.FREE] = None
     """Share out the weights and the optimizer's state among a host's devices, rather than give
-    each a copy. Default: if the weights take more than a fortieth of a device's memory."""
+    each a copy. Default: if they take more than a fortieth of a device's memory, or a quarter
+    if they are frozen."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Pretrained:
     sha256: str
     preprocessing: Preprocessing = Preprocessing({}, {})  # noqa: RUF009  It is never changed.
     doubt: str | None = None
-    """A warning, if it does not state its architecture."""
+    """A warning, if it does not state its architecture or its preprocessing."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +83,7 @@ class BackboneSource:
             return dataclasses.replace(self, module=module)
         if is_half:
             raise ExperimentError("bfloat16 is for built-in backbones. Set your module's dtype.")
-        return dataclasses.replace(self, module=module.sized(shape))
+        return dataclasses.replace(self, module=module.sized(shape, backend.layers))
 
     def weight_bytes(self, shape: Shape) -> int:
         variables = initial_variables.eval_shape(self.module, jax.random.key(0), shape)
@@ -123,13 +124,20 @@ def open_backbone(name: object) -> BackboneSource:
     else:
         raise checkpoint.error("it is no ViT, DINOv2 or ResNet in timm's or transformers' naming")
     checkpoint.refuse_surplus(module.feature_size)
-    doubt = (
-        f"No config.json says what {name} is. From its tensors it is taken for a plain "
-        f"{form}; a variant with the same tensors would give other features."
-    )
-    doubted = None if checkpoint.names_its_architecture else doubt
     preprocessing = checkpoint.preprocessing(*usual)
-    return BackboneSource(module, Pretrained(variables, checkpoint.sha256, preprocessing, doubted))
+    doubt = None
+    if not checkpoint.names_its_architecture:
+        doubt = (
+            f"No config.json says what {name} is. From its tensors it is taken for a plain "
+            f"{form}; a variant with the same tensors would give other features."
+        )
+    elif not checkpoint.states_its_preprocessing:
+        doubt = (
+            f"No preprocessor_config.json was found for {name}, so its images are prepared as is "
+            f"usual, with a mean of {usual[0]} and a deviation of {usual[1]}. If it has such a "
+            "file, download that too."
+        )
+    return BackboneSource(module, Pretrained(variables, checkpoint.sha256, preprocessing, doubt))
 
 
 def describe_backbone(module: Backbone) -> dict[str, Any] | None:
@@ -145,7 +153,7 @@ def rebuild_backbone(
     description: dict[str, Any] | None, own: object, shape: Shape, backend: Backend
 ) -> Backbone:
     if description is None:
-        return OwnBackbone.of(own).sized(shape)
+        return OwnBackbone.of(own).sized(shape, backend.layers)
     fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in description.items()}
     with trusting("the architecture in run.json"):
         module = _KINDS[fields.pop("kind")](**fields, layers=backend.layers)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from cflat_jax.backends.layers import Layers
 from cflat_jax.errors import ExperimentError
 
 _COLLECTIONS = ("params", "batch_stats")
@@ -34,12 +35,14 @@ class OwnBackbone:
     module: Any
     variables: Any = None
     feature_size: int = 0
+    layers: Layers = dataclasses.field(default_factory=Layers)
+    """They give it only its precision."""
 
     @classmethod
     def of(cls, value: Any) -> "OwnBackbone":
         return cls(*value) if isinstance(value, tuple) else cls(value)
 
-    def sized(self, shape: tuple[int, ...]) -> "OwnBackbone":
+    def sized(self, shape: tuple[int, ...], layers: Layers) -> "OwnBackbone":
         images = jax.ShapeDtypeStruct((2, *shape), jnp.float32)
         variables = jax.eval_shape(self.init, jax.random.key(0), images)
         if others := variables.keys() - _COLLECTIONS:
@@ -51,7 +54,7 @@ class OwnBackbone:
             raise ExperimentError(
                 f"A backbone must return one array (images, features), but gave {output}."
             )
-        return dataclasses.replace(self, feature_size=output.shape[1])
+        return dataclasses.replace(self, feature_size=output.shape[1], layers=layers)
 
     def init(self, key: jax.Array, images: jax.Array) -> dict[str, Any]:
         if isinstance(self.module, nnx.Module):
@@ -71,6 +74,20 @@ class OwnBackbone:
         valid: jax.Array | None = None,
         mutable: Any = False,
         rngs: Any = None,
+    ) -> Any:
+        def applied(variables: Any, images: jax.Array) -> Any:
+            return self._apply(variables, images, train, valid, mutable, rngs)
+
+        return self.layers.precisely(applied)(variables, images)
+
+    def _apply(
+        self,
+        variables: Any,
+        images: jax.Array,
+        train: bool,
+        valid: jax.Array | None,
+        mutable: Any,
+        rngs: Any,
     ) -> Any:
         mode = _mode(self.module, train, valid)
         if isinstance(self.module, nn.Module):

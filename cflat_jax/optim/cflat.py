@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from cflat_jax.optim.core import precision, validation
+from cflat_jax.optim.core import validation
 from cflat_jax.optim.core.steering import Radius, first_radius, with_radius
 from cflat_jax.optim.core.step import (
-    DifferenceState,
+    CounterState,
     Outcome,
     ScalarOrSchedule,
     Step,
@@ -18,7 +18,6 @@ from cflat_jax.optim.core.vector import unit
 from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
 
 
-@precision.takes_differences
 class SteeredCFlatState(NamedTuple):
     """The counters of `CounterState`, and the radius for the task's next step."""
 
@@ -68,13 +67,13 @@ def cflat(
     def rule(step: Step, state: Any, radius: ScalarOrSchedule) -> Outcome:
         return cflat_step(step, state, radius, radius if rho_probe is None else rho_probe, lam)
 
-    def initial_state(trained: TrainedLeaves) -> DifferenceState | SteeredCFlatState:
+    def initial_state(trained: TrainedLeaves) -> CounterState | SteeredCFlatState:
         if isinstance(rho, str):
             return SteeredCFlatState(*zero_counters(), first_radius(trained))
-        return DifferenceState.initial(trained)
+        return zero_counters()
 
     steered = with_radius(rule, rho, rho_strength)
-    return transformation(steered, mask, initial_state, adaptive=adaptive)
+    return transformation(steered, mask, initial_state, subtracts="always", adaptive=adaptive)
 
 
 def cflat_step(

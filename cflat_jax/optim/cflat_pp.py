@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from cflat_jax.optim.cflat import cflat_step
-from cflat_jax.optim.core import precision, validation
+from cflat_jax.optim.core import validation
 from cflat_jax.optim.core.branching import when
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
 from cflat_jax.optim.core.trained import TrainedLeaves
 from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
 
 
-@precision.takes_differences
 class CFlatPPState(NamedTuple):
     """The counters of `CounterState`, and the trigger's."""
 
@@ -88,4 +87,4 @@ def cflat_pp(
         after = state._replace(threshold_level=new_height, last_fired=excess >= 0)
         return outcome._replace(state=after)
 
-    return transformation(rule, mask, initial_state)
+    return transformation(rule, mask, initial_state, subtracts="at times")

@@ -1,7 +1,7 @@
 """GAM."""
 
 from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.step import DifferenceState, Outcome, ScalarOrSchedule, Step
+from cflat_jax.optim.core.step import CounterState, Outcome, ScalarOrSchedule, Step
 from cflat_jax.optim.core.vector import orthogonal, unit
 from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
 
@@ -45,7 +45,7 @@ def gam(
     validation.fraction(alpha=alpha, beta=beta)
     validation.non_negative(gamma=gamma)
 
-    def rule(step: Step, state: DifferenceState) -> Outcome:
+    def rule(step: Step, state: CounterState) -> Outcome:
         step, taken = step.prepared()
         g_s = step.sam_gradient(probe_radius)
         to_proxy = step.perturbation(rho, unit(g_s - step.g))
@@ -55,4 +55,4 @@ def gam(
         across = orthogonal(step.g + (1 - beta) * g_0, probed)
         return Outcome(probed - gamma * across, state, 3 + taken)
 
-    return transformation(rule, mask, DifferenceState.initial)
+    return transformation(rule, mask, subtracts="always")

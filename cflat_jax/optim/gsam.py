@@ -1,7 +1,7 @@
 """GSAM."""
 
 from cflat_jax.optim.core import validation
-from cflat_jax.optim.core.step import DifferenceState, Outcome, ScalarOrSchedule, Step
+from cflat_jax.optim.core.step import CounterState, Outcome, ScalarOrSchedule, Step
 from cflat_jax.optim.core.vector import orthogonal
 from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
 
@@ -30,9 +30,9 @@ def gsam(rho: ScalarOrSchedule = 0.1, alpha: float = 0.2, *, mask: Mask = None) 
     validation.radius(rho=rho)
     validation.non_negative(alpha=alpha)
 
-    def rule(step: Step, state: DifferenceState) -> Outcome:
+    def rule(step: Step, state: CounterState) -> Outcome:
         step, taken = step.prepared()
         g_s = step.sam_gradient(rho)
         return Outcome(g_s - alpha * orthogonal(step.g, g_s), state, 1 + taken)
 
-    return transformation(rule, mask, DifferenceState.initial)
+    return transformation(rule, mask, subtracts="always")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cflat_jax.optim.core import precision, validation
+from cflat_jax.optim.core import validation
 from cflat_jax.optim.core.branching import when
 from cflat_jax.optim.core.cache import Beta, Cache
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step, zero_counters
@@ -14,7 +14,6 @@ from cflat_jax.optim.core.vector import Polar, unit
 from cflat_jax.optim.link.optimizer import Mask, Optimizer, transformation
 
 
-@precision.takes_differences
 class LookSAMState(NamedTuple):
     """The counters of `CounterState`, and the part of g_s that is orthogonal to g."""
 
@@ -76,4 +75,4 @@ def looksam(
 
         return when(cache.is_due(step, k, "age"), refresh, reuse)
 
-    return transformation(rule, mask, initial_state)
+    return transformation(rule, mask, initial_state, subtracts="at times")

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cflat_jax.optim.core import precision
 from cflat_jax.optim.core.branching import one_after, when
 from cflat_jax.optim.core.cache import Cache, Refresh
 from cflat_jax.optim.core.step import Outcome, ScalarOrSchedule, Step
@@ -32,7 +31,6 @@ class TurboRecord(NamedTuple):
     """The norm of g_0, the gradient at the proxy point."""
 
 
-@precision.takes_differences
 class TurboState(NamedTuple):
     """The state of `cflat_turbo`."""
 

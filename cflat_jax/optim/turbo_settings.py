@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cflat_jax.optim.core import precision, validation
+from cflat_jax.optim.core import validation
 from cflat_jax.optim.core.branching import is_traced
 from cflat_jax.optim.core.cache import Beta, Cache, Refresh
 from cflat_jax.optim.core.steering import Radius, first_radius, with_radius
@@ -27,7 +27,7 @@ STEADY: dict[str, Any] = {
     "compensate": True,
 }
 _FIELDS = [*TurboState.__annotations__.items(), ("steered_radius", jax.Array)]
-SteeredTurboState: Any = precision.takes_differences(NamedTuple("SteeredTurboState", _FIELDS))  # type: ignore[type-var]
+SteeredTurboState = NamedTuple("SteeredTurboState", _FIELDS)  # type: ignore[misc]
 
 
 def cflat_turbo(
@@ -140,7 +140,7 @@ def cflat_turbo(
         )
         return take_step(step, state, p)
 
-    def initial_state(trained: TrainedLeaves) -> TurboState:
+    def initial_state(trained: TrainedLeaves) -> Any:
         dtype = trained.working_dtype
         record_dtypes = (bool, bool, bool, bool, jnp.int32, dtype, dtype)
         state = TurboState(
@@ -151,11 +151,13 @@ def cflat_turbo(
             flatness_cache=Cache.empty(trained),
             last_step=TurboRecord(*(jnp.zeros((), kind) for kind in record_dtypes)),
         )
-        return SteeredTurboState(*state, first_radius(trained)) if isinstance(rho, str) else state
+        return SteeredTurboState(*state, first_radius(trained)) if isinstance(rho, str) else state  # type: ignore[call-arg]
 
     needs_task = num_tasks is not None
     steered = with_radius(rule, rho, rho_strength, _lengthening)
-    return transformation(steered, mask, initial_state, needs_task=needs_task, adaptive=adaptive)
+    return transformation(
+        steered, mask, initial_state, subtracts="at times", needs_task=needs_task, adaptive=adaptive
+    )
 
 
 def steady(

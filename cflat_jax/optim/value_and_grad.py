@@ -1,6 +1,5 @@
 """The call that owns the loss."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -89,9 +88,9 @@ def value_and_grad(
         if not any(map(is_float_array, jax.tree.leaves(params))):
             raise ValueError("`params` holds no floating-point array, so nothing can be trained.")
         call = loss_fn, params, args, has_aux, split, keywords
-        measure = functools.partial(measure_call, *call, share_comes_first=climbs)
+        measured = measure_call(*call, share_comes_first=climbs)
         measured, (grads, state) = hand_over(
-            measure, optimizer.update, state, params, task=task, axis_name=axis_name
+            measured, optimizer.update, state, params, task=task, axis_name=axis_name
         )
         return measured.output(has_aux), grads, state
 

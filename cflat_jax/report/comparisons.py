@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cflat_jax.errors import counted
 from cflat_jax.report.baselines import cflat_row_for, partners_of
 from cflat_jax.report.cells import Name, Number, Table, mark_best
+from cflat_jax.report.costs import cost_table
 from cflat_jax.report.differences import Estimate, order_of, pairs
 from cflat_jax.report.names import method_name, named_runs, optimizer_name
 from cflat_jax.report.tables import (
@@ -23,7 +23,7 @@ from cflat_jax.report.tables import (
     remarks,
     speed,
 )
-from cflat_jax.storage.results import Comparison, Planned, Reproduction, Results
+from cflat_jax.storage.results import Comparison, Reproduction, Results
 
 _FAILED = Number(None, absent="failed")
 
@@ -36,7 +36,7 @@ def comparison_tables(
 ) -> list[Table]:
     """`by` only says whose accuracies `comparison` holds."""
     if comparison.planned:
-        return [_planned(comparison.planned)]
+        return [cost_table(comparison.planned)]
     if paper := comparison.reproduces:
         accurate = paper.measures == "accuracy"
         scored = [_beside_the_paper(comparison, paper)] if accurate else []
@@ -222,16 +222,6 @@ def _failures(comparison: Comparison) -> Table:
     return Table(
         "failures", "Failed runs", ["Run", "Cause"], rows, remarks=["Resuming tries them again."]
     )
-
-
-def _planned(planned: Sequence[Planned]) -> Table:
-    rows = [
-        [run.run, Number(run.steps, ","), "finished" if run.is_finished else ""] for run in planned
-    ]
-    left = [run.steps for run in planned if not run.is_finished]
-    notes = [f"{counted(len(left), 'run')} to do, with {sum(left):,} steps. Nothing was written."]
-    notes.append("A sweep's choice may change the steps, and --control adds runs in the end.")
-    return Table("planned", "Dry run", ["Run", "Steps", ""], rows, notes)
 
 
 def _departures(paper: Reproduction) -> list[str]:

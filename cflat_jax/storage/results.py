@@ -1,5 +1,6 @@
 """What a run and a comparison measured."""
 
+import dataclasses
 import math
 import statistics
 from collections.abc import Callable
@@ -311,10 +312,26 @@ class Failure(Record):
     message: str
 
 
-class Planned(Record):
+@dataclasses.dataclass(frozen=True)
+class Planned:
+    """What a dry run expects of one run, on this device."""
+
     run: str
+    """Its folder within a comparison."""
+    optimizer: str
+    """The name of its optimizer."""
     steps: int
-    is_finished: bool
+    """The number of its training steps."""
+    is_finished: bool = False
+    """Whether it is being resumed, and has nothing left to do."""
+    seconds: float = 0
+    """The time that is left, with compilation, features and tests, but without saving."""
+    memory_bytes: int = 0
+    """The most memory that it takes on one device. On a CPU, that is the whole process's."""
+    disk_bytes: int = 0
+    """The size of its folder in the end."""
+    peak_disk_bytes: int = 0
+    """The most that its checkpoints take on the way."""
 
 
 class Reproduction(Record):

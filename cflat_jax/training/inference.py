@@ -1,7 +1,7 @@
 """Runs a function over images without training: for features, tests and predictions."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ class Reader:
 
     def each(
         self, function: Callable[[Batch], Any], indices: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, Any]]:
+    ) -> Generator[tuple[np.ndarray, Any]]:
         """Applies `function` to test views. Yields a batch's indices, and its rows in NumPy."""
         starts = range(0, len(indices), self.batch_size)
         batches = self.feed.in_order(indices, self.batch_size)

@@ -96,9 +96,14 @@ class Loop:
         return self.problem.backend.compile(train_chunk.lower(self.problem, carry, chunk))
 
     def run(
-        self, program: jax.stages.Compiled, phase: Phase, carry: Carry, advance: Callable[..., None]
+        self,
+        program: jax.stages.Compiled,
+        phase: Phase,
+        carry: Carry,
+        advance: Callable[..., None],
+        is_enough: Callable[[Phase], bool] = lambda _: False,
     ) -> Snapshot:
-        """Takes the steps that `phase` lacks."""
+        """Takes the steps that `phase` lacks. `is_enough` is asked after each chunk."""
         clock = _Clock(0 if self.observer.probes else min(CHUNK_SECONDS, self.timer.seconds))
         earlier_seconds = phase.cost.train_seconds
 
@@ -122,7 +127,7 @@ class Loop:
                 if self.timer.is_due():
                     with clock.paused():
                         self._save(timed(phase), carry)
-                chunk = upcoming
+                chunk = None if is_enough(phase) else upcoming
         phase = dataclasses.replace(timed(phase), is_finished=True)
         self._check((carry.params, carry.stats))
         return Snapshot(phase, carry)

@@ -72,7 +72,7 @@ class Recipe(Options):
     """Train the first task with the base optimizer alone, as the C-Flat paper does."""
     seed: Index = 0
     """The seed of the weights, batches and augmentation. It repeats a run on the same device and
-    library versions."""
+    library versions. On a GPU, that needs XLA_FLAGS=--xla_gpu_deterministic_ops=true."""
 
     def learning_rates(self, task: int, epochs: int | None = None) -> list[float]:
         """Returns a rate for each epoch of the task, or of an extra phase of `epochs`."""

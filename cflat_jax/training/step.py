@@ -159,16 +159,15 @@ def step(problem: Problem, carry: Carry, turn: Turn) -> tuple[Carry, dict[str, j
     task = problem.task.number
     devices = problem.backend.devices
 
-    def measure_in_place() -> Measured:
-        measured = problem.measure(turn, params, carry.stats, optimizer.share)
-        measured = measured.converted(devices.kept_in_place, devices.kept_in_place)
-        # So that all optimizers round the same gradient alike.
-        measured = measured.converted(problem.backend.layers.once, lambda point: point)
-        return dataclasses.replace(measured, is_replicated=not devices.splits_weights)
+    measured = problem.measure(turn, params, carry.stats, optimizer.share)
+    measured = measured.converted(devices.kept_in_place, devices.kept_in_place)
+    # So that all optimizers round the same gradient alike.
+    measured = measured.converted(problem.backend.layers.once, lambda point: point)
+    measured = dataclasses.replace(measured, is_replicated=not devices.splits_weights)
 
     flat_state, *descent_state = carry.optimizer_state
     measured, (corrected, flat_state) = hand_over(
-        measure_in_place, optimizer.build().update, flat_state, params, task=task
+        measured, optimizer.build().update, flat_state, params, task=task
     )
     updates, descent_state = problem.descent(turn.learning_rate).update(
         corrected,

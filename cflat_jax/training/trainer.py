@@ -282,9 +282,7 @@ class Trainer:
         )
         phase = dataclasses.replace(phase, cost=phase.cost + preparation)
 
-        title = f"task {self.task.number + 1}/{self.num_tasks}"
-        with setup.progress.bar(title, epochs.steps - phase.cost.steps) as advance:
-            end = loop.run(program, phase, carry, advance)
+        end = self._take_steps(loop, program, phase, carry)
         if self._arrived is not None:
             unfinished = dataclasses.replace(end.phase, is_finished=False)
             self.paused = [Snapshot(unfinished, end.carry)]
@@ -293,6 +291,13 @@ class Trainer:
                 curvature = diagnostics.curvature(end.carry, self._feed, epochs)
             self._log(end.phase.cost, {"curvature": curvature})
         return end
+
+    def _take_steps(
+        self, loop: Loop, program: jax.stages.Compiled, phase: Phase, carry: Carry
+    ) -> Snapshot:
+        title = f"task {self.task.number + 1}/{self.num_tasks}"
+        with self.setup.progress.bar(title, loop.epochs.steps - phase.cost.steps) as advance:
+            return loop.run(program, phase, carry, advance)
 
     def _log(self, cost: Cost, row: Row) -> None:
         self.callbacks.on_row(total_cost(self.finished) + cost, {"phase": self._phase_number} | row)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from pathlib import Path
 from unittest import mock
 
 import flax.linen as nn
@@ -12,9 +13,11 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from cflat_jax.backends import Backend, Devices, FusedAttention, Layers, choose_backend, cuda
-from cflat_jax.experiment import run
+from cflat_jax.experiment import ExperimentError, compare, run
+from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.models.backbones import BUILT_IN
 from cflat_jax.models.resnet import ResNet
+from cflat_jax.progress import Progress
 from cflat_jax.training.chunk import train_chunk
 from tests.images import write_folder
 from tests.runs import as_on_an_accelerator, losses
@@ -81,6 +84,63 @@ def test_every_product_asks_for_the_precision(platform, precision, backbone, exp
     assert not tuned_for_a_cpu(text) and "bf16" not in text
 
 
+@pytest.mark.parametrize("backbone", ["resnet4", Own()], ids=["built-in", "own"])
+@pytest.mark.parametrize(
+    ("options", "of_convolutions"),
+    [({"optimizer": "vanilla"}, "HIGH"), ({}, "HIGH"), ({"rho": 0.01}, "HIGHEST")],
+    ids=["vanilla", "turbo", "small-radius"],
+)
+def test_default_is_pytorchs_unless_the_radius_is_small(options, of_convolutions, backbone, data):
+    text = training_program("cuda", data=data, backbone=backbone, **options)
+    for operation, expected in (("dot_general", "HIGHEST"), ("convolution", of_convolutions)):
+        lines = "".join(re.findall(rf"stablehlo\.{operation}.*", text))
+        assert set(re.findall(r"HIGH(?:EST)?|DEFAULT", lines)) == {expected}
+
+
+@pytest.mark.usefixtures("nothing_timed")
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"optimizers": "vanilla,turbo"}, "pytorch"),
+        ({"optimizers": "vanilla,turbo", "rho": 0.01}, "float32"),
+        ({"optimizers": "vanilla,turbo:rho=0.01"}, "float32"),
+        ({"optimizers": "vanilla,cflat", "sweep": "rho=0.1,0.01"}, "float32"),
+        ({"optimizers": "vanilla,turbo:rho=0.01", "precision": "tf32"}, "tf32"),
+    ],
+)
+def test_comparison_gives_all_its_runs_one_precision(options, expected, data):
+    with mock.patch("cflat_jax.experiment.grid.driver.announce") as announce:
+        compare(data=data, backbone="resnet4", dry_run=True, **options)
+    assert {plan.config.backbone.precision for plan in announce.call_args[0][0]} == {expected}
+
+
+def test_half_precision_names_no_algorithm_that_a_t4_lacks(data):
+    text = training_program("cuda", data=data, backbone="vit1", precision="bfloat16")
+    halves = re.findall(r"stablehlo\.dot_general.*bf16>, tensor<\w*bf16>\).*", text)
+    assert halves and not re.search("algorithm|HIGH", "".join(halves))
+
+
+def test_shards_do_without_cudnns_attention(data):
+    options = {"data": data, "backbone": "vit1", "precision": "bfloat16"}
+    with as_on_an_accelerator("gpu"):
+        plans = [Planner(None, Progress(False)).plan(options | {"shards": n}) for n in (1, 2)]
+    assert [type(plan.backend.layers) for plan in plans] == [FusedAttention, Layers]
+
+
+def test_hosts_that_have_not_been_connected_are_refused(monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 4)
+    with pytest.raises(ExperimentError, match=r"one of 4 hosts.*--coordinator"):
+        run(progress=False)
+
+
+@pytest.mark.parametrize("out", ["gs://bucket/run", "s3://bucket", Path("gs://bucket/run")])
+def test_address_of_a_bucket_is_refused(out, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ExperimentError, match="is an address"):
+        run(out=out)
+    assert not [*tmp_path.iterdir()]
+
+
 def test_only_the_cpu_gets_its_tuning(data):
     assert tuned_for_a_cpu(training_program("cpu", data=data, backbone="resnet4"))
 
@@ -112,7 +172,7 @@ def test_attention_is_fused_on_one_gpu_unless_it_is_differentiated_twice():
     several = Devices(jax.sharding.Mesh(jax.devices("cpu"), ("batch",)))
     with as_on_an_accelerator("gpu"):
         assert choose_backend(Devices()).layers == FusedAttention()
-        assert choose_backend(Devices(), second_order=True) == Backend()
+        assert choose_backend(Devices(), is_transformed=True) == Backend()
         assert choose_backend(several) == Backend(several)
 
 

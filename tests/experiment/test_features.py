@@ -41,6 +41,7 @@ def passes(monkeypatch):
     return shown
 
 
+@pytest.mark.usefixtures("nothing_timed")
 def test_comparison_reads_once_repeats_no_run_and_holds_the_weights_once(options, passes):
     grid = options | {"methods": METHODS, "seeds": 2, "orders": 2, "projection_size": 20}
     # Only AnaCP and RanPAC draw at random, and no method here meets an optimizer.

@@ -141,6 +141,7 @@ def test_online_run_resumes_to_the_same_bits(protocol, stop_at, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("nothing_timed")
 def test_online_comparison_is_reported_and_its_model_learns_later(tmp_path):
     options = TRAINED | {"blur": 0.1, "optimizers": "vanilla", "out": tmp_path / "grid"}
     options["methods"] = "finetune,derpp,er-ace,probe,fecam"

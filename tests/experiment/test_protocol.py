@@ -135,6 +135,7 @@ def test_pilot_values_may_be_quoted(tmp_path):
     assert load_preset(pilot(tmp_path, PILOT | quoted)) == load_preset(pilot(tmp_path, PILOT))
 
 
+@pytest.mark.usefixtures("nothing_timed")
 def test_pilot_names_mean_what_they_mean_there(tmp_path, capsys):
     ease = {"model_name": "ease", "backbone_type": "vit_base_patch16_224_ease", "shuffle": False}
     ease |= {"optimizer": "adam", "beta": 0.5, "use_init_ptm": True, "use_diagonal": True}
@@ -177,6 +178,7 @@ TOY = {"scale": "small", "backbone": "vit2", "image_size": 8, "progress": False}
         *dict.fromkeys(("cflat", "cflat-5", "cflat-20"), 12).items(),
     ],
 )
+@pytest.mark.usefixtures("nothing_timed")
 def test_each_table_is_a_grid(table, count, images, tmp_path):
     assert len(entries("tables.toml")) == 13
     if table == 9:

@@ -12,10 +12,10 @@ from typing import Any, Self
 
 import jax
 
-from cflat_jax.backends.base import Backend, Precision
+from cflat_jax.backends.base import Backend
 from cflat_jax.backends.cpu.layers import CpuLayers
 from cflat_jax.backends.devices import Devices
-from cflat_jax.backends.layers import Layers
+from cflat_jax.backends.layers import Layers, Precision
 from cflat_jax.optim.xla_cpu.convolutions import with_fast_convolutions
 
 # From <malloc.h>.
@@ -26,10 +26,12 @@ _CACHED_VALUES = 3 * 2**18
 
 
 class CpuBackend(Backend):
+    long_work = 5 * 10**8
+
     @classmethod
     def of(cls, devices: Devices, precision: Precision) -> Self:
-        layers = Layers() if precision == "bfloat16" else CpuLayers()
-        return cls(devices, precision, layers)
+        layers = Layers if precision == "bfloat16" else CpuLayers
+        return cls(devices, layers(precision))
 
     def looped(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return with_fast_convolutions(jax.jit(step))

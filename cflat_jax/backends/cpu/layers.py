@@ -7,6 +7,7 @@ inputs out of order. The barriers here make it compute each tensor once.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -36,6 +37,9 @@ class CpuLayers(Layers):
     @property
     def compiler_options(self) -> CompilerOptions:
         return _compiler_options()
+
+    def precisely(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function  # A CPU has only one precision for float32.
 
     def convolve(self, *arguments: Any, **options: Any) -> jax.Array:
         x, kernel, strides, _ = arguments

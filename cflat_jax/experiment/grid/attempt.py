@@ -14,6 +14,7 @@ import cloudpickle
 
 from cflat_jax.backends.compilation_cache import reusing_compiled_programs
 from cflat_jax.errors import ExperimentError
+from cflat_jax.experiment.estimating import announce_cost
 from cflat_jax.experiment.grid.jobs import Job, Outcome
 from cflat_jax.experiment.grid.pickling import with_own_code
 from cflat_jax.experiment.planning.planner import Planner
@@ -37,6 +38,7 @@ def attempt(order: Order, planner: Planner, folder: RunFolder, progress: Progres
         if plan.data_checksum != order.data_checksum:
             raise ExperimentError("Its worker finds other images at --data. Share that folder.")
         with folder.claimed():
+            announce_cost(plan, folder, progress)
             return execute(plan, folder, progress, order.callback)
     except Exception as error:
         if not isinstance(error, ExperimentError):

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from cflat_jax.backends.hosts import is_first_host
-from cflat_jax.config.checking import check_group, fields_for, refuse_collisions
+from cflat_jax.config.checking import check_group, check_options, fields_for, refuse_collisions
+from cflat_jax.config.defaults import precision_for
 from cflat_jax.config.schema import FIELDS, SavingOptions, Values, as_json
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.grid.axes import ComparisonOptions, Variant
@@ -27,6 +28,7 @@ from cflat_jax.storage.curves import Callback
 from cflat_jax.storage.manifest import Request
 from cflat_jax.storage.results import Arm, Comparison, Results, Trial
 from cflat_jax.training.loop import Diverged
+from cflat_jax.training.optimizers import OptimizerOptions
 
 
 def compare(
@@ -72,6 +74,8 @@ def compare(
     _refuse_grids_names(axes, shared, within(options, WorkerOptions, ComparisonOptions))
     named = folder.saved.named if folder.saved and folder.has_work else axes.named()
     planner = Planner(asked.preset, display, asked.settled, begun)
+    if not begun and "precision" not in planner.preset.options:
+        shared = {**_shared_precision(axes), **shared}
     cells = Cells.of(planner, axes, shared, named)
     saved_axes = axes.model_dump(mode="json", fallback=repr, exclude_none=True)
     request = Request(
@@ -82,6 +86,15 @@ def compare(
     )
     grid = _ComparisonGrid(cells, request, axes.control)
     return Driver(planner, folder, display, callback).drive(grid, where, executor)
+
+
+def _shared_precision(axes: ComparisonOptions) -> Values:
+    """If one run needs a higher precision, all take it, so that they can be compared."""
+    of_runs = [{"optimizer": v.choice, **v.options} for v in axes.optimizers]
+    of_runs += [*(variant.options for variant in axes.methods), *axes.settings()]
+    if any("precision" in options for options in of_runs):
+        return {}
+    return precision_for(check_options(within(options, OptimizerOptions)) for options in of_runs)
 
 
 def _refuse_grids_names(axes: ComparisonOptions, shared: Values, of_the_grid: Values) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Protocol
 
 from cflat_jax.errors import counted
+from cflat_jax.experiment.estimating import Estimator
 from cflat_jax.experiment.grid.attempt import Order, attempt, attempt_elsewhere
 from cflat_jax.experiment.grid.jobs import Arms, Finished, Job, Jobs, Outcome, in_turns, message_of
 from cflat_jax.experiment.grid.workers import WorkerOptions
@@ -59,9 +60,9 @@ class Driver:
     ) -> Comparison:
         """Checks every run that is known, and then runs and saves the grid."""
         with contextlib.nullcontext() if where.dry_run else self.folder.claimed():
-            planned = self._check(grid)
+            checked = self._check(grid)
             if where.dry_run:
-                return Comparison(runs={}, planned=planned)
+                return Comparison(runs={}, planned=self._estimated(checked))
             with (
                 self.folder.sharing(),
                 where.opened(executor, grid.needs_fresh_processes) as opened,
@@ -75,22 +76,25 @@ class Driver:
             self.progress.warn(f"{failure.run} failed. {failure.message}")
         return comparison
 
-    def _check(self, grid: Grid) -> list[Planned]:
-        """Refuses a taken or changed folder, and writes nothing."""
+    def _check(self, grid: Grid) -> dict[str, tuple[Plan, RunFolder]]:
+        """Refuses a taken or changed folder, and writes nothing. It leaves out mere repeats."""
         certain = grid.certain_jobs()
-        plans = {}
-        finished = set()
+        checked = {}
         for name, job in {**certain, **grid.likely_jobs()}.items():
             folder = self.folder.run_folder(name) if name in certain else RunFolder()
-            plans[name] = self._plan(job, folder)
-            finished |= {name} if folder.results else set()
-        announce(list(plans.values()), self.progress, grid.chosen)
-        twins = _twins({name: plan.ending for name, plan in plans.items()}, finished)
-        planned = [
-            Planned(run=name, steps=plan.steps, is_finished=name in finished)
-            for name, plan in plans.items()
-            if name not in twins
-        ]
+            checked[name] = self._plan(job, folder), folder
+        announce([plan for plan, _ in checked.values()], self.progress, grid.chosen)
+        finished = {name for name, (_, folder) in checked.items() if folder.results}
+        twins = _twins({name: plan.ending for name, (plan, _) in checked.items()}, finished)
+        return {name: run for name, run in checked.items() if name not in twins}
+
+    def _estimated(self, checked: dict[str, tuple[Plan, RunFolder]]) -> list[Planned]:
+        estimator = Estimator()
+        planned = []
+        with self.progress.bar("estimating the cost", len(checked)) as advance:
+            for name, (plan, folder) in checked.items():
+                planned.append(estimator.of(plan, name, folder))
+                advance(name)
         return planned
 
     def _plan(self, job: Job, folder: RunFolder) -> Plan:

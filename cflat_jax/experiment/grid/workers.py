@@ -42,7 +42,8 @@ class WorkerOptions(Options):
     """The address of a Dask scheduler. Its workers have to see the data and --out at the same
     paths."""
     dry_run: bool = False
-    """Check every run and list it with its steps, but train and write nothing."""
+    """Only check the options, and time a few steps to say what time, memory and disk it will
+    take."""
 
     def prepare(self, executor: concurrent.futures.Executor | None) -> None:
         """Checks the options. It has to precede all computation."""

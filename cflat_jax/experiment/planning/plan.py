@@ -84,7 +84,9 @@ class Plan:
         weights = self.manifest.weights_sha256 or self.config.recipe.seed
         view = pipeline.model_dump(exclude={"augment", "min_crop_area", "test_crop_share"})
         parts = weights, architecture, view, pipeline.shorter_side, self.feed.name
-        return hashlib.sha256(ascii((parts, self.backend.precision)).encode()).hexdigest()[:16]
+        return hashlib.sha256(ascii((parts, self.config.backbone.precision)).encode()).hexdigest()[
+            :16
+        ]
 
     @property
     def ending(self) -> str | None:

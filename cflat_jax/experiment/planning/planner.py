@@ -8,6 +8,7 @@ import numpy as np
 
 from cflat_jax.backends import Backend, choose_backend
 from cflat_jax.backends.devices import Devices
+from cflat_jax.backends.hosts import refuse_unconnected
 from cflat_jax.config.checking import check_options
 from cflat_jax.config.choosing import choices
 from cflat_jax.config.defaults import resolve, task_defaults
@@ -30,6 +31,8 @@ from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.experiment.planning.start import Later, New, Resumed, Start
 from cflat_jax.experiment.suspects import doubles_in
 from cflat_jax.methods import Method, method_type
+from cflat_jax.methods.core.bank import WithBank
+from cflat_jax.methods.core.base import ViTMethod
 from cflat_jax.models.backbones import BackboneSource, open_backbone
 from cflat_jax.options import describe, pick, within
 from cflat_jax.progress import Progress
@@ -38,6 +41,8 @@ from cflat_jax.storage.run_folder import RunFolder
 from cflat_jax.training.optimizers import OptimizerOptions
 
 T = TypeVar("T")
+_COPIES = 10
+"""Turbo with Adam holds this many of each trained weight."""
 
 
 class Planner:
@@ -51,6 +56,7 @@ class Planner:
         begun: Sequence[Manifest] = (),
     ) -> None:
         """`settled` takes the place of defaults. `begun` are runs that the plans are to match."""
+        refuse_unconnected()
         self.preset = Preset("") if preset is None else load_preset(preset)
         self._progress = progress
         self._settled = dict(settled or {})
@@ -76,7 +82,7 @@ class Planner:
         """
         preset = preset or self.preset
         folder = folder or RunFolder()
-        given, values = self._checked(options, preset, earlier)
+        given, values = self._checked(options, preset, folder, earlier)
         by_domain = values.get("setting") == "dil"
         is_forgetting = earlier is not None and bool(earlier.to_forget)
         chosen = {}
@@ -89,10 +95,10 @@ class Planner:
         opener = earlier.open_backbone if earlier else self._open_backbone
         config, backbone = resolve(tasks.values, tasks.dataset, tasks.stream, opener)
 
-        second_order = "curvature" in config.diagnostics.diagnose
-        backend = choose_backend(Devices.all(), config.backbone.precision, second_order)
+        is_transformed = "curvature" in config.diagnostics.diagnose or config.recipe.shards > 1
+        backend = choose_backend(Devices.all(), config.backbone.precision, is_transformed)
         backbone = self._sized(backbone, config, backend)
-        backend = _with_weights_placed(backend, backbone, config)
+        backend = with_weights_placed(backend, backbone, config)
         method = method_type(config.method)(
             backbone.module, tasks.stream.tasks, config.method_options
         )
@@ -147,7 +153,7 @@ class Planner:
         return self._once(key, opened)[0]
 
     def _checked(
-        self, options: Values, preset: Preset, earlier: Earlier | None
+        self, options: Values, preset: Preset, folder: RunFolder, earlier: Earlier | None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Returns the options as given; and with all that stands between them and the defaults."""
         given = check_options(options)
@@ -155,16 +161,18 @@ class Planner:
             values = override(earlier.inherited(given), given) | self._settled | given
         else:
             stated = override(preset.options_for(given.get("optimizer")), given)
-            values = self._settled | self._as_begun(given) | stated
+            values = self._settled | self._as_begun(given, folder) | stated
         return given, check_options(values)
 
-    def _as_begun(self, given: Values) -> dict[str, Any]:
+    def _as_begun(self, given: Values, folder: RunFolder) -> dict[str, Any]:
         """Options that have runs keep their defaults, whatever those have become."""
         asked = as_json(given)
-        kept: dict[str, Any] = {}
+        begun = [folder.begun, *self._begun] if folder.begun else self._begun
+        unasked = [run for run in begun if "precision" not in run.options]
+        kept = {"precision": unasked[0].config["precision"]} if unasked else {}
         for group, deciding in ((OptimizerOptions, ()), (Pipeline, ("method", "backbone"))):
             names = (*group.model_fields, *deciding)
-            for manifest in self._begun:
+            for manifest in begun:
                 if all(manifest.options.get(name) == asked.get(name) for name in names):
                     kept |= within(manifest.config, group)
                     break
@@ -224,12 +232,15 @@ def _start(folder: RunFolder, earlier: Earlier | None, edit: Edit | None) -> Sta
     return Later(earlier.run, edit) if earlier and edit else New()
 
 
-def _with_weights_placed(backend: Backend, backbone: BackboneSource, config: Config) -> Backend:
+def with_weights_placed(backend: Backend, backbone: BackboneSource, config: Config) -> Backend:
     if backend.devices.count_on_host == 1:
         return backend
     splits = config.backbone.split_weights
     if splits is None:
-        splits = backend.is_crowded_by(backbone.weight_bytes(config.pipeline.shape))
+        # Frozen weights have no gradient or moments, and would only be sent back and forth.
+        are_frozen = issubclass(method_type(config.method), ViTMethod | WithBank)
+        weight_bytes = backbone.weight_bytes(config.pipeline.shape)
+        splits = backend.is_crowded_by(weight_bytes * (1 if are_frozen else _COPIES))
     devices = dataclasses.replace(backend.devices, splits_weights=splits)
     return dataclasses.replace(backend, devices=devices)
 

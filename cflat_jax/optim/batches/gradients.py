@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from cflat_jax.optim.core import precision
 from cflat_jax.optim.core.trained import PyTree
 
 TreeFn: TypeAlias = Callable[[PyTree], PyTree]
@@ -85,14 +84,12 @@ class Measured:
 
 
 def hand_over(
-    measure: Callable[[], Measured], update: Any, state: Any, params: PyTree, **keywords: Any
+    measured: Measured, update: Any, state: Any, params: PyTree, **keywords: Any
 ) -> tuple[Measured, Any]:
-    """Measures at the precision that the optimizers in `state` need, and calls Optax's `update`.
+    """Calls Optax's `update` with the gradient, and with the means to take further ones.
 
     `cflat_jax.value_and_grad`, the Flax helpers and the experiments all take their step this way.
     """
-    with precision.needed_by(state):
-        measured = measure()
     ours = {"value": measured.loss, "grad_fn": measured.grad_fn, "flat_gradients": measured}
     result = update(measured.whole, state, params, **ours | keywords)
     for trace, (loss, aux) in measured.elsewhere:

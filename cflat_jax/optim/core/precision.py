@@ -5,40 +5,65 @@ nearby gradients would then be largely rounding error.
 """
 
 import contextlib
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
 
 import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+from jax.lax import Precision
 
-Kind = TypeVar("Kind", bound=type)
+from cflat_jax.optim.core.rewriting import evaluate_changed
 
-
-def takes_differences(state_type: Kind) -> Kind:
-    """Marks the state of an optimizer that subtracts gradients.
-
-    The mark is on the state because that can be found inside any chain or wrapper.
-    """
-    state_type.takes_differences = True  # type: ignore[attr-defined]
-    return state_type
+Subtracts: TypeAlias = Literal["never", "at times", "always"]
+"""On which steps an optimizer takes a difference of gradients."""
 
 
 def _users_choice() -> str | None:
     return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
 
 
-def for_differences() -> contextlib.AbstractContextManager[None]:
-    """Encloses the tracing of gradients. A layer that names its own precision keeps that."""
+def is_left_to_us() -> bool:
+    return _users_choice() is None
+
+
+def with_precision(
+    function: Callable[..., Any], products: Precision, convolutions: Precision
+) -> Callable[..., Any]:
+    """Gives a precision to the float32 operations of `function` that name none. It traces it.
+
+    `jax.default_matmul_precision` would also reach half-precision products and Pallas kernels,
+    which a TPU's compiler then refuses.
+    """
+
+    def precise(*args: Any) -> Any:
+        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        unnamed = (Precision.DEFAULT,) * 2 if _users_choice() == "default" else None
+
+        def change(equation: JaxprEqn) -> JaxprEqn:
+            if equation.params.get("precision", "it has none") != unnamed:
+                return equation
+            if not any(operand.aval.dtype == jnp.float32 for operand in equation.invars):  # type: ignore[attr-defined]
+                return equation
+            chosen = convolutions if "window_strides" in equation.params else products
+            return equation.replace(params=equation.params | {"precision": (chosen, chosen)})
+
+        outputs = evaluate_changed(change, jaxpr, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return precise
+
+
+def in_full(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `function` in full float32, unless the user has chosen a precision."""
+    if not is_left_to_us():
+        return function
+    return with_precision(function, Precision.HIGHEST, Precision.HIGHEST)
+
+
+def in_full_outside_jit() -> contextlib.AbstractContextManager[None]:
+    """Does the same where there is no program to change."""
     return jax.default_matmul_precision(_users_choice() or "highest")
-
-
-def is_raised_for(state: Any) -> bool:
-    """Says whether an optimizer in `state` needs full float32, and the user has left it to us."""
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: hasattr(node, "takes_differences"))
-    return any(hasattr(node, "takes_differences") for node in nodes) and _users_choice() is None
-
-
-def needed_by(state: Any) -> contextlib.AbstractContextManager[None]:
-    """Is `for_differences`, if an optimizer in `state` takes any."""
-    return for_differences() if is_raised_for(state) else contextlib.nullcontext()
 
 
 @jax.jit

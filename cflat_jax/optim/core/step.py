@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from cflat_jax.optim.core import precision
 from cflat_jax.optim.core.branching import Flag, select, when
 from cflat_jax.optim.core.trained import PyTree, TrainedLeaves
 from cflat_jax.optim.core.vector import Vector, norm, total, unit
@@ -31,15 +30,6 @@ class CounterState(NamedTuple):
     grad_evals: jax.Array
     task_step: jax.Array
     last_task: jax.Array
-
-
-@precision.takes_differences
-class DifferenceState(CounterState):
-    """The same counters, for an optimizer that subtracts gradients."""
-
-    @classmethod
-    def initial(cls, _: TrainedLeaves) -> Self:
-        return cls(*zero_counters())
 
 
 def zero_counters() -> CounterState:
@@ -76,7 +66,7 @@ class Step:
     shard_axis: str | None = None
     """The axis of a `vmap` over shards of the batch."""
     is_rounded: Flag = False
-    """Whether the caller took g with rounded products, where `gradient_at` has full ones."""
+    """Whether g was taken with rounded products, where `gradient_at` has full ones."""
 
     @property
     def theta(self) -> Vector:

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from cflat_jax.optim.batches.gradients import Measured
 from cflat_jax.optim.core import validation
 from cflat_jax.optim.core.branching import is_traced
+from cflat_jax.optim.core.precision import Subtracts
 from cflat_jax.optim.core.step import Rule, zero_counters
 from cflat_jax.optim.core.trained import PyTree, TrainedLeaves
 from cflat_jax.optim.link import agreement
@@ -71,6 +72,7 @@ def transformation(
     mask: Mask,
     initial_state: Callable[[TrainedLeaves], Any] = lambda _: zero_counters(),
     *,
+    subtracts: Subtracts = "never",
     needs_task: bool = False,
     adaptive: bool = False,
     reads_gradient: bool = True,
@@ -111,7 +113,7 @@ def transformation(
             is_replicated=flat_gradients is not None and flat_gradients.is_replicated,
             axis_name=axis_name,
         )
-        stepping = Stepping(rule, trained, state, current, adaptive, reads_gradient)
+        stepping = Stepping(rule, trained, state, current, adaptive, reads_gradient, subtracts)
         if flat_gradients is None:
             direction, after = stepping.as_link(updates, grad_fn, value, check_gradient)
         else:

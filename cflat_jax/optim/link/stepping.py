@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from cflat_jax.optim.batches.gradients import Evaluate, Measured, Share, TreeFn
 from cflat_jax.optim.core import precision
-from cflat_jax.optim.core.branching import is_traced
+from cflat_jax.optim.core.branching import is_traced, when
 from cflat_jax.optim.core.step import Rule, Step
 from cflat_jax.optim.core.trained import PyTree, TrainedLeaves, sharded_like
 from cflat_jax.optim.core.vector import Vector, norm, total
@@ -19,10 +19,11 @@ from cflat_jax.optim.link.ending import ended
 from cflat_jax.optim.xla_cpu.convolutions import with_fast_convolutions
 
 _SHARDS = "cflat_jax_shards"
+_Kind = TypeVar("_Kind", bound=type)
 _GradientAt: TypeAlias = Callable[[Vector], Vector]
 
 
-def climbs_on_a_share(state_type: precision.Kind) -> precision.Kind:
+def climbs_on_a_share(state_type: _Kind) -> _Kind:
     """Marks the state of a rule that takes one further gradient, and reads g only to find where.
 
     The share can then give g, and the whole batch the gradient that counts (Brock et al., 2021).
@@ -44,6 +45,7 @@ class Stepping(NamedTuple):
     task: jax.Array
     adaptive: bool
     reads_gradient: bool
+    subtracts: precision.Subtracts
 
     def as_link(
         self, grads: PyTree, grad_fn: TreeFn, loss: ArrayLike | None, is_checked: bool
@@ -51,11 +53,10 @@ class Stepping(NamedTuple):
         """Corrects a gradient that the caller took, which may be rounded or not `grad_fn`'s."""
         at = self._gradient_at(lambda point, _: (grad_fn(point), None), None)
         step = self._step(self.trained.take(grads, "`updates`"), at, loss)
-        if precision.is_raised_for(self.state):
-            step = dataclasses.replace(step, is_rounded=precision.is_low_by_default())
         if not (is_checked and self.reads_gradient):
-            return self._apply(step)
+            return self._apply(self._with_full_differences(step))
         is_refused = agreement.disagrees(step, self.state)
+        step = self._with_full_differences(step)
         # A compiled program cannot raise and stay pure, so a refused step counts as not finite.
         # That also has the further gradients wait for the check, and use the same memory.
         step = dataclasses.replace(step, g_norm=jnp.where(is_refused, jnp.nan, step.g_norm))
@@ -83,6 +84,9 @@ class Stepping(NamedTuple):
                 further = (share.evaluate, shared_rows) if share else (measured.evaluate, rows)
                 g = self.trained.take(grads, "`updates`")
                 step = self._step(g, self._gradient_at(*further), measured.loss)
+                step = self._with_full_differences(step)
+                if self.subtracts == "always" and not share:
+                    step = _with_full_g(step)
             if share:
                 step = dataclasses.replace(step, share=share.fraction)
             return self._apply(dataclasses.replace(step, shard_axis=axis)), passes
@@ -135,9 +139,31 @@ class Stepping(NamedTuple):
         staged = jax.jit(with_fast_convolutions(at))
         return lambda epsilon: staged(epsilon) if is_traced(epsilon) else at(epsilon)
 
+    def _with_full_differences(self, step: Step) -> Step:
+        """Only the further gradients are in full float32, so a step without any loses no time."""
+        if self.subtracts == "never" or not precision.is_left_to_us():
+            return step
+        staged = jax.jit(precision.in_full(step.gradient_at))
+
+        def at(epsilon: Vector) -> Vector:
+            if is_traced(epsilon):
+                return staged(epsilon)
+            with precision.in_full_outside_jit():
+                return step.gradient_at(epsilon)
+
+        return dataclasses.replace(step, gradient_at=at, is_rounded=precision.is_low_by_default())
+
     def _apply(self, step: Step) -> tuple[Vector, Any]:
-        with precision.needed_by(self.state):
-            return ended(step, self.state, self.rule(step, self.state))
+        return ended(step, self.state, self.rule(step, self.state))
+
+
+def _with_full_g(step: Step) -> Step:
+    """Replaces a rounded g. As nothing else reads our own, the compiler drops its backward pass."""
+    if not is_traced(step.is_rounded):
+        return step
+    zero = jax.tree.map(jnp.zeros_like, step.g)
+    g = when(step.is_rounded, lambda: step.gradient_at(zero), lambda: step.g)
+    return dataclasses.replace(step, g=g, g_norm=norm(g), is_rounded=False)
 
 
 def _pooled(leaf: jax.Array) -> jax.Array:

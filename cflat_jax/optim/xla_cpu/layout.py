@@ -7,7 +7,7 @@ platform too. Importing this module registers the primitive with JAX.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,10 +17,12 @@ from jax.extend import core
 from jax.extend.core.primitives import conv_general_dilated_p
 from jax.interpreters import ad, batching, mlir
 
+from cflat_jax.optim.core.rewriting import evaluate_changed
+
 
 def evaluate(jaxpr: Any, *args: Any) -> list[Any]:
     """Runs `jaxpr` with all its convolutions replaced, however deeply they are nested."""
-    return core.jaxpr_as_fun(_replace_in(jaxpr))(*args)
+    return evaluate_changed(_replaced, jaxpr, *args)
 
 
 def try_out() -> None:
@@ -30,34 +32,10 @@ def try_out() -> None:
     jax.jit(functools.partial(evaluate, jaxpr)).trace(x).lower(lowering_platforms=("cpu",))
 
 
-def _replace_in(value: Any) -> Any:
-    """Rewrites a jaxpr or an equation's parameter; returns `value` itself if nothing changes.
-
-    Both primitives have the same operands and results, so no enclosing `jit`, `remat`, `scan` or
-    custom derivative needs to be understood, or traced again.
-    """
-    if isinstance(value, core.Jaxpr):
-        equations = [_replace_in_equation(equation) for equation in value.eqns]
-        return value if _same(equations, value.eqns) else value.replace(eqns=equations)
-    if isinstance(value, core.ClosedJaxpr):  # A class of its own in JAX 0.10, not in 0.12.
-        jaxpr = _replace_in(value.jaxpr)
-        return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
-    if type(value) is tuple:  # The branches of a `cond`.
-        items = tuple(_replace_in(item) for item in value)
-        return value if _same(items, value) else items
-    return value
-
-
-def _replace_in_equation(equation: core.JaxprEqn) -> core.JaxprEqn:
+def _replaced(equation: core.JaxprEqn) -> core.JaxprEqn:
     if equation.primitive is conv_general_dilated_p:
         return equation.replace(primitive=_convolution_p)
-    params = {name: _replace_in(value) for name, value in equation.params.items()}
-    unchanged = _same(list(params.values()), list(equation.params.values()))
-    return equation if unchanged else equation.replace(params=params)
-
-
-def _same(new: Sequence[Any], old: Sequence[Any]) -> bool:
-    return all(a is b for a, b in zip(new, old, strict=True))
+    return equation
 
 
 def _in_fast_layout(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:

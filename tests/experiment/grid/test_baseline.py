@@ -104,6 +104,7 @@ def test_sentences_are_in_each_format_and_a_users_name_stays_text(out):
     assert typeset[-3:] == [f"% {plain}", "", "% " + awkward.replace("\n", " ")]
 
 
+@pytest.mark.usefixtures("nothing_timed")
 def test_command_ends_with_the_sentence_and_shows_the_baseline(tmp_path, capsys):
     command = [*UNTRAINED.split(), "--out", str(tmp_path)]
     assert main([*command, "--dry-run"]) == 0

@@ -52,6 +52,7 @@ def test_interval_is_over_class_orders(grid):
     assert half == pytest.approx(12.706 * abs(a + b - c - d) / 4, abs=0.01)
 
 
+@pytest.mark.usefixtures("nothing_timed")
 def test_dry_run_writes_nothing_and_knows_the_steps(grid, tmp_path):
     planned = compare(out=tmp_path / "new", dry_run=True, **GRID, **SMALL).planned
     assert not [*tmp_path.iterdir()] and len(planned) == 24
@@ -167,6 +168,7 @@ def test_tables_say_whose_accuracy_and_hold_bare_numbers(grid, tmp_path, by):
         ({"workers": 2, "scheduler": "x"}, "only one of"),
     ],
 )
+@pytest.mark.usefixtures("nothing_timed")
 def test_refusals(options, message):
     with pytest.raises(ExperimentError, match=message):
         compare(dry_run=True, **options)
