@@ -186,7 +186,7 @@ def test_training_step_lowers_for_accelerators_untouched(platform):
     assert "custom_call" not in module and "callback" not in module
 
 
-@pytest.mark.parametrize("part", ["try_out", "_replace_in"])
+@pytest.mark.parametrize("part", ["try_out", "evaluate_changed"])
 def test_shifted_internals_cost_only_speed(part, monkeypatch):
     params, loss = MODELS["plain"]()
     monkeypatch.setattr(f"cflat_jax.optim.xla_cpu.layout.{part}", lambda *_: jax.gone)
