@@ -9,6 +9,7 @@ so there the operands of every product are rounded to it.
 import argparse
 import itertools
 import json
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -45,8 +46,8 @@ def _round_to_tf32(operation: Any) -> Any:
     return ir.WalkResult.ADVANCE
 
 
-def terms(work: Workload, carry: Carry) -> dict[float, list[list[Any]]]:
-    """g, g_s − g and g_f for each radius and batch."""
+def terms(work: Workload, carry: Carry) -> Callable[[float], Iterator[list[Any]]]:
+    """Returns a function from the radius to g, g_s − g and g_f, one batch at a time."""
 
     def gradient(params: Any, problem: Problem, chunk: Chunk) -> Any:
         return jax.grad(problem.loss_on(chunk.turn(chunk.start), carry.stats), has_aux=True)(
@@ -69,7 +70,7 @@ def terms(work: Workload, carry: Carry) -> dict[float, list[list[Any]]]:
         flat = difference(program(_moved(proxy, at_proxy, rho), work.problem, chunk), at_proxy)
         return [plain, sharp, flat]
 
-    return {rho: [of_batch(chunk, rho) for chunk in chunks] for rho in RADII}
+    return lambda rho: (of_batch(chunk, rho) for chunk in chunks)
 
 
 @jax.jit
@@ -103,7 +104,7 @@ def main() -> None:
         for precision in ROUNDED:
             rounded = terms(Workload(args.data, options | {"precision": precision}), stepper.carry)
             for rho in RADII:
-                pairs = zip(exact[rho], rounded[rho], strict=True)
+                pairs = zip(exact(rho), rounded(rho), strict=True)
                 means = np.mean([list(map(_cosine_and_length, *pair)) for pair in pairs], 0)
                 cells = (f"{cosine:.3f} ({length:.2f})" for cosine, length in means)
                 print(row([name, precision, rho, *cells]), flush=True)
