@@ -40,17 +40,20 @@ def readings(file: Path) -> np.ndarray:
     """Returns the file's seven columns, as (hours, 7)."""
     with reading_file(file, "Give ETTh1.csv as CSV in UTF-8."):
         lines = file.read_text("utf-8-sig").splitlines()
-        table = csv.DictReader(lines, dialect=csv.Sniffer().sniff(lines[0], ",;\t"))
-        table.fieldnames = [name.strip().upper() for name in table.fieldnames or ()]
+    above = next((n for n, line in enumerate(lines) if _COLUMNS[0] in line.upper()), len(lines))
+    head = "".join(lines[above : above + 1])
+    table = csv.DictReader(lines[above:], delimiter=max(",;\t", key=head.count))
+    table.fieldnames = [name.strip().upper() for name in table.fieldnames or ()]
     if not set(_COLUMNS) <= set(table.fieldnames):
-        raise ExperimentError(f"The first line of {file} has to name {', '.join(_COLUMNS)}.")
+        raise ExperimentError(f"A line of {file} has to name the columns {', '.join(_COLUMNS)}.")
     hours = []
     for row in table:
         cells = [(row[name] or "").strip().replace(",", ".") for name in _COLUMNS]
         try:
             hours += [np.asarray_chkfinite(cells, np.float32)] if any(cells) else []
         except ValueError:
-            message = f"Line {table.line_num} of {file} should have seven numbers, but has {cells}."
+            line = above + table.line_num
+            message = f"Line {line} of {file} should have seven numbers, but has {cells}."
             raise ExperimentError(message) from None
     return np.array(hours)
 

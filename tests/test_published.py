@@ -19,7 +19,7 @@ HOUR = "2016-07-01 00:00:00,1.5,2,3,4,5,6,7\n"
     [
         HEAD + HOUR,
         "\ufeff" + (HEAD + HOUR).replace("\n", "\r\n") + ",,,,,,,\r\n",
-        (HEAD + HOUR).replace(",", ";").replace(".", ","),
+        "sep=;\n" + (HEAD + HOUR).replace(",", ";").replace(".", ","),
         'OT,HUFL,HULL,MUFL,MULL,LUFL,LULL\n"7","1.5",2,3,4,5,6',
     ],
     ids=["clean", "windows", "semicolons", "other-order"],
@@ -32,11 +32,11 @@ def test_readings_as_spreadsheets_save_them(text, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (HOUR, "has to name HUFL"),
+        (HOUR, "has to name the columns HUFL"),
         (HEAD + HOUR + HOUR.replace("1.5", ""), "Line 3 .* seven numbers"),
         (HEAD + HOUR.replace("1.5", "nan"), "Line 2 .* seven numbers"),
         (HEAD + HOUR * 2, "has 2 hours, where 14,400"),
-        ("", "Cannot read"),
+        ("", "has to name the columns"),
     ],
 )
 def test_wrong_readings(text, message, tmp_path):
