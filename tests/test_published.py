@@ -1,12 +1,14 @@
 """The published experiments in benchmarks/, at toy size."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from benchmarks.forecaster import Forecaster, forecasting, readings
 from benchmarks.published import cifar, samformer
+from benchmarks.published.table import table
 from benchmarks.radius.problem import Splits, regression
 from cflat_jax.errors import ExperimentError
 
@@ -88,3 +90,9 @@ def test_kept_results_name_no_path_of_the_machine(tmp_path):
     (run,) = cifar.saved(tmp_path, "simplecil-10")
     assert run.stage_accuracy == [100, 100]
     assert tmp_path.name not in json.dumps(run.model_dump())
+
+
+def test_the_page_shows_the_saved_results():
+    root = Path(__file__).parents[1]
+    page = (root / "docs/measurements/published.md").read_text("utf-8")
+    assert f"\n\n{table(root / 'benchmarks/published/results')}\n\n" in page
