@@ -15,6 +15,7 @@ import numpy as np
 from benchmarks.markdown import row, table
 from cflat_jax.experiment import run
 from cflat_jax.methods import METHODS
+from cflat_jax.methods.core.abilities import Trains, its
 from cflat_jax.models import backbones
 
 OPTIONS: dict[str, Any] = {"max_classes": 4, "increment": 2}
@@ -29,7 +30,7 @@ HEAD = table([["Method", "Avg here", "Avg on the CPU", "Largest change in a loss
 
 def compared(method: str, data: str) -> tuple[list[str], bool]:
     cpu, draw = jax.devices("cpu")[0], backbones.initial_variables
-    backbone = "vit-micro" if METHODS[method].wants_pretrained else "resnet8"
+    backbone = "vit-micro" if its(METHODS[method], Trains).wants_pretrained else "resnet8"
     options: Any = OPTIONS | {"data": data, "method": method, "backbone": backbone, "lr": 0.01}
 
     def drawn_on_the_cpu(module: Any, key: jax.Array, shape: Any) -> Any:

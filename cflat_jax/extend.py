@@ -4,22 +4,33 @@ from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.anacp import AnaCP
 from cflat_jax.methods.coda_prompt import CodaPrompt
+from cflat_jax.methods.core.abilities import (
+    CrossValidates,
+    Forgets,
+    HasParts,
+    KeepsImages,
+    LearnsLater,
+    LearnsOnline,
+    ReadsItsBatch,
+    Trains,
+)
 from cflat_jax.methods.core.adapter_tuning import AdapterObjective, adapted_features, tune_adapters
 from cflat_jax.methods.core.bank import Bank
-from cflat_jax.methods.core.base import Method, Scores, ViTMethod
+from cflat_jax.methods.core.base import Method, Scores
 from cflat_jax.methods.core.classifier import (
     ClassifierObjective,
     Network,
     NewClassesObjective,
     OneNetwork,
-    Outputs,
     SeenClassesObjective,
     TuningOptions,
     Weights,
     infer,
 )
+from cflat_jax.methods.core.frozen_vit import ViTMethod
 from cflat_jax.methods.core.losses import batch_mean, cross_entropy, distillation
 from cflat_jax.methods.core.memory import Memory, MemoryOptions, WithMemory, herd
+from cflat_jax.methods.core.objectives import OutputObjective, Outputs, WithObjective
 from cflat_jax.methods.core.prompting import Prompting, PromptOptions
 from cflat_jax.methods.core.prototypes import class_means
 from cflat_jax.methods.core.refitting import Refitting
@@ -65,6 +76,7 @@ __all__ = [
     "ClassifierObjective",
     "CodaPrompt",
     "CosineHead",
+    "CrossValidates",
     "Der",
     "DerPP",
     "DistillationObjective",
@@ -74,9 +86,14 @@ __all__ = [
     "ErAce",
     "FeCAM",
     "Finetune",
+    "Forgets",
     "Foster",
+    "HasParts",
     "ICaRL",
     "Joint",
+    "KeepsImages",
+    "LearnsLater",
+    "LearnsOnline",
     "LinearHead",
     "LwF",
     "Memo",
@@ -88,11 +105,13 @@ __all__ = [
     "Objective",
     "OneNetwork",
     "Options",
+    "OutputObjective",
     "Outputs",
     "Probe",
     "PromptOptions",
     "Prompting",
     "RanPac",
+    "ReadsItsBatch",
     "Refitting",
     "Rehearsal",
     "Replay",
@@ -103,12 +122,14 @@ __all__ = [
     "Slca",
     "Task",
     "Trainer",
+    "Trains",
     "TuningOptions",
     "Untrained",
     "ViTMethod",
     "WeightAlignment",
     "Weights",
     "WithMemory",
+    "WithObjective",
     "WithReservoir",
     "adapted_features",
     "batch_mean",

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from cflat_jax.optim.batches.gradients import hand_over
 from cflat_jax.optim.batches.measuring import measure_call
-from cflat_jax.optim.batches.parts import Reduction, Split
+from cflat_jax.optim.batches.parts import Division, Reduction
 
 __all__ = ["train_step"]
 
@@ -65,13 +65,13 @@ def train_step(
         >>> bool(loss_fn(state.params, x) < loss)
         True
     """
-    split = Split(share, accumulate, shards, weight, reduction, aux_reduction)
+    division = Division(share, accumulate, shards, weight, reduction, aux_reduction)
     # Flax's FP8 layers hand back their new scales as gradients, which no optimizer may see.
     has_scales = isinstance(state.params, Mapping) and OVERWRITE_WITH_GRADIENT in state.params
-    if has_scales and not split.is_whole:
+    if has_scales and not division.is_whole:
         raise ValueError("FP8 scales follow one pass a step, so the batch cannot be split.")
     params: Any = state.params["params"] if has_scales else state.params
-    measured = measure_call(loss_fn, state.params, args, has_aux, split)
+    measured = measure_call(loss_fn, state.params, args, has_aux, division)
     scales = {}
     if has_scales:
         scales[OVERWRITE_WITH_GRADIENT] = measured.whole[OVERWRITE_WITH_GRADIENT]

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from cflat_jax.optim.batches.gradients import Measured, hand_over
 from cflat_jax.optim.batches.measuring import call_loss, measure
-from cflat_jax.optim.batches.parts import Reduction, Split, with_own_keys
+from cflat_jax.optim.batches.parts import Division, Reduction, with_own_keys
 
 __all__ = ["train_step"]
 
@@ -64,10 +64,10 @@ def train_step(
         >>> bool(loss_fn(model, x) < loss)
         True
     """
-    split = Split(share, accumulate, shards, weight, reduction, aux_reduction)
-    functional = None if split.is_whole else _InParts(model, optimizer.wrt, args)
+    division = Division(share, accumulate, shards, weight, reduction, aux_reduction)
+    functional = None if division.is_whole else _InParts(model, optimizer.wrt, args)
     if functional:
-        measured = functional.measure(loss_fn, has_aux, split)
+        measured = functional.measure(loss_fn, has_aux, division)
     else:
         measured = _at_once(model, optimizer.wrt, loss_fn, args, has_aux)
     measured = measured.converted(nnx.as_pure, lambda params: params)
@@ -111,7 +111,7 @@ class _InParts(NamedTuple):
     wrt: Any
     args: tuple[Any, ...]
 
-    def measure(self, loss_fn: Callable[..., Any], has_aux: bool, split: Split) -> Measured:
+    def measure(self, loss_fn: Callable[..., Any], has_aux: bool, division: Division) -> Measured:
         """Its `aux` is the loss's, and what the pass has changed in the modules."""
         kept_model, kept_args = _copy_modules((self.model, self.args))
         before = jax.tree.leaves(self._changing((self.model, self.args[1:])))
@@ -127,8 +127,8 @@ class _InParts(NamedTuple):
             pairs = zip(before, jax.tree.leaves(self._changing(copies)), strict=True)
             return loss, (aux, [new - old if _is_count(old) else new for old, new in pairs])
 
-        split = dataclasses.replace(split, aux_reduction=(split.aux_reduction, None))
-        return measure(evaluate, nnx.state(kept_model, self.wrt), kept_args, split)
+        division = dataclasses.replace(division, aux_reduction=(division.aux_reduction, None))
+        return measure(evaluate, nnx.state(kept_model, self.wrt), kept_args, division)
 
     def advanced(self, measured: Measured) -> Measured:
         """Makes those changes to the modules, and leaves the loss's own `aux`."""

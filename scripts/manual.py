@@ -22,6 +22,7 @@ from cflat_jax.experiment.grid.axes import ComparisonOptions
 from cflat_jax.experiment.grid.reproduction import ReproductionOptions
 from cflat_jax.experiment.grid.workers import WorkerOptions
 from cflat_jax.methods import METHODS
+from cflat_jax.methods.core.abilities import ABILITIES
 from cflat_jax.options import Options, flag
 from cflat_jax.report.names import METHOD_NAMES
 
@@ -89,8 +90,21 @@ def methods() -> str:
 def parts_of_methods() -> str:
     """The methods themselves have a page of their own."""
     names = [name for name in extend.__all__ if getattr(extend, name) not in METHODS.values()]
-    entry = "::: cflat_jax.extend.{}\n    options:\n      heading_level: 2"
-    return "\n\n".join(map(entry.format, names))
+    sections = {
+        "The protocol": ["Method", "Scores", "Trainer", "Task", "Batch", "Options"],
+        "Losses": [
+            "WithObjective",
+            "Outputs",
+            *(n for n in names if n.endswith("Objective") and n != "WithObjective"),
+        ],
+        "Abilities": [ability.__name__ for ability in ABILITIES],
+    }
+    placed = {name for section in sections.values() for name in section}
+    sections["Other parts"] = [name for name in names if name not in placed]
+    parts = []
+    for title, section in sections.items():
+        parts += [f"## {title}", *(f"::: cflat_jax.extend.{name}" for name in section)]
+    return "\n\n".join(parts)
 
 
 def _fields(record: type[pydantic.BaseModel]) -> str:

@@ -10,7 +10,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 import tests.tiny  # noqa: F401
 from cflat_jax.experiment import Planned
-from cflat_jax.experiment.estimating import Estimator
+from cflat_jax.experiment.execution.estimating import Estimator
 
 # Tracing makes many short-lived objects, and each full collection walks all of JAX's caches.
 gc.set_threshold(100_000, 20, 100)
@@ -38,11 +38,10 @@ jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # Lowering need not record its callers.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 
-# Simulated devices for the sharding tests, and full float32 products on an accelerator too.
+# Simulated devices for the sharding tests.
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"  # It decides how sums are split, so children need it too.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_device", jax.devices()[0])  # Experiments would take all four.
-jax.config.update("jax_default_matmul_precision", "highest")
 
 hypothesis.settings.register_profile(
     "seeded",

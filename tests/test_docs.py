@@ -5,6 +5,7 @@ import importlib
 import inspect
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import huggingface_hub
@@ -92,17 +93,29 @@ def test_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch, capsys):
         printed = without_figures("\n".join(capsys.readouterr()))
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_examples_that_cannot_run_here_have_valid_options(page, tmp_path):
-    for block in blocks(page):
-        if block.language == "toml":
-            (tmp_path / "own.toml").write_text(block.code, "utf-8")
-            assert load_preset(tmp_path / "own.toml").options
-        for words in block.commands:
-            if words[0] == "cflat" and has_placeholder(words) and "FILE" not in " ".join(words):
-                _, options = parse(words[1:])
-                check_options({n: v for n, v in options.items() if n in FIELDS and n != "data"})
-                assert "preset" not in options or load_preset(options["preset"]).options
+ALL_BLOCKS = [block for page in PAGES for block in blocks(page)]
+NEED_MORE = [w for b in ALL_BLOCKS for w in b.commands if w[0] == "cflat" and has_placeholder(w)]
+PRESETS = [block.code for block in ALL_BLOCKS if block.language == "toml"]
+
+
+def test_the_manual_has_examples_of_each_kind():
+    assert WITH_EXAMPLES and NEED_MORE and PRESETS
+
+
+@pytest.mark.parametrize("words", NEED_MORE, ids=" ".join)
+def test_a_command_that_cannot_run_here_has_valid_options(words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [*sys.path])
+    (tmp_path / "FILE.py").write_text("from cflat_jax.extend import ICaRL as MyICaRL")
+    _, options = parse(words[1:])  # It refuses an unknown command or flag.
+    check_options({n: v for n, v in options.items() if n in FIELDS and n != "data"})
+    assert "preset" not in options or load_preset(options["preset"]).options
+
+
+@pytest.mark.parametrize("number", range(len(PRESETS)))
+def test_a_preset_of_the_manual_loads(number, tmp_path):
+    (tmp_path / "own.toml").write_text(PRESETS[number], "utf-8")
+    assert load_preset(tmp_path / "own.toml").options
 
 
 @pytest.mark.parametrize("name", [name for name in PUBLIC if ">>>" in (PUBLIC[name].__doc__ or "")])

@@ -13,13 +13,13 @@ from benchmarks.kernels.card import CARDS, AbsentBackend, absent_cards, describe
 from cflat_jax.backends import Devices, Layers, Precision
 from cflat_jax.config.presets import Preset
 from cflat_jax.data.batches import Batch, Epochs
+from cflat_jax.experiment.execution.equipment import equip
 from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.experiment.planning.planner import Planner, with_weights_placed
-from cflat_jax.experiment.runner import place_images
+from cflat_jax.methods.core.abilities import HasParts, its
 from cflat_jax.models.backbones import initial_variables
 from cflat_jax.progress import Progress
 from cflat_jax.training.chunk import Chunk, train_chunk
-from cflat_jax.training.features import Features
 from cflat_jax.training.inference import Reader
 from cflat_jax.training.loop import whole_blocks
 from cflat_jax.training.phases import Phase, Snapshot
@@ -106,12 +106,12 @@ class Programs:
         method = plan.method
         shapes = initial_variables.eval_shape(method.backbone, key, plan.config.pipeline.shape)
         state = method.init(optax.tree.full_like(shapes, 0.01), key)
-        setup, _ = place_images(plan, _QUIET, Features(), _ShapeReader)
+        setup = equip(plan, _QUIET, reader=_ShapeReader).setup
         fits: dict[int, _Fit] = {}
         for task in plan.stream.tasks:
             state = method.learn(state, _NotingTrainer(task, setup, fits=fits), key)
         named = {f"step {number + 1}" if number else "step": fit for number, fit in fits.items()}
-        return cls(plan, named, method.for_prediction(state))
+        return cls(plan, named, its(method, HasParts).for_prediction(state))
 
     @property
     def names(self) -> list[str]:

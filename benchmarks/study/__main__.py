@@ -18,7 +18,7 @@ from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.grid.workers import WorkerOptions
 from cflat_jax.progress import Progress
 from cflat_jax.report.formats import markdown
-from cflat_jax.report.plots import png
+from cflat_jax.report.style import png
 
 
 def _dataset(args: argparse.Namespace, name: str) -> Dataset:

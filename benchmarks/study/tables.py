@@ -11,7 +11,7 @@ from benchmarks.study.scores import Arms, Score, Tested
 from benchmarks.study.settings import SETTINGS
 from cflat_jax.report.cells import Number, Table
 from cflat_jax.report.differences import Estimate
-from cflat_jax.report.plots import new_figure
+from cflat_jax.report.style import OPTIMIZER_COLOURS, new_figure
 
 Found = Mapping[str, Arms]
 """By the names of the settings."""
@@ -87,8 +87,10 @@ def tables(found: Found) -> list[Table]:
 def figure(found: Found) -> Any:
     """Plots each optimizer's gain over SGD against its cost, with 95% intervals."""
     names = [name for name in (*_WRONG_LABELS, "fashion") if name in found]
-    whole, panels = new_figure("study", "Accuracy against cost", 2, math.ceil(len(names) / 2))
-    handles = {}
+    whole, panels = new_figure(
+        "study", "Accuracy against cost", math.ceil(len(names) / 2), 2, 2.4, width=9
+    )
+    handles: dict[str, Any] = {}
     for axes, name in zip(panels, names, strict=False):
         arms = found[name]
         epochs = SETTINGS[name].options["epochs"]
@@ -109,15 +111,19 @@ def figure(found: Found) -> Any:
 def headline(found: Found) -> Any:
     """Plots Turbo beside C-Flat on every problem that has both: gradients, and gain over SGD."""
     names = [name for name in (*_CLEAN_LABELS, *_WRONG_LABELS) if TURBO in found.get(name, ())]
-    whole, (costs, gains) = new_figure("headline", "", 2)
-    whole.set_figheight(4.4)
-    for arm, shift, colour in ((CFLAT, -0.27, "C0"), (TURBO, 0, "C1"), (TUNED, 0.27, "C2")):
+    whole, (costs, gains) = new_figure("headline", "", 1, 2, 4.1, width=9)
+    for arm, shift, optimizer in (
+        (CFLAT, -0.27, "cflat"),
+        (TURBO, 0, "turbo"),
+        (TUNED, 0.27, "vanilla"),
+    ):
+        colour = OPTIMIZER_COLOURS[optimizer]
         places = np.arange(len(names)) + shift
         gradients = [_mean(found[name][arm]).gradients for name in names]
         bars = costs.barh(places, gradients, 0.25, color=colour, label=arm)
         costs.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
         estimates = [_gain(found[name], arm) for name in names]
-        means, margins = [e.mean for e in estimates], [e.margin for e in estimates]
+        means, margins = [e.mean for e in estimates], [e.margin or 0 for e in estimates]
         gains.errorbar(means, places, xerr=margins, fmt="o", color=colour, markersize=5)
     limits = len(names) - 0.5, -0.5
     costs.set(xlabel="Gradients a step", xlim=(0, 4.6), ylim=limits)

@@ -17,7 +17,7 @@ from cflat_jax.cli.parser import parse
 from cflat_jax.cli.predictions import print_predictions
 from cflat_jax.config.checking import check_group
 from cflat_jax.config.presets import built_in_presets, load_preset
-from cflat_jax.errors import ExperimentError, counted
+from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment import (
     Changes,
     Model,
@@ -47,6 +47,7 @@ from cflat_jax.report.tables import evaluation_table, published, run_tables
 from cflat_jax.storage.comparison_folder import saved_baseline
 from cflat_jax.storage.manifest import Manifest, Request
 from cflat_jax.storage.results import Comparison, Planned, Results
+from cflat_jax.wording import counted
 
 
 def _presets(name: str | None) -> str:

@@ -1,7 +1,9 @@
 """`--help` shows the options that most people need, and `--help TOPIC` the rest."""
 
 import argparse
+import re
 import sys
+import textwrap
 import typing
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -25,8 +27,26 @@ SECTIONS: dict[str, tuple[type[Options], ...]] = {
     "saving": (schema.SavingOptions,),
     "hosts": (ClusterOptions,),
 }
-_COMMON = {"data", "increment", "method", "memory", "backbone", "epochs", "batch_size", "lr"}
-_COMMON |= {"seed", "optimizer", "rho", "resume", "workers", "dry_run"}
+_COMMON = {
+    "data": "A folder with a folder of images for each class, or a data set.",
+    "preset": "Start from a published experiment. `cflat presets` lists them.",
+    "method": "How to learn, such as probe, icarl or ease.",
+    "optimizer": "How to seek flat minima, such as turbo, cflat or vanilla.",
+    "rho": "The radius of its perturbations, or auto.",
+    "backbone": "The network, such as resnet18 or a Hugging Face name.",
+    "increment": "The number of classes in each task.",
+    "memory": "The number of old images to keep.",
+    "epochs": "The number of epochs in each task.",
+    "batch_size": "The number of images in a step.",
+    "lr": "The learning rate.",
+    "seed": "The seed of the weights, batches and augmentation.",
+    "workers": "Make this many runs at once.",
+    "out": "The folder for the results.",
+    "resume": "Continue what that folder holds.",
+    "dry_run": "Only say what it would do, and write nothing.",
+}
+"""What the first screen of a command that trains says of the options that it shares."""
+_WIDTH = 80
 
 
 def _topics() -> Mapping[str, Collection[str]]:
@@ -58,23 +78,47 @@ def explanation(option: str, field: FieldInfo) -> str:
     return " ".join(sentences)
 
 
+def _overview(parser: argparse.ArgumentParser, actions: list[argparse.Action]) -> str:
+    """Gives the common options and the command's own a sentence each."""
+    topics = _topics()
+    offered = {action.dest: action for action in actions}
+    on_request = {name for names in topics.values() for name in names} | {"quiet"}
+    own = [name for name in offered if name not in on_request and name not in _COMMON]
+    rows = {}
+    for name in (*own, *(name for name in _COMMON if name in offered)):
+        action = offered[name]
+        typed = action.option_strings[0] if action.option_strings else str(action.metavar)
+        rows[typed] = _COMMON.get(name) or re.split(r"(?<=\.) ", action.help or "")[0]
+    indent = max(map(len, rows)) + 4
+    lines = [
+        textwrap.fill(
+            text, _WIDTH, initial_indent=f"  {typed}".ljust(indent), subsequent_indent=" " * indent
+        )
+        for typed, text in rows.items()
+    ]
+    named = [
+        t
+        for t in topics
+        if t not in (*METHODS, *OPTIMIZERS) and {*offered} & {*topics[t]} - {"dry_run"}
+    ]
+    more = (
+        f"{parser.epilog or ''} For defaults and further options, give --help a topic: "
+        f"{', '.join(named)}, the name of a method or an optimizer, or all."
+    )
+    opening = parser.format_usage() + textwrap.fill(parser.description or "", _WIDTH)
+    return "\n\n".join([opening, "\n".join(lines), textwrap.fill(more.strip(), _WIDTH)])
+
+
 class Help(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, _: Any, topic: Any, *__: Any) -> None:
-        topics = _topics()
-        actions = [a for a in parser._actions if a is not self]
-        on_request = {name for names in topics.values() for name in names} - _COMMON
-        offered = {action.dest for action in actions}
-        if "epochs" in offered:  # The commands that do not train have few options.
-            shown = topics.get(topic, offered if topic == "all" else offered - on_request)
-            named = [
-                t for t in topics if t not in (*METHODS, *OPTIMIZERS) and offered & {*topics[t]}
-            ]
-            self.help = (
-                f"Show the options of a topic: {', '.join(named)}, "
-                "the name of a method or an optimizer, or all."
-            )
-            for action in actions:
-                action.help = action.help if action.dest in shown else argparse.SUPPRESS
+    def __call__(self, parser: argparse.ArgumentParser, _: object, topic: Any, *__: object) -> None:
+        actions = [action for action in parser._actions if action is not self]
+        trains = any(action.dest == "epochs" for action in actions)  # Others have few options.
+        shown = _topics().get(topic)
+        if trains and shown is None and topic != "all":
+            print(_overview(parser, actions))
+            parser.exit()
+        for action in parser._actions if trains and shown else ():
+            action.help = action.help if action.dest in (shown or ()) else argparse.SUPPRESS
         if topic in METHODS:
             parser.description = method_description(topic)
         parser.print_help()

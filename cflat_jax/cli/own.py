@@ -12,11 +12,12 @@ from typing import Any
 
 from flax import nnx
 
-from cflat_jax.errors import ExperimentError, did_you_mean, reason_for
+from cflat_jax.errors import ExperimentError, reason_for
 from cflat_jax.experiment.grid.axes import Variant, variants
 from cflat_jax.models.own import is_own
 from cflat_jax.options import OWN_PREFIX
 from cflat_jax.paths import user_path
+from cflat_jax.wording import did_you_mean
 
 _KINDS = ("method", "backbone", "optimizer", "base_optimizer")
 

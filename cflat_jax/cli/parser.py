@@ -13,7 +13,7 @@ import cflat_jax
 from cflat_jax.cli.help import SECTIONS, Help, explanation
 from cflat_jax.cli.own import with_objects
 from cflat_jax.config.checking import fields_for
-from cflat_jax.errors import ExperimentError, did_you_mean
+from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment import embedding
 from cflat_jax.experiment.calibration import STRICTNESS
 from cflat_jax.experiment.grid.axes import ComparisonOptions
@@ -21,6 +21,7 @@ from cflat_jax.experiment.grid.reproduction import ReproductionOptions
 from cflat_jax.experiment.grid.workers import WorkerOptions
 from cflat_jax.options import flag, without
 from cflat_jax.paths import user_path
+from cflat_jax.wording import did_you_mean
 
 FIELDS = {n: f for groups in SECTIONS.values() for g in groups for n, f in g.model_fields.items()}
 _NUMBER = re.compile(r"[-\d.,e]+%?")

@@ -8,10 +8,11 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 from cflat_jax.config.schema import FIELDS, TAKE_OBJECTS, MethodChoice, SavingOptions, Values
-from cflat_jax.errors import ExperimentError, did_you_mean
+from cflat_jax.errors import ExperimentError
 from cflat_jax.methods import METHODS, is_method
 from cflat_jax.options import OWN_PREFIX, Group, describe, flag
 from cflat_jax.training.optimizers import OptimizerOptions, optimizer_fields
+from cflat_jax.wording import did_you_mean
 
 _OF_METHODS = {name for method in METHODS.values() for name in method.options_type.model_fields}
 _OF_OPTIMIZERS = OptimizerOptions.model_fields.keys() - {"optimizer"}

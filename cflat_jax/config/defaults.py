@@ -4,12 +4,12 @@ Defaults come in layers. Each layer sees the values above it, and fills in only 
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, get_args
 
 from cflat_jax.config import protocols
 from cflat_jax.config.checking import check_group, fields_for
-from cflat_jax.config.schema import Config, MethodChoice, Values
+from cflat_jax.config.schema import Config, MethodChoice, Values, value_of
 from cflat_jax.data.dataset import Dataset
 from cflat_jax.data.feeds import FeedOptions
 from cflat_jax.data.images.pipeline import CIFAR_MEAN, CIFAR_STD, SMALL_IMAGE, Kernel
@@ -19,19 +19,19 @@ from cflat_jax.data.sources import DIGITS, SourceOptions
 from cflat_jax.data.stream import StreamOptions, TaskStream, default_increment
 from cflat_jax.errors import ExperimentError
 from cflat_jax.methods import Method, method_type
+from cflat_jax.methods.core.abilities import ReadsItsBatch, Trains, its
 from cflat_jax.methods.core.memory import MemoryOptions
+from cflat_jax.methods.core.unread import refuse_unread
 from cflat_jax.models.backbones import BackboneOptions, BackboneSource, open_backbone
 from cflat_jax.models.pretrained.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 from cflat_jax.models.resnet import ResNet
 from cflat_jax.models.vit import ViT
 from cflat_jax.options import pick
-from cflat_jax.training.optimizers import optimizer_defaults, optimizer_options
+from cflat_jax.training.optimizers import optimizer_options
 from cflat_jax.training.probes import DiagnosticOptions
 from cflat_jax.training.recipe import Recipe
 
 _EXEMPLARS_PER_CLASS = 20
-_LEAST_RHO_IN_TF32 = 0.05
-"""Below it, rounding blurs a difference of gradients. docs/measurements/speed.md has the table."""
 _RATES = ("base_optimizer", "lr", "backbone_lr_scale")
 
 
@@ -66,7 +66,7 @@ def task_defaults(values: Values, dataset: Dataset) -> dict[str, Any]:
         "increment": default_increment(classes, values.get("base_classes", 0)),
         "setting": "dil" if dataset.domains else "cil",
         "keep_copies": dataset.is_published,
-    } | protocols.stream_defaults(values)
+    }
 
 
 def resolve(
@@ -79,6 +79,7 @@ def resolve(
     source = pick(SourceOptions, values)
     choice = pick(MethodChoice, values).method
     method = method_type(choice)
+    refuse_unread(method)
     is_digits = source.data == DIGITS
     native_size = dataset.typical_size()
     if dataset.vector_size:
@@ -98,8 +99,7 @@ def resolve(
     for layer in _LAYERS:
         values = {**layer(values, facts), **values}
     values = {**values, **_fitted_to_the_rest(values, facts)}
-    # Only now is the optimizer known, with whose options those of a user's method may collide.
-    fields_for(values)
+    fields_for(values)  # A user's method may have an option that the chosen optimizer has too.
     protocols.refuse_conflicts(values, method)
 
     config = Config(
@@ -120,7 +120,7 @@ def resolve(
 
 
 def _backbone(values: Values, method: type[Method], is_digits: bool, native_size: int) -> str:
-    if method.wants_pretrained:
+    if its(method, Trains).wants_pretrained:
         return "vit-micro" if is_digits else "google/vit-base-patch16-224"
     if is_digits:
         return "resnet8"
@@ -130,7 +130,7 @@ def _backbone(values: Values, method: type[Method], is_digits: bool, native_size
 def _checkpoints_geometry(values: Values, facts: _Facts) -> Values:
     """The literature cuts the same square for every checkpoint, so benchmarks keep to that."""
     pretrained = facts.backbone.pretrained
-    if not pretrained or facts.is_published or values.get("defaults", "gentle") != "gentle":
+    if not pretrained or facts.is_published or value_of("defaults", values) != "gentle":
         return {}
     geometry = pretrained.preprocessing.geometry
     kernel = {**geometry, **values}.get("interpolation", "bicubic")
@@ -175,44 +175,24 @@ def _preprocessing(values: Values, facts: _Facts) -> Values:
     return defaults
 
 
-def _implied_schedule(values: Values, facts: _Facts) -> Values:
-    """Milestones that are given ask for the step schedule, whatever the method's own is."""
+def _milestones(values: Values, facts: _Facts) -> Values:
     milestones = values.get("milestones", ())
-    defaults = {"first_milestones": milestones}
-    if milestones or values.get("first_milestones"):
-        defaults["schedule"] = "step"
-        if values.get("schedule", "step") != "step":
-            raise ExperimentError(
-                f"--milestones have no use with --schedule {values['schedule']}. Choose step."
-            )
-    elif values.get("schedule") == "step":
+    has_any = milestones or values.get("first_milestones")
+    if has_any and values["schedule"] != "step":
+        raise ExperimentError(
+            f"--milestones have no use with --schedule {values['schedule']}. Choose step."
+        )
+    if not has_any and values.get("schedule") == "step":
         raise ExperimentError("--schedule step needs --milestones, such as 80,120.")
-    return defaults
-
-
-def _implied_optimizer(values: Values, facts: _Facts) -> Values:
-    """One of Turbo's options asks for Turbo, unless a user's own method has one of that name."""
-    of_turbo = optimizer_defaults("turbo").keys() - facts.method.options_type.model_fields.keys()
-    return {"optimizer": "turbo" if of_turbo & values.keys() else "vanilla"}
-
-
-def precision_for(options: Iterable[Values]) -> Values:
-    """Returns what runs with these options need, if that is more than the usual precision."""
-    radii = [values.get(name) for values in options for name in ("rho", "rho_probe")]
-    is_small = any(isinstance(rho, int | float) and 0 < rho < _LEAST_RHO_IN_TF32 for rho in radii)
-    return {"precision": "float32"} if is_small else {}
-
-
-def _precision(values: Values, facts: _Facts) -> Values:
-    return precision_for([values])
+    return {"first_milestones": milestones}
 
 
 def _online(values: Values, facts: _Facts) -> Values:
     return protocols.training_defaults(values, facts.backbone)
 
 
-def _implied_decay(values: Values, facts: _Facts) -> Values:
-    base = values.get("base_optimizer", "sgd")
+def _base_optimizers_decay(values: Values, facts: _Facts) -> Values:
+    base = value_of("base_optimizer", values)
     if not isinstance(base, str):
         return {"weight_decay": 0}  # A user's own optimizer brings its own.
     if base == "adamw":
@@ -221,9 +201,9 @@ def _implied_decay(values: Values, facts: _Facts) -> Values:
 
 
 def _gentle_recipe(values: Values, facts: _Facts) -> Values:
-    if not facts.backbone.pretrained or values.get("defaults", "gentle") != "gentle":
+    if not facts.backbone.pretrained or value_of("defaults", values) != "gentle":
         return {}
-    recipe = facts.method.gentle_recipe
+    recipe = its(facts.method, Trains).gentle_recipe
     # A rate means something only with its optimizer, so whoever gives either gets neither.
     if "base_optimizer" in recipe and values.keys() & {"lr", "base_optimizer"}:
         return {name: value for name, value in recipe.items() if name not in _RATES}
@@ -231,10 +211,11 @@ def _gentle_recipe(values: Values, facts: _Facts) -> Values:
 
 
 def _methods_recipe(values: Values, facts: _Facts) -> Values:
-    if facts.method.recipe:
-        return facts.method.recipe
+    training = its(facts.method, Trains)
+    if training.recipe:
+        return training.recipe
     if facts.backbone.pretrained:
-        return facts.method.pretrained_recipe
+        return training.pretrained_recipe
     if isinstance(facts.backbone.module, ViT):
         return {"base_optimizer": "adam"}  # SGD is poor at a ViT from scratch.
     return {}
@@ -252,7 +233,7 @@ def _length(values: Values, facts: _Facts) -> Values:
 
 
 def _rates(values: Values, facts: _Facts) -> Values:
-    if values.get("base_optimizer", "sgd") != "sgd":
+    if value_of("base_optimizer", values) != "sgd":
         lr = 1e-3
     else:
         lr = 0.1 if values["batch_size"] >= 128 else 0.05
@@ -266,8 +247,8 @@ def _rates(values: Values, facts: _Facts) -> Values:
 
 
 def _test_batches(values: Values, facts: _Facts) -> Values:
-    size = values["batch_size"]
-    if not facts.method.depends_on_batch(values):  # Otherwise it is PILOT's, the training size.
+    size = values["batch_size"]  # PILOT's, which a vote among test images has to keep.
+    if not its(facts.method, ReadsItsBatch).depends_on_batch(values):
         most = 256 if values["image_size"] <= SMALL_IMAGE else 64
         # The padding of a task's last batch is computed too, so small tasks get small batches.
         size = max(size, min(most, facts.first_task_images // 4))
@@ -278,11 +259,9 @@ _LAYERS: tuple[Callable[[Values, _Facts], Values], ...] = (
     _checkpoints_geometry,
     _image_size,
     _preprocessing,
-    _implied_schedule,
-    _implied_optimizer,
-    _precision,
+    _milestones,
     _online,
-    _implied_decay,
+    _base_optimizers_decay,
     _gentle_recipe,
     _methods_recipe,
     _length,

@@ -65,6 +65,11 @@ TAKE_OBJECTS = ("data", "method", "backbone", "optimizer", "base_optimizer")
 """From Python, these options also take a user's own objects."""
 
 
+def value_of(name: str, values: Values) -> Any:
+    """Returns an option's value, or else the default that its field has."""
+    return values.get(name, FIELDS[name].default)
+
+
 def names_with(trait: Trait) -> set[str]:
     return {name for name, field in FIELDS.items() if trait in field.metadata}
 

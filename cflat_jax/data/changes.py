@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from cflat_jax.errors import counted, some_of
+from cflat_jax.wording import counted, some_of
 
 
 @dataclasses.dataclass(frozen=True)

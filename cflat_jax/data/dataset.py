@@ -11,8 +11,9 @@ import numpy as np
 from cflat_jax.data.images.files import ImageFiles
 from cflat_jax.data.images.pixels import Scale
 from cflat_jax.data.names import key, plain
-from cflat_jax.errors import ExperimentError, some_of
+from cflat_jax.errors import ExperimentError
 from cflat_jax.paths import printable
+from cflat_jax.wording import some_of
 
 _READ_FACTS = ("sizes", "fingerprints")
 

@@ -3,7 +3,8 @@
 import unicodedata
 from collections.abc import Iterable
 
-from cflat_jax.errors import ExperimentError, did_you_mean, some_of
+from cflat_jax.errors import ExperimentError
+from cflat_jax.wording import did_you_mean, some_of
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 """A byte-order mark clings to the first label of a file that Excel has saved."""

@@ -13,9 +13,10 @@ import numpy as np
 from cflat_jax.backends.hosts import usable_cores
 from cflat_jax.data.dataset import Dataset, Split, place_of
 from cflat_jax.data.fingerprints import crc_of, fingerprint
-from cflat_jax.data.images.pixels import Extent, Range, Scale, is_nearly_black, settle
-from cflat_jax.errors import ExperimentError, OutOfMemory, counted, some_of
+from cflat_jax.data.images.pixels import Extent, Range, Scale, settle
+from cflat_jax.errors import ExperimentError, OutOfMemory
 from cflat_jax.progress import Progress
+from cflat_jax.wording import counted, some_of
 
 T = TypeVar("T")
 _AT_A_TIME = 64
@@ -87,7 +88,7 @@ def read_through(
     scale = settle(extents, pixel_range, trained_scale)
     if not scale.keeps_values(extents):
         read, checksums, _ = read_all(scale)
-    return Reading(list(read), list(checksums), scale, is_nearly_black(extents, scale))
+    return Reading(list(read), list(checksums), scale, scale.is_nearly_black(extents))
 
 
 def _failures(split: Split, progress: Progress) -> dict[int, str]:

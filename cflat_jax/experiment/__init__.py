@@ -5,7 +5,7 @@ from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.embedding import embed
 from cflat_jax.experiment.grid.comparison import compare
 from cflat_jax.experiment.grid.reproduction import reproduce
-from cflat_jax.experiment.running import forget, learn, run
+from cflat_jax.experiment.single import forget, learn, run
 from cflat_jax.experiment.trained.decisions import Predictions
 from cflat_jax.experiment.trained.evaluation import evaluate
 from cflat_jax.experiment.trained.exporting import export

@@ -17,10 +17,11 @@ from cflat_jax.data.images.pipeline import Pipeline
 from cflat_jax.data.sources import SourceOptions
 from cflat_jax.data.sources.npz import EMBEDDINGS_FORMAT
 from cflat_jax.errors import ExperimentError, reading_file
+from cflat_jax.experiment.execution.beginning import Origin
+from cflat_jax.experiment.execution.equipment import equip
 from cflat_jax.experiment.planning.notes import announce_data
 from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.experiment.planning.planner import Planner
-from cflat_jax.experiment.runner import first_keys, place_images
 from cflat_jax.models.backbones import BackboneOptions, features_of
 from cflat_jax.paths import printable, user_path
 from cflat_jax.progress import Progress
@@ -119,16 +120,14 @@ def _rows_in(file: Path, network: str) -> Rows:
 
 def _arrays(plan: Plan, features: Features, progress: Progress) -> dict[str, Any]:
     stream = plan.stream
-    backbone_key, *_ = first_keys(plan)
-    variables = plan.backbone.first_variables(backbone_key, plan.config.pipeline.shape)
-    variables = plan.backend.devices.place(variables)
-    setup, scorer = place_images(plan, progress, features)
+    variables = Origin.of(plan).variables
+    equipment = equip(plan, progress)
 
     def network(batch: Any) -> jax.Array:
         return features_of(plan.method.backbone, variables, batch.images)
 
     arrays: dict[str, Any] = {"class_names": stream.class_names}
-    for side, reader in zip(_SIDES, (setup.reader, scorer.reader), strict=True):
+    for side, reader in zip(_SIDES, (equipment.setup.reader, equipment.scorer.reader), strict=True):
         split: Split = reader.feed.split
         if not split:
             continue

@@ -15,8 +15,9 @@ import numpy as np
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.core.base import Scores, ViTMethod
-from cflat_jax.methods.core.losses import cross_entropy
+from cflat_jax.methods.core.base import Scores
+from cflat_jax.methods.core.frozen_vit import ViTMethod
+from cflat_jax.methods.core.objectives import OutputObjective, Outputs
 from cflat_jax.methods.core.prompting import RECIPE, PoolOptions, queried
 from cflat_jax.methods.core.prototypes import imprinted
 from cflat_jax.models.backbones import Variables
@@ -72,8 +73,9 @@ def _prompted(vit: ViT, state: State, images: jax.Array, query: jax.Array) -> An
 
 
 @dataclasses.dataclass(frozen=True)
-class CodaObjective:
+class CodaObjective(OutputObjective):
     vit: ViT
+    options: PoolOptions
 
     def prepare(self, frozen: tuple[Variables, Components], batch: Batch, task: Task) -> Any:
         variables, old = frozen
@@ -86,11 +88,13 @@ class CodaObjective:
         new, head = params
         variables, tokens, query, old_share = prepared
         features = _features(self.vit, variables, tokens, old_share + new.mixed(query))
-        return cross_entropy(head.logits(features), batch, task.start, task.stop), None
+        outputs = Outputs(features, head.logits(features))
+        return self.output_loss(outputs, prepared, batch, task), None
 
 
 class CodaPrompt(ViTMethod[State]):
     options_type = PoolOptions
+    objective_type = CodaObjective
     recipe: ClassVar = RECIPE | {
         "epochs": 20,
         "lr": 0.001,
@@ -150,9 +154,9 @@ class CodaPrompt(ViTMethod[State]):
         if self.options.head_init == "means":
             features = functools.partial(self.represent, with_own(new, head))
             head = imprinted(head, trainer, features, indices)
-        objective = CodaObjective(self.backbone)
         frozen = (state.backbone, state.components)
-        return with_own(*trainer.fit(objective, (new, head), None, frozen, indices, fit_key)[0])
+        (new, head), _ = trainer.fit(self.objective, (new, head), None, frozen, indices, fit_key)
+        return with_own(new, head)
 
     def represent(self, state: State, batch: Batch) -> jax.Array:
         return _prompted(self.backbone, state, batch.images, self.untouched(state, batch))

@@ -13,12 +13,12 @@ from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.core.classifier import (
     Network,
-    Outputs,
     Weights,
     started,
 )
 from cflat_jax.methods.core.losses import batch_mean, cross_entropy
 from cflat_jax.methods.core.memory import MemoryOptions
+from cflat_jax.methods.core.objectives import Outputs
 from cflat_jax.methods.core.reservoir import Reservoir, ReservoirObjective, WithReservoir
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import LinearHead

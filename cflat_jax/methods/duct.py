@@ -16,9 +16,10 @@ from scipy.special import logsumexp
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.core.base import Method, Scores
+from cflat_jax.methods.core.abilities import Phases
+from cflat_jax.methods.core.base import Scores
 from cflat_jax.methods.core.classifier import Tuning
-from cflat_jax.methods.core.losses import cross_entropy
+from cflat_jax.methods.core.objectives import OutputObjective, Outputs, WithObjective
 from cflat_jax.methods.core.prototypes import HeadOptions
 from cflat_jax.methods.core.prototypes import class_means as measured_means
 from cflat_jax.models.backbones import Backbone, Variables, features_of
@@ -54,11 +55,12 @@ class State(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class DuctObjective:
-    """Trains the head, and the backbone too unless its parameters are None."""
+class DuctObjective(OutputObjective):
+    """Trains the head, and the backbone too unless it is `head_only`."""
 
     backbone: Backbone
-    head_only: bool
+    options: DuctOptions
+    head_only: bool = False
 
     def prepare(self, frozen: Variables, batch: Batch, task: Task) -> Any:
         return features_of(self.backbone, frozen, batch.images) if self.head_only else frozen
@@ -67,9 +69,11 @@ class DuctObjective:
         self, params: Any, stats: None, prepared: Any, batch: Batch, task: Task, key: jax.Array
     ) -> tuple[jax.Array, None]:
         backbone, head = params
+        features = prepared
         if not self.head_only:
-            prepared = features_of(self.backbone, prepared | {"params": backbone}, batch.images)
-        return cross_entropy(head.logits(prepared), batch, task.start, task.stop), None
+            features = features_of(self.backbone, prepared | {"params": backbone}, batch.images)
+        outputs = Outputs(features, head.logits(features))
+        return self.output_loss(outputs, prepared, batch, task), None
 
 
 def transport_plan(cost: np.ndarray, regularisation: float = 0.01) -> np.ndarray:
@@ -92,8 +96,9 @@ def _merge(merged: Any, tuned: Any, pretrained: Any, share: float) -> Any:
     return optax.tree.add_scale(merged, share, optax.tree.sub(tuned, pretrained))
 
 
-class Duct(Method[State]):
+class Duct(WithObjective[State]):
     options_type = DuctOptions
+    objective_type = DuctObjective
     recipe: ClassVar = {"epochs": 15, "lr": 0.1, "weight_decay": 0.0005, "schedule": "constant"}
     wants_pretrained = needs_rivals = True
     learns_later = "new classes"
@@ -122,7 +127,7 @@ class Duct(Method[State]):
                 weight=head.weight.at[task.start : task.stop].set(normalise(means))
             )
         (tuned, head), _ = trainer.fit(
-            DuctObjective(self.backbone, head_only=False),
+            self.objective,
             (pretrained["params"], head),
             None,
             {name: tree for name, tree in pretrained.items() if name != "params"},
@@ -140,7 +145,7 @@ class Duct(Method[State]):
         }
 
         if options.retrain_epochs:
-            objective = DuctObjective(self.backbone, head_only=True)
+            objective = dataclasses.replace(self.objective, head_only=True)
             epochs = options.retrain_epochs
             (_, head), _ = trainer.fit(
                 objective, (None, head), None, merged, indices, retrain_key, epochs=epochs
@@ -148,7 +153,7 @@ class Duct(Method[State]):
         class_means = state.class_means.at[task.start : task.stop].set(means)
         return State(pretrained, merged, self.transport(head, class_means, task), class_means)
 
-    def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
+    def phases(self, task: Task, counts: np.ndarray) -> Phases:
         ((images, _),) = super().phases(task, counts)
         epochs = self.options.retrain_epochs
         return [(images, None), (images, epochs)] if epochs else [(images, None)]
@@ -174,5 +179,5 @@ class Duct(Method[State]):
     def for_prediction(self, state: State) -> State:
         return state._replace(pretrained={})
 
-    def model_parameters(self, state: State) -> Any:
+    def model_parameters(self, state: State) -> object:
         return state.merged["params"], state.head

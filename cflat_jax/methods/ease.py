@@ -12,8 +12,14 @@ import scipy.special
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.core.adapter_tuning import AdapterOptions, adapted_features, tune_adapters
-from cflat_jax.methods.core.base import Scores, ViTMethod
+from cflat_jax.methods.core.adapter_tuning import (
+    AdapterObjective,
+    AdapterOptions,
+    adapted_features,
+    tune_adapters,
+)
+from cflat_jax.methods.core.base import Scores
+from cflat_jax.methods.core.frozen_vit import ViTMethod
 from cflat_jax.methods.core.prototypes import class_means
 from cflat_jax.models.adapters import Adapters
 from cflat_jax.models.backbones import Variables
@@ -55,6 +61,7 @@ def synthesise(prototypes: np.ndarray, seen: Sequence[Task]) -> None:
 
 class Ease(ViTMethod[State]):
     options_type = EaseOptions
+    objective_type = AdapterObjective
     recipe: ClassVar = {"epochs": 20, "lr": 0.025, "batch_size": 48, "weight_decay": 0.0005}
     learns_later = "new classes"
     fixed_options = ("untouched_subspace",)
@@ -89,7 +96,7 @@ class Ease(ViTMethod[State]):
         task = trainer.task
         size = self.options.adapter_size
         adapters = tune_adapters(
-            self.backbone, state.backbone, size, self.num_classes, trainer, key
+            self.backbone, state.backbone, size, self.num_classes, trainer, key, self.objective
         )
         state = state._replace(adapters=(*state.adapters, adapters))
         means = class_means(trainer, lambda batch: self._features(state, batch))

@@ -13,8 +13,9 @@ import numpy as np
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.core.base import Scores
-from cflat_jax.methods.core.classifier import Network, Outputs, Weights, started
+from cflat_jax.methods.core.classifier import Network, Weights, started
 from cflat_jax.methods.core.losses import among, cross_entropy
+from cflat_jax.methods.core.objectives import Outputs
 from cflat_jax.methods.core.reservoir import Reservoir, ReservoirObjective, WithReservoir
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import LinearHead, cosines

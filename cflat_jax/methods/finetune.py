@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import jax
 
-from cflat_jax.methods.core.base import LearnsOnline
+from cflat_jax.methods.core.abilities import LearnsOnline, Online
 from cflat_jax.methods.core.classifier import (
     ClassifierObjective,
     Network,
@@ -15,13 +15,13 @@ from cflat_jax.models.backbones import Variables
 from cflat_jax.training.trainer import Trainer
 
 
-class Finetune(OneNetwork):
+class Finetune(OneNetwork, LearnsOnline):
     objective_type: ClassVar[type[ClassifierObjective]] = NewClassesObjective
     # PILOT's batch. Smaller ones take more steps, and forget more.
     pretrained_recipe: ClassVar = OneNetwork.pretrained_recipe | {"batch_size": 128}
     needs_rivals = True
     learns_later = "new classes"
-    learns_online: ClassVar[LearnsOnline] = "without tasks"
+    learns_online: ClassVar[Online] = "without tasks"
 
     def init(self, variables: Variables, key: jax.Array) -> Network:
         return Network.of(self, variables)

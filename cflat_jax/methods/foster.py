@@ -11,17 +11,18 @@ import numpy as np
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.core import classifier
+from cflat_jax.methods.core.abilities import Phases
 from cflat_jax.methods.core.branches import (
+    Branched,
     Branching,
     BranchObjective,
-    Network,
-    Part,
-    Trained,
+    Section,
     branch_features,
 )
+from cflat_jax.methods.core.classifier import ClassifierObjective, Network, Weights
 from cflat_jax.methods.core.losses import cross_entropy, distillation
 from cflat_jax.methods.core.memory import Memory, MemoryOptions
+from cflat_jax.methods.core.objectives import Outputs
 from cflat_jax.models.backbones import Variables
 from cflat_jax.options import Count, Decay
 from cflat_jax.training.trainer import Trainer
@@ -38,8 +39,8 @@ class FosterOptions(MemoryOptions):
 
 
 class State(NamedTuple):
-    network: Network
-    student: Network
+    network: Branched
+    student: Branched
     """With one branch."""
     memory: Memory
 
@@ -59,30 +60,28 @@ class BoostingObjective(BranchObjective):
     def prepare(self, frozen: Any, batch: Batch, task: Task) -> Any:
         *parts, old_head, weights = frozen
         images, old = super().prepare(parts, batch, task)
-        return (images, old), old_head.logits(old[0]), weights
+        old_logits = old_head.logits(old[0]) if old else None
+        return images, old, old_logits, weights
 
-    def loss(
-        self, params: Trained, stats: Any, prepared: Any, batch: Batch, task: Task, key: jax.Array
-    ) -> tuple[jax.Array, Any]:
-        assert params.auxiliary
-        inputs, old_logits, weights = prepared
-        features, stats = self.features(params, stats, inputs, batch, key)
-        logits = params.head.logits(jnp.concatenate(features, 1))
-        loss = cross_entropy(logits / weights, batch, 0, task.stop)
-        loss += cross_entropy(params.auxiliary.logits(features[-1]), batch, 0, task.stop)
-        return loss + distillation(logits, old_logits, batch, task.start), stats
+    def output_loss(self, outputs: Outputs, prepared: Any, batch: Batch, task: Task) -> jax.Array:
+        *_, old_logits, weights = prepared
+        if old_logits is None:  # The first task has nothing to boost.
+            return super().output_loss(outputs, prepared, batch, task)
+        balanced = cross_entropy(outputs.logits / weights, batch, 0, task.stop)
+        return balanced + distillation(outputs.logits, old_logits, batch, task.start)
+
+    def auxiliary_loss(self, logits: jax.Array, batch: Batch, task: Task) -> jax.Array:
+        return cross_entropy(logits, batch, 0, task.stop)
 
 
-class CompressionObjective(classifier.ClassifierObjective):
+class CompressionObjective(ClassifierObjective):
     def prepare(self, frozen: Any, batch: Batch, task: Task) -> jax.Array:
         teacher, weights = frozen
         features = jnp.hstack(branch_features(self.backbone, teacher, batch.images))
         # At temperature 2, this multiplies the teacher's probabilities by the weights.
         return teacher.head.logits(features) + 2 * jnp.log(weights)
 
-    def output_loss(
-        self, outputs: classifier.Outputs, prepared: Any, batch: Batch, task: Task
-    ) -> jax.Array:
+    def output_loss(self, outputs: Outputs, prepared: Any, batch: Batch, task: Task) -> jax.Array:
         return distillation(outputs.logits, prepared, batch, task.stop)
 
 
@@ -104,7 +103,9 @@ class Foster(Branching):
         old = state.student
         boosting_key, compression_key = jax.random.split(key)
         if task.number == 0:
-            new = self.extended(old, trainer, indices, key, BranchObjective(self.backbone, options))
+            new = self.extended(
+                old, trainer, indices, key, self.objective, more_frozen=(None, None)
+            )
             return self.ended(state._replace(student=new), new, trainer, aligns=False)
 
         counts = np.bincount(trainer.labels[indices], minlength=self.num_classes)
@@ -115,12 +116,11 @@ class Foster(Branching):
             boosting_key,
             self.objective,
             (self.num_classes, task.stop),
-            old.head,
-            class_weights(counts, task.stop, options.boosting_balance),
+            more_frozen=(old.head, class_weights(counts, task.stop, options.boosting_balance)),
         )
         (branch,) = old.branches
         (params, head), stats = CompressionObjective(self.backbone, options).fit(
-            classifier.Network(classifier.Weights(branch.params, old.head), branch.stats),
+            Network(Weights(branch.params, old.head), branch.stats),
             trainer,
             indices,
             compression_key,
@@ -129,10 +129,10 @@ class Foster(Branching):
             weight_decay=0,
             plain=True,  # As in the C-Flat code.
         )
-        student = Network(None, (Part(params, stats),), head)
+        student = Branched(None, (Section(params, stats),), head)
         return self.ended(state._replace(student=student), boosted, trainer, aligns=False)
 
-    def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
+    def phases(self, task: Task, counts: np.ndarray) -> Phases:
         ((images, _),) = super().phases(task, counts)
         if task.number == 0:
             return [(images, None)]

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.core.classifier import ClassifierObjective, Network, Outputs, infer
+from cflat_jax.methods.core.classifier import ClassifierObjective, Network, infer
 from cflat_jax.methods.core.losses import cross_entropy, distillation
+from cflat_jax.methods.core.objectives import Outputs
 from cflat_jax.methods.core.rehearsal import Rehearsal
 
 

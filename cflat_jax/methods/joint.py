@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from cflat_jax.data.stream import Task
+from cflat_jax.methods.core.abilities import KeepsImages, Phases
 from cflat_jax.methods.core.classifier import (
     Network,
     OneNetwork,
@@ -27,7 +28,7 @@ class State(NamedTuple):
     first: Network | None
 
 
-class Joint(OneNetwork):
+class Joint(OneNetwork, KeepsImages):
     options_type = JointOptions
     objective_type = SeenClassesObjective
     learns_later = "any classes"
@@ -46,7 +47,7 @@ class Joint(OneNetwork):
         )
         return State(network, images, state.first)
 
-    def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
+    def phases(self, task: Task, counts: np.ndarray) -> Phases:
         return [(int(counts[: task.stop].sum()), None)]
 
     def for_prediction(self, state: State) -> State:

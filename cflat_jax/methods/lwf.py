@@ -4,8 +4,9 @@ import jax
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.core.classifier import Outputs, TuningOptions
+from cflat_jax.methods.core.classifier import TuningOptions
 from cflat_jax.methods.core.losses import cross_entropy, distillation
+from cflat_jax.methods.core.objectives import Outputs
 from cflat_jax.methods.finetune import Finetune
 from cflat_jax.methods.icarl import DistillationObjective
 from cflat_jax.options import NonNegative

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.core.branches import Branching, Part, State
+from cflat_jax.methods.core.branches import Branching, Section, State
 from cflat_jax.methods.core.memory import MemoryOptions
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.resnet import ResNet
@@ -53,9 +53,9 @@ class Memo(Branching):
         state = super().init(variables, key)
         assert isinstance(backbone, ResNet | ViT)
 
-        def part(is_branch: bool) -> Part:
-            trees = Part.of(variables)
-            return Part(
+        def part(is_branch: bool) -> Section:
+            trees = Section.of(variables)
+            return Section(
                 *({k: v for k, v in t.items() if backbone.in_branch(k) == is_branch} for t in trees)
             )
 

@@ -14,9 +14,17 @@ import scipy.linalg
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.data.table import Table
-from cflat_jax.methods.core.adapter_tuning import AdapterOptions, adapted_features, tune_adapters
+from cflat_jax.errors import ExperimentError
+from cflat_jax.methods.core.abilities import Phases, Trains
+from cflat_jax.methods.core.adapter_tuning import (
+    AdapterObjective,
+    AdapterOptions,
+    adapted_features,
+    tune_adapters,
+)
 from cflat_jax.methods.core.bank import Bank, WithBank
-from cflat_jax.methods.core.base import Method, Scores
+from cflat_jax.methods.core.base import Scores
+from cflat_jax.methods.core.objectives import WithObjective
 from cflat_jax.models.adapters import Adapters
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import cosines
@@ -127,8 +135,9 @@ def _present_ridge(state: State) -> float:
     return float(np.vdot(remainder, weights) / np.vdot(weights, weights))
 
 
-class RanPac(WithBank[State]):
+class RanPac(WithBank[State], WithObjective[State]):
     options_type = RanPacOptions
+    objective_type = AdapterObjective
     recipe: ClassVar = {"epochs": 20, "lr": 0.01, "batch_size": 48, "weight_decay": 0.0005}
     learns_online = None
     fixed_options = ("adapter_size", "projection_size")
@@ -140,6 +149,13 @@ class RanPac(WithBank[State]):
     @property
     def has_plain_features(self) -> bool:
         return type(self).represent is RanPac.represent and not self._has_adapters
+
+    def check(self) -> None:
+        if not (self._has_adapters or type(self).objective_type is AdapterObjective):
+            raise ExperimentError(
+                f"{type(self).__name__} sets `objective_type`, but trains nothing without "
+                "adapters. Choose a ViT as --backbone, and --adapter-size 1 or more."
+            )
 
     def init(self, variables: Variables, key: jax.Array) -> State:
         size = self.options.projection_size
@@ -163,7 +179,13 @@ class RanPac(WithBank[State]):
             size = self.options.adapter_size
             tuning_key, _ = jax.random.split(key)
             adapters = tune_adapters(
-                self.backbone, state.backbone, size, self.num_classes, trainer, tuning_key
+                self.backbone,
+                state.backbone,
+                size,
+                self.num_classes,
+                trainer,
+                tuning_key,
+                self.objective,
             )
             state = state._replace(adapters=adapters)
         new = self.new_rows(state, trainer)
@@ -207,9 +229,9 @@ class RanPac(WithBank[State]):
         nothing = np.zeros(0, np.float32)
         return super().for_prediction(state)._replace(gram=nothing, class_sums=nothing)
 
-    def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
+    def phases(self, task: Task, counts: np.ndarray) -> Phases:
         tunes = self._has_adapters and task.number == 0
-        return Method.phases(self, task, counts) if tunes else []
+        return Trains.phases(self, task, counts) if tunes else []
 
     def scores(self, state: State, features: jax.Array) -> Scores:
         hidden = _projected(features, state.projection)

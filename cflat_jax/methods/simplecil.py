@@ -1,7 +1,7 @@
 """SimpleCIL (Zhou et al., 2023): no training, only each class's mean feature."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,5 +49,5 @@ class SimpleCIL(WithBank[State]):
     def scores(self, state: State, features: jax.Array) -> Scores:
         return Scores(cosines(features, state.prototypes))
 
-    def model_parameters(self, state: State) -> Any:
+    def model_parameters(self, state: State) -> object:
         return state.backbone["params"], state.prototypes

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from cflat_jax.backends.base import Backend
 from cflat_jax.backends.layers import CompilerOptions, Precision
-from cflat_jax.errors import ExperimentError, did_you_mean, trusting
+from cflat_jax.errors import ExperimentError, trusting
 from cflat_jax.models.identity import Identity
 from cflat_jax.models.own import OwnBackbone, is_own
 from cflat_jax.models.pretrained import resnet as resnet_checkpoints
@@ -24,6 +24,7 @@ from cflat_jax.models.resnet import RESNETS, ResNet, Stem
 from cflat_jax.models.vit import VITS, ViT
 from cflat_jax.optim.core.branching import is_traced
 from cflat_jax.options import Options, PathOrName, Trait, or_object
+from cflat_jax.wording import did_you_mean
 
 Backbone: TypeAlias = ResNet | ViT | Identity | OwnBackbone
 Variables: TypeAlias = dict[str, Any]

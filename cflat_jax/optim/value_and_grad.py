@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from cflat_jax.optim.batches.gradients import hand_over
 from cflat_jax.optim.batches.measuring import measure_call
-from cflat_jax.optim.batches.parts import Reduction, Split
+from cflat_jax.optim.batches.parts import Division, Reduction
 from cflat_jax.optim.core.trained import PyTree, is_float_array
 from cflat_jax.optim.link.stepping import is_climber
 
@@ -79,7 +79,7 @@ def value_and_grad(
             "The first argument must be an optimizer, such as `cflat_jax.sam()`, and the loss "
             f"comes second. Got {optimizer!r:.80}."
         )
-    split = Split(share, accumulate, shards, weight, reduction, aux_reduction)
+    division = Division(share, accumulate, shards, weight, reduction, aux_reduction)
 
     def loss_and_grad(
         state: Any, params: PyTree, *args: Any, task: ArrayLike | None = None, **keywords: Any
@@ -87,7 +87,7 @@ def value_and_grad(
         climbs = is_climber(_own(state))
         if not any(map(is_float_array, jax.tree.leaves(params))):
             raise ValueError("`params` holds no floating-point array, so nothing can be trained.")
-        call = loss_fn, params, args, has_aux, split, keywords
+        call = loss_fn, params, args, has_aux, division, keywords
         measured = measure_call(*call, share_comes_first=climbs)
         measured, (grads, state) = hand_over(
             measured, optimizer.update, state, params, task=task, axis_name=axis_name

@@ -145,7 +145,8 @@ def _grid(comparison: Comparison, metric: str) -> Table:
     notes = [f"Mean and 95% interval over {_repeats(comparison)[1]}."]
     if comparison.failures:
         notes.append("Failed runs are left out, which may flatter the rest of their cell.")
-    head = ["Method", *map(optimizer_name, columns)]
+    every_run = [run for runs in comparison.runs.values() for run in runs]
+    head = ["Method", *(optimizer_name(column, every_run) for column in columns)]
     table = Table(metric, f"{METRICS[metric]} %", head, rows, notes)
     if len(columns) == 1:
         return table
@@ -185,8 +186,8 @@ def _subtracted(
     for partner in partners_of(comparison, row, baseline):
         arm = comparison.arms[partner]
         has_same_method = arm.method == comparison.arms[row].method
-        label = optimizer_name(arm.optimizer) if has_same_method else row_names[partner]
-        yield label, comparison.runs[partner]
+        runs = comparison.runs[partner]
+        yield optimizer_name(arm.optimizer, runs) if has_same_method else row_names[partner], runs
     yield "control", comparison.controls.get(row, [])
 
 

@@ -5,13 +5,13 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cflat_jax.errors import counted
 from cflat_jax.report.baselines import cflat_row_for
 from cflat_jax.report.cells import printed
 from cflat_jax.report.differences import Estimate, order_of, pairs
 from cflat_jax.report.names import method_name, short_name
 from cflat_jax.report.tables import has_collapsed, has_only_idled
 from cflat_jax.storage.results import Comparison, Results
+from cflat_jax.wording import counted
 
 
 class _Side(NamedTuple):

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from cflat_jax.errors import counted
 from cflat_jax.report.cells import Number, Table
 from cflat_jax.storage.results import Planned
+from cflat_jax.wording import counted
 
 
 def _duration(seconds: float) -> str:

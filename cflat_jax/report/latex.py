@@ -4,19 +4,17 @@ from cflat_jax.report.cells import Number, Table, is_best, printed
 
 PREVIEW = r"""% Shows this report's tables and figures. Compile it with pdflatex.
 \documentclass{article}
-\usepackage[margin=25mm]{geometry}
+\usepackage[margin=20mm]{geometry}
 \usepackage{booktabs}
 \usepackage{graphicx}
 \begin{document}
 \input{tables}
-\clearpage
+\twocolumn
 \input{figures}
 \end{document}
 """
 _MOST_ROWS = 40
 """A floating table cannot be longer than a page."""
-_TEXT_INCHES = 7
-"""A figure of this width or more fills the line."""
 _FITTING_WIDTH = r"\ifdim\width>\linewidth\linewidth\else\width\fi"
 _SYMBOLS = {"±": "pm", "×": "times", "÷": "div", "ρ": "rho", "λ": "lambda"}
 _SYMBOLS |= {"α": "alpha", "β": "beta", "γ": "gamma"}
@@ -87,12 +85,12 @@ def table(whole: Table) -> str:
     return "\n".join([*remarks, *floats]) + "\n"
 
 
-def figure(name: str, caption: str, inches: float) -> str:
+def figure(name: str, caption: str) -> str:
     """It needs the graphicx package, and the PDF file of that name."""
     lines = [
         r"\begin{figure}[htbp]",
         r"\centering",
-        rf"\includegraphics[width={min(inches / _TEXT_INCHES, 1):.2f}\linewidth]{{{name}.pdf}}",
+        rf"\resizebox{{{_FITTING_WIDTH}}}{{!}}{{\includegraphics{{{name}.pdf}}}}",
         rf"\caption{{{_plain(caption)}}}",
         rf"\label{{fig:{name}}}",
         r"\end{figure}",

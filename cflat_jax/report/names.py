@@ -1,7 +1,8 @@
 """Methods, optimizers and backbones by the names that their papers give them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import PureWindowsPath
 
 from cflat_jax.options import OWN_PREFIX
 from cflat_jax.report.cells import Name, printed
@@ -46,6 +47,15 @@ OPTIMIZER_NAMES = {
     "turbo": "C-Flat Turbo",
     "steady": "Steady Turbo",
 }
+_BASE_NAMES = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
+_DATA_NAMES = {
+    "cifar10": "CIFAR-10",
+    "cifar100": "CIFAR-100",
+    "cub": "CUB-200",
+    "domainnet": "DomainNet",
+    "imagenet-r": "ImageNet-R",
+    "objectnet": "ObjectNet",
+}
 _SYMBOLS = {"rho": "ρ", "lam": "λ", "beta": "β", "alpha": "α", "gamma": "γ"}
 
 
@@ -56,12 +66,24 @@ def split_label(label: str) -> tuple[str, dict[str, str]]:
     return choice, {name: value for name, _, value in parts}
 
 
+def option_name(name: str) -> str:
+    return _SYMBOLS.get(name, name.replace("_", " "))
+
+
+def data_name(typed: str) -> str:
+    """Of a path it has only the last part. Arrays from Python have no name."""
+    if typed.startswith(OWN_PREFIX):
+        return ""
+    name = PureWindowsPath(typed.removeprefix("tfds:")).name.removesuffix(".npz")
+    return Name(name, _DATA_NAMES.get(name.lower(), name))
+
+
 def _name(label: str, names: Mapping[str, str]) -> Name:
     """Prints "turbo:beta=auto:k=9" as "C-Flat Turbo (β = auto, k = 9)"."""
     choice, options = split_label(label)
     text = names.get(choice, choice.removeprefix(OWN_PREFIX))
     pairs = options.items()
-    settings = [f"{_SYMBOLS.get(name, name.replace('_', ' '))} = {value}" for name, value in pairs]
+    settings = [f"{option_name(name)} = {value}" for name, value in pairs]
     return Name(label, f"{text} ({', '.join(settings)})" if settings else text)
 
 
@@ -69,8 +91,11 @@ def method_name(label: str) -> Name:
     return _name(label, METHOD_NAMES)
 
 
-def optimizer_name(label: str) -> Name:
-    return _name(label, OPTIMIZER_NAMES)
+def optimizer_name(label: str, runs: Iterable[Results] = ()) -> Name:
+    """Vanilla goes by the name of its base optimizer, if those of `runs` that train agree on it."""
+    bases = {run.config["base_optimizer"] for run in runs if run.steps}
+    names = {"vanilla": printed(_name(bases.pop(), _BASE_NAMES))} if len(bases) == 1 else {}
+    return _name(label, OPTIMIZER_NAMES | names)
 
 
 def short_name(label: str) -> str:
@@ -83,9 +108,9 @@ def backbone_name(typed: str) -> Name:
     return Name(typed, re.sub(r"^vit(?=-[a-z]+$)", "ViT", text))
 
 
-def _arm_name(label: str, arm: Arm) -> Name:
+def _arm_name(label: str, arm: Arm, runs: list[Results]) -> Name:
     """A method with the base optimizer alone goes by its own name."""
-    optimizer = printed(optimizer_name(arm.optimizer))
+    optimizer = printed(optimizer_name(arm.optimizer, runs))
     if not arm.method:
         return Name(label, optimizer)
     method = printed(method_name(arm.method))
@@ -95,5 +120,6 @@ def _arm_name(label: str, arm: Arm) -> Name:
 def named_runs(comparison: Comparison) -> dict[str, list[Results]]:
     """Returns `comparison.runs`, with keys that know how they are printed."""
     return {
-        _arm_name(label, comparison.arms[label]): runs for label, runs in comparison.runs.items()
+        _arm_name(label, comparison.arms[label], runs): runs
+        for label, runs in comparison.runs.items()
     }

@@ -7,26 +7,28 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from cflat_jax.errors import ExperimentError, some_of, trusting
+from cflat_jax.errors import ExperimentError, trusting
 from cflat_jax.paths import user_path
-from cflat_jax.report import formats, latex, plots
+from cflat_jax.report import formats, latex, plots, style
 from cflat_jax.report.baselines import check_baseline, possible_baselines
 from cflat_jax.report.cells import Name, Table, printed
 from cflat_jax.report.comparisons import comparison_tables, title_of
 from cflat_jax.report.conclusions import conclusions
 from cflat_jax.report.merging import Merged, merge
 from cflat_jax.report.names import named_runs
+from cflat_jax.report.sweep_plot import sweep_figure
 from cflat_jax.report.tables import run_tables
 from cflat_jax.report.thumbnails import Gallery, galleries
 from cflat_jax.report.training_plots import training_figures
 from cflat_jax.storage import curves, products
 from cflat_jax.storage.comparison_folder import saved_baseline
 from cflat_jax.storage.results import Comparison, Results, checked_by
+from cflat_jax.wording import some_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Part: TypeAlias = "Table | Figure | Gallery | str"
+Element: TypeAlias = "Table | Figure | Gallery | str"
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem;
        color: #1c1c1c; background: #fff }
@@ -67,7 +69,7 @@ def report(
             name it. By default that which the comparison was given, or else vanilla.
     """
     roots = [user_path(place) for place in (run, *more)]
-    with trusting(f"the results and curves in {some_of([*map(str, roots)])}"):
+    with trusting(f"the results and curves in {some_of([*map(str, roots)])}"), style.in_print():
         files = _files(_parts(roots, checked_by(by), baseline))
     default = Path("report") if more else roots[0] / "report"
     target = user_path(out) if out else default
@@ -78,7 +80,6 @@ def report(
 class _Picture(NamedTuple):
     name: str
     caption: str
-    inches: float
     pdf: bytes
     svg: bytes
 
@@ -87,11 +88,11 @@ def _picture(figure: "Figure", name: str) -> _Picture:
     """Takes the title out of the figure, since a paper has it as a caption."""
     caption = f"{figure.get_suptitle()}."
     figure.suptitle("").set_visible(False)
-    pdf, svg = plots.vector(figure, "pdf"), plots.vector(figure, "svg")
-    return _Picture(name, caption, figure.get_figwidth(), pdf, svg)
+    pdf, svg = style.vector(figure, "pdf"), style.vector(figure, "svg")
+    return _Picture(name, caption, pdf, svg)
 
 
-def _files(parts: list[Part]) -> dict[str, bytes]:
+def _files(parts: list[Element]) -> dict[str, bytes]:
     tables = []
     pictures = []
     body = []
@@ -121,7 +122,7 @@ def _files(parts: list[Part]) -> dict[str, bytes]:
         "index.html": _page(printed(tables[0].title), body),
         "tables.md": "\n".join(markdown),
         "tables.tex": "\n".join(typeset),
-        "figures.tex": "\n".join(latex.figure(p.name, p.caption, p.inches) for p in pictures),
+        "figures.tex": "\n".join(latex.figure(p.name, p.caption) for p in pictures),
         "preview.tex": latex.PREVIEW,
     } | {f"{table.name}.csv": formats.comma_separated(table) for table in tables}
     files = {name: text.encode() for name, text in texts.items()}
@@ -130,7 +131,7 @@ def _files(parts: list[Part]) -> dict[str, bytes]:
     return files
 
 
-def _parts(roots: list[Path], by: str, baseline: str | None) -> list[Part]:
+def _parts(roots: list[Path], by: str, baseline: str | None) -> list[Element]:
     """Returns the tables, sentences and figures. A table without a name is only for the page."""
     root = roots[0] if len(roots) == 1 else None
     if root and (root / Results.file_name).exists():
@@ -148,7 +149,7 @@ def _parts(roots: list[Path], by: str, baseline: str | None) -> list[Part]:
     _check_baseline(baseline, comparisons)
     if baseline is None and len(roots) == 1:
         baseline = saved_baseline(roots[0])
-    parts: list[Part] = []
+    parts: list[Element] = []
     for number, comparison in enumerate(comparisons, 1):
         tables = comparison_tables(comparison, by, in_full=True, baseline=baseline)
         sentences = conclusions(comparison, by)
@@ -200,15 +201,18 @@ def _scored(comparison: Comparison, by: str) -> Comparison:
     return comparison.model_copy(update={"runs": runs, "controls": controls, "trials": []})
 
 
-def _illustrations(comparison: Comparison, root: Path, by: str) -> list[Part]:
+def _illustrations(comparison: Comparison, root: Path, by: str) -> list[Element]:
     arms = {name: runs for name, runs in named_runs(comparison).items() if runs}
     figures = [plots.accuracy_figure(comparison, by), plots.matrix_figure(comparison, by)]
     if sum(runs[0].steps > 0 for runs in arms.values()) > 1:
         figures.append(plots.cost_figure(comparison, by))
-    if comparison.trials:
-        figures.append(plots.sweep_figure(comparison))
+    if any(trial.runs for trial in comparison.trials):
+        figures.append(sweep_figure(comparison))
     rows = {name: curves.read(root / comparison.arms[name].folders[0]) for name in arms}
-    return [*figures, *training_figures(rows), _settings(comparison)]
+    for figure in training_figures(rows, style.looks(comparison.arms)):
+        figure.suptitle(f"{printed(title_of(comparison))}: {figure.get_suptitle()}")
+        figures.append(figure)
+    return [*figures, _settings(comparison)]
 
 
 def _settings(comparison: Comparison) -> Table:
@@ -228,7 +232,7 @@ def _settings(comparison: Comparison) -> Table:
 def _image(picture: _Picture) -> str:
     source = "data:image/svg+xml;base64," + base64.b64encode(picture.svg).decode()
     caption = html.escape(picture.caption)
-    image = f'<img alt="{caption}" width="{round(105 * picture.inches)}" src="{source}">'
+    image = f'<img alt="{caption}" width="500" src="{source}">'
     return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"
 
 

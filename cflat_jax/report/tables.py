@@ -5,11 +5,11 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
 from cflat_jax.data.changes import Changes
-from cflat_jax.errors import counted, some_of
 from cflat_jax.methods import depends_on_batch
 from cflat_jax.report.cells import Name, Number, Table
-from cflat_jax.report.names import backbone_name, method_name, optimizer_name
+from cflat_jax.report.names import backbone_name, data_name, method_name, optimizer_name
 from cflat_jax.storage.results import Accuracy, Evaluation, Results
+from cflat_jax.wording import counted, some_of
 
 METRICS = {"avg": "Avg", "last": "Last", "forgetting": "Forgetting"}
 _ONLINE_METRICS = {"anytime": "Anytime"}
@@ -63,6 +63,8 @@ def describe(results: Results, method: bool = True) -> str:
         text += ", cross-validated"
     elif config.get("validation"):
         text += ", on a validation split"
+    data = data_name(config["data"])
+    text = Name.joined(data, ", ", text) if data else text
     if not method:
         return text
     backbone = backbone_name(config["backbone"])
@@ -191,8 +193,10 @@ def collapse(use: Sequence[float]) -> str | None:
 
 
 def speed(runs: Sequence[Results]) -> Number:
+    """A method that trains nothing has none."""
     mean = statistics.mean(run.images_per_second for run in runs)
-    return Number(mean, ",.0f" if mean >= 100 else ".1f")
+    digits = ",.0f" if mean >= 100 else ".1f" if mean >= 1 else ".2g"
+    return Number(mean or None, digits, absent="")
 
 
 def _summarising_metrics(run: Results) -> dict[str, str]:
@@ -228,10 +232,10 @@ def run_tables(run: Results, in_full: bool = False) -> list[Table]:
     )
     title = describe(run)
     if run.steps:
-        title = Name.joined(title, ", with ", optimizer_name(run.config["optimizer"]))
+        title = Name.joined(title, ", with ", optimizer_name(run.config["optimizer"], [run]))
     said = [cost if run.steps else "No gradient steps.", *remarks(run), *_about_images(run)]
     tables = [Table("accuracy", title, ["After task", "Classes", *columns], rows, remarks=said)]
-    tables += diagnostic_tables({optimizer_name(run.config["optimizer"]): [run]})
+    tables += diagnostic_tables({optimizer_name(run.config["optimizer"], [run]): [run]})
     if in_full and run.class_accuracy:
         cells_by_class = zip(
             run.class_names, *(c.class_accuracy for c in columns.values()), strict=True

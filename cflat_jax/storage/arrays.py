@@ -18,7 +18,7 @@ from cflat_jax.storage.old_formats.arrays import scattered_parts
 
 DIGITS = 6
 _ITEM = "arrays"
-_KEPT = 2
+KEPT = 2
 """One is a spare, in case the newest is damaged later."""
 _PLAIN_PATH = re.compile(r"[\w /.:=,+-]*", re.ASCII)
 
@@ -28,7 +28,7 @@ def write(folder: Path, number: int, arrays: dict[str, np.ndarray]) -> None:
     import orbax.checkpoint as ocp  # Slow to import.
 
     options = ocp.CheckpointManagerOptions(
-        max_to_keep=_KEPT,
+        max_to_keep=KEPT,
         step_format_fixed_length=DIGITS,
         create=False,
         enable_async_checkpointing=False,

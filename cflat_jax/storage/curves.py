@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from cflat_jax.errors import ExperimentError, extra
+from cflat_jax.errors import ExperimentError
 from cflat_jax.storage import files
 from cflat_jax.training.phases import Row
+from cflat_jax.wording import extra
 
 Callback = Callable[[Row], object]
 FILE_NAME = "curves.jsonl"

@@ -11,12 +11,14 @@ import pydantic
 from cflat_jax.config.schema import Values, free_options
 from cflat_jax.data.dataset import Dataset
 from cflat_jax.data.feeds import FeedName
-from cflat_jax.data.images.pixels import BY_IMAGE, Depth, Range, Scale
+from cflat_jax.data.images.pixels import Depth, Range, Scale
 from cflat_jax.data.inputs import Inputs, inputs_of, refuse_other_kind
 from cflat_jax.data.sources.columns import with_columns
-from cflat_jax.errors import ExperimentError, some_of, trusting
+from cflat_jax.errors import ExperimentError, trusting
 from cflat_jax.options import flag
+from cflat_jax.storage.old_formats.rules import OldRules
 from cflat_jax.storage.records import Record, Saved
+from cflat_jax.wording import some_of
 
 
 def changed(out: Path | None, change: str) -> ExperimentError:
@@ -50,7 +52,7 @@ class Description(Saved):
     """Those about checkpoints and TensorBoard."""
 
 
-class Manifest(Description):
+class Manifest(Description, OldRules):
     """Describes a run. With a checkpoint, it is all that the model needs."""
 
     file_name = "run.json"
@@ -60,12 +62,6 @@ class Manifest(Description):
     """Of the class names, and the labels and pixels of the images in use."""
     pixel_ranges: dict[Depth, Range] = pydantic.Field(default_factory=dict)
     """The values of black and white, for each depth of image that the data had."""
-    scales_by_image: bool = False
-    """Whether each image was scaled by itself instead."""
-    always_on_white: bool = False
-    """Whether even white shapes on a transparent ground went on a white one."""
-    began_before_format_5: bool = False
-    """Whether its first steps had the rules for `share` and `rho="auto"` of that time."""
     weights_sha256: str | None
     architecture: dict[str, Any] | None
     """None for a user's own backbone."""
@@ -107,10 +103,7 @@ class Manifest(Description):
 
     @property
     def scale(self) -> Scale:
-        if self.scales_by_image:
-            return BY_IMAGE
-        is_stated = self.config.get("pixel_range") is not None
-        return Scale(self.pixel_ranges, is_stated, is_always_on_white=self.always_on_white)
+        return self.scale_with(self.pixel_ranges, self.config.get("pixel_range") is not None)
 
     @property
     def chosen(self) -> list[str]:

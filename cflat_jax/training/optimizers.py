@@ -144,7 +144,7 @@ def optimizer_defaults(optimizer: Any) -> dict[str, Any]:
     if optimizer == "msam":
         del defaults["momentum"]  # It takes the base optimizer's.
     if isinstance(optimizer, str) and optimizer not in _ONE_GRADIENT:
-        defaults["share"] = 1.0
+        defaults["share"] = OptimizerOptions().share
     return defaults
 
 

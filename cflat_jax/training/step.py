@@ -14,7 +14,7 @@ from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.optim.batches.gradients import Measured, hand_over
 from cflat_jax.optim.batches.measuring import measure
-from cflat_jax.optim.batches.parts import Split
+from cflat_jax.optim.batches.parts import Division
 from cflat_jax.training.optimizers import OptimizerSettings
 from cflat_jax.training.recipe import BaseOptimizer
 
@@ -95,9 +95,9 @@ class Problem:
     def measure(self, turn: Turn, params: Any, stats: Any, share: float = 1.0) -> Measured:
         """Takes the gradients, with the loss's second output as `aux`."""
         parts = share, self.accumulate, self.shards
-        split = Split(*parts, weight=lambda part: part.valid.sum(), keeps_neighbours=False)
-        turn = turn._replace(batch=_padded(turn.batch, split.count))
-        whole_loss = self.loss_on(turn, stats) if split.count == 1 else None
+        division = Division(*parts, weight=lambda part: part.valid.sum(), keeps_neighbours=False)
+        turn = turn._replace(batch=_padded(turn.batch, division.count))
+        whole_loss = self.loss_on(turn, stats) if division.count == 1 else None
 
         def of_part(point: Any, part: Batch, number: Any) -> tuple[jax.Array, Any]:
             if whole_loss and number is None:
@@ -106,10 +106,10 @@ class Problem:
             part = part._replace(valid=part.valid | ~part.valid.any())
             # Otherwise a GPU's compiler spends minutes on fusing that into every layer.
             part = jax.lax.optimization_barrier(part)
-            turn_of_part = Turn(part, None, turn.number * split.count + number)
+            turn_of_part = Turn(part, None, turn.number * division.count + number)
             return self.loss_on(turn_of_part, stats)(point)
 
-        return measure(of_part, params, (turn.batch,), split)
+        return measure(of_part, params, (turn.batch,), division)
 
     def new_stats(self, turn: Turn, stats: Any, measured: Measured) -> Any:
         if self.next_stats is None:

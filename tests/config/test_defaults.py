@@ -3,6 +3,7 @@ import pytest
 
 from cflat_jax.cli import main
 from cflat_jax.config.checking import check_options
+from cflat_jax.config.choosing import choose, values_of
 from cflat_jax.config.defaults import resolve, task_defaults
 from cflat_jax.config.presets import built_in_presets
 from cflat_jax.data.dataset import Dataset, Split
@@ -20,6 +21,7 @@ def settled(shape, **options):
     split = Split.of(np.broadcast_to(np.uint8(0), (len(labels), size, size, 3)), labels)
     dataset = Dataset(tuple(map(str, range(classes))), split, split)
     values = check_options({"data": "folder"} | options)
+    values |= values_of(choose(values))
     values = task_defaults(values, dataset) | values
     stream = build_stream(dataset, pick(StreamOptions, values))
     return resolve(values, dataset, stream)[0].flat()

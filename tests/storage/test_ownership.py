@@ -15,7 +15,7 @@ from cflat_jax.cli import main
 from cflat_jax.experiment import Comparison, Evaluation, Results
 from cflat_jax.storage import checkpoints, files
 from cflat_jax.storage.run_folder import RunFolder
-from tests.experiment.test_resuming import files as contents_of
+from tests.experiment.planning.test_asking import files as contents_of
 from tests.images import write_folder
 
 MEANS = "--method simplecil --backbone vit1 --image-size 8 --increment 2 --quiet"

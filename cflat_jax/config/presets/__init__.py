@@ -14,10 +14,11 @@ from cflat_jax.config.checking import check_options
 from cflat_jax.config.presets.pilot import translate
 from cflat_jax.config.schema import free_options, names_with
 from cflat_jax.data.dataset import Dataset
-from cflat_jax.errors import ExperimentError, did_you_mean
+from cflat_jax.errors import ExperimentError
 from cflat_jax.optim.turbo_settings import STEADY
 from cflat_jax.options import Trait
 from cflat_jax.paths import user_path
+from cflat_jax.wording import did_you_mean
 
 FORMAT_VERSION = 1
 _SIZE_LIMIT_BYTES = 2**20

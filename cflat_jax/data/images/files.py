@@ -15,7 +15,8 @@ from PIL import ExifTags, Image, ImageFile
 from cflat_jax.data import limits
 from cflat_jax.data.images.hdr import as_srgb
 from cflat_jax.data.images.pixels import Decoded
-from cflat_jax.errors import ExperimentError, extra, reading_file
+from cflat_jax.errors import ExperimentError, reading_file
+from cflat_jax.wording import extra
 
 # Pillow opens many more formats, some through external programs; only these are ever tried.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pydantic
@@ -12,7 +12,7 @@ from cflat_jax.errors import ExperimentError
 
 Depth = Literal["8-bit", "integer", "floating-point"]
 Range = tuple[float, float]
-_BYTE: Range = (0, 255)
+BYTE: Range = (0, 255)
 # The usual values of white. Where a typical image peaks below the second number, the data is more
 # likely on a scale of its own: 12-bit data would be nearly black as 16-bit.
 _WHITES = {1: 1 / 32, 255: 8, 65535: 2**14}
@@ -37,7 +37,7 @@ PixelRange = Annotated[Range, pydantic.WrapValidator(_parse_range)]
 
 
 class Decoded(np.ndarray):
-    """Marks values that Pillow decoded, which `BY_IMAGE` scales unlike arrays."""
+    """Marks values that Pillow decoded, so that a `Scale` can tell them from a user's arrays."""
 
 
 def depth_of(values: np.ndarray) -> Depth:
@@ -69,62 +69,46 @@ class Scale:
     """The values of black and white for each depth. Without an entry, they are 0 and 255."""
     is_stated: bool = False
     """Whether the user gave it, so that values beyond it are meant to be clipped."""
-    is_by_image: bool = False
-    """Whether this is `BY_IMAGE`."""
-    is_always_on_white: bool = False
-    """Whether even white shapes go on a white ground. Some stored models were trained so."""
+    ground_in_words: ClassVar[str] = (
+        f"white, or over black if its darkest channel averages above {_NEARLY_WHITE}, weighted by "
+        "alpha"
+    )
 
     def unsettled(self) -> "Scale":
-        return Scale(is_always_on_white=self.is_always_on_white)
+        return type(self)()
+
+    def ground(self, image: np.ndarray) -> str:
+        """Returns a colour on which what is visible of an RGBA image does not vanish."""
+        alpha = image[..., 3].astype(np.float32)
+        darkest = image[..., :3].min(2)
+        is_white = (alpha * darkest).sum() > _NEARLY_WHITE * alpha.sum()
+        return "black" if is_white else "white"
 
     def rgb(self, values: np.ndarray) -> np.ndarray:
         """Turns (H, W, 1, 3 or 4) into uint8 (H, W, 3)."""
-        image = np.asarray(self._levels(values))
+        image = np.asarray(self.levels(values))
         if image.shape[2] == 4:
-            needs_black = not self.is_always_on_white and _is_white(image)
-            ground = Image.new("RGBA", image.shape[1::-1], "black" if needs_black else "white")
+            ground = Image.new("RGBA", image.shape[1::-1], self.ground(image))
             return np.asarray(Image.alpha_composite(ground, Image.fromarray(image)).convert("RGB"))
         return image if image.shape[2] == 3 else image.repeat(3, 2)
 
     def keeps_values(self, extents: Iterable[Extent]) -> bool:
-        is_plain = all(span == _BYTE for span in self.ranges.values())
+        is_plain = all(span == BYTE for span in self.ranges.values())
         return is_plain and all(extent.depth == "8-bit" for extent in extents)
 
-    def _levels(self, values: np.ndarray) -> np.ndarray:
-        if self.is_by_image:
-            return _levels_by_image(values)
-        low, high = span = self.ranges.get(depth_of(values), _BYTE)
-        if values.dtype == np.uint8 and span == _BYTE:
+    def levels(self, values: np.ndarray) -> np.ndarray:
+        low, high = span = self.ranges.get(depth_of(values), BYTE)
+        if values.dtype == np.uint8 and span == BYTE:
             return values
-        return _as_bytes(np.round((values.astype(np.float64) - low) * (255 / (high - low))))
+        return as_bytes(np.round((values.astype(np.float64) - low) * (255 / (high - low))))
+
+    def is_nearly_black(self, extents: Iterable[Extent]) -> bool:
+        """Masks of zeros and ones are nearly black when they are saved in 8 bits."""
+        peaks = [high for depth, _, high, _ in extents if self.ranges.get(depth) == BYTE]
+        return 0 < max(peaks, default=0) < _WHITES[255]
 
 
-BY_IMAGE = Scale(dict.fromkeys(get_args(Depth), _BYTE), is_by_image=True, is_always_on_white=True)
-"""Scales each array by itself, and files by Pillow's rules. Some stored models were trained so."""
-
-
-def _is_white(image: np.ndarray) -> bool:
-    """Says whether what is visible of an RGBA image would vanish on a white ground."""
-    alpha = image[..., 3].astype(np.float32)
-    darkest = image[..., :3].min(2)
-    return bool((alpha * darkest).sum() > _NEARLY_WHITE * alpha.sum())
-
-
-def _levels_by_image(values: np.ndarray) -> np.ndarray:
-    if values.dtype == np.uint8:
-        return values
-    is_float = values.dtype.kind == "f"
-    if isinstance(values, Decoded):
-        return _as_bytes(values if is_float else values >> 8)
-    white = 255
-    if values.dtype == np.uint16:
-        white = 65535
-    elif is_float and values.max() <= 1:
-        white = 1
-    return _as_bytes(np.round(values.astype(np.float32) * (255 / white)))
-
-
-def _as_bytes(levels: np.ndarray) -> np.ndarray:
+def as_bytes(levels: np.ndarray) -> np.ndarray:
     return np.nan_to_num(levels).clip(0, 255).astype(np.uint8)
 
 
@@ -133,8 +117,6 @@ def settle(
 ) -> Scale:
     """Settles these images' scale. `given` is --pixel-range, and `earlier` that of training."""
     earlier = earlier or Scale()
-    if earlier.is_by_image and not given:
-        return earlier
     spans: dict[Depth, list[Range]] = {}
     ranges = dict(earlier.ranges)
     for depth, low, high, _ in extents:
@@ -146,22 +128,15 @@ def settle(
         if given and depth in stated:
             ranges[depth] = given
         elif depth == "8-bit":
-            ranges.setdefault(depth, _BYTE)
+            ranges.setdefault(depth, BYTE)
         elif depth not in ranges:
             ranges[depth] = 0, _white(depth, lows, highs)
         elif not (earlier.is_stated or _holds(ranges[depth][1], lows, highs).all()):
             black, white = ranges[depth]
             raise _unclear(depth, lows, highs, f"the run took {black:g} to {white:g}")
     is_stated = bool(given) or earlier.is_stated
-    return dataclasses.replace(earlier.unsettled(), ranges=ranges, is_stated=is_stated)
-
-
-def is_nearly_black(extents: Iterable[Extent], scale: Scale) -> bool:
-    """Masks of zeros and ones are nearly black when they are saved in 8 bits."""
-    if scale.is_by_image:
-        return False
-    peaks = [high for depth, _, high, _ in extents if scale.ranges.get(depth) == _BYTE]
-    return 0 < max(peaks, default=0) < _WHITES[255]
+    kind = earlier.unsettled() if given else earlier
+    return dataclasses.replace(kind, ranges=ranges, is_stated=is_stated)
 
 
 def _holds(white: float, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:

@@ -18,10 +18,11 @@ from cflat_jax.data.sources.lists import load_cub, load_domain_lists
 from cflat_jax.data.sources.npz import load_arrays, load_npz
 from cflat_jax.data.sources.tfds import load_tfds
 from cflat_jax.data.sources.tree import Tree, unwrapped
-from cflat_jax.errors import ExperimentError, did_you_mean
+from cflat_jax.errors import ExperimentError
 from cflat_jax.options import Index, NonNegative, Options, PathOrName, Trait, or_object
 from cflat_jax.paths import cache_folder, readable, user_path
 from cflat_jax.progress import Progress
+from cflat_jax.wording import did_you_mean
 
 DIGITS = "digits"
 _TFDS = "tfds:"

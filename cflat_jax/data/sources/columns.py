@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from cflat_jax.data.dataset import Dataset
-from cflat_jax.errors import ExperimentError, some_of
+from cflat_jax.errors import ExperimentError
+from cflat_jax.wording import some_of
 
 
 def column_names(table: Any) -> tuple[str, ...]:

@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 from cflat_jax.data.dataset import Dataset, Example
 from cflat_jax.data.names import plain
 from cflat_jax.data.sources.tree import Folder, Tree
-from cflat_jax.errors import ExperimentError, some_of
+from cflat_jax.errors import ExperimentError
+from cflat_jax.wording import some_of
 
 Layout = Literal["classes", "domains"]
 # In the order of preference.

@@ -15,8 +15,9 @@ import numpy as np
 from cflat_jax.data.dataset import Dataset, Domains, Split
 from cflat_jax.data.images.files import decode
 from cflat_jax.data.sources.arrays import image_array
-from cflat_jax.errors import ExperimentError, extra
+from cflat_jax.errors import ExperimentError
 from cflat_jax.progress import Progress
+from cflat_jax.wording import extra
 
 _FORMAT = "array_record"
 

@@ -14,11 +14,11 @@ import cloudpickle
 
 from cflat_jax.backends.compilation_cache import reusing_compiled_programs
 from cflat_jax.errors import ExperimentError
-from cflat_jax.experiment.estimating import announce_cost
+from cflat_jax.experiment.execution.estimating import announce_cost
+from cflat_jax.experiment.execution.runner import execute
 from cflat_jax.experiment.grid.jobs import Job, Outcome
 from cflat_jax.experiment.grid.pickling import with_own_code
 from cflat_jax.experiment.planning.planner import Planner
-from cflat_jax.experiment.runner import execute
 from cflat_jax.progress import Progress
 from cflat_jax.storage.comparison_folder import ComparisonFolder
 from cflat_jax.storage.curves import Callback

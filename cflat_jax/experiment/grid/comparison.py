@@ -9,20 +9,21 @@ from typing import Any
 
 from cflat_jax.backends.hosts import is_first_host
 from cflat_jax.config.checking import check_group, check_options, fields_for, refuse_collisions
-from cflat_jax.config.defaults import precision_for
+from cflat_jax.config.choosing import Choices, in_words, precision_for, values_of
 from cflat_jax.config.schema import FIELDS, SavingOptions, Values, as_json
 from cflat_jax.errors import ExperimentError
+from cflat_jax.experiment.execution.log import checked_callback
 from cflat_jax.experiment.grid.axes import ComparisonOptions, Variant
 from cflat_jax.experiment.grid.cells import Cell, Cells
 from cflat_jax.experiment.grid.driver import Driver
 from cflat_jax.experiment.grid.jobs import Arms, Finished, Jobs, in_turns
 from cflat_jax.experiment.grid.resuming import asked_of_comparison
 from cflat_jax.experiment.grid.workers import WorkerOptions
-from cflat_jax.experiment.log import checked_callback
 from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.options import within, without
 from cflat_jax.progress import Progress
-from cflat_jax.report.plots import comparison_figure, png
+from cflat_jax.report.plots import comparison_figure
+from cflat_jax.report.style import png
 from cflat_jax.storage.comparison_folder import ComparisonFolder
 from cflat_jax.storage.curves import Callback
 from cflat_jax.storage.manifest import Request
@@ -74,8 +75,10 @@ def compare(
     _refuse_grids_names(axes, shared, within(options, WorkerOptions, ComparisonOptions))
     named = folder.saved.named if folder.saved and folder.has_work else axes.named()
     planner = Planner(asked.preset, display, asked.settled, begun)
-    if not begun and "precision" not in planner.preset.options:
-        shared = {**_shared_precision(axes), **shared}
+    is_open = not begun and "precision" not in {**planner.preset.options, **shared}
+    if is_open and (chosen := _shared_precision(axes)):
+        display.note(in_words(chosen))
+        shared = {**shared, **values_of(chosen)}
     cells = Cells.of(planner, axes, shared, named)
     saved_axes = axes.model_dump(mode="json", fallback=repr, exclude_none=True)
     request = Request(
@@ -88,7 +91,7 @@ def compare(
     return Driver(planner, folder, display, callback).drive(grid, where, executor)
 
 
-def _shared_precision(axes: ComparisonOptions) -> Values:
+def _shared_precision(axes: ComparisonOptions) -> Choices:
     """If one run needs a higher precision, all take it, so that they can be compared."""
     of_runs = [{"optimizer": v.choice, **v.options} for v in axes.optimizers]
     of_runs += [*(variant.options for variant in axes.methods), *axes.settings()]

@@ -6,12 +6,11 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator
 from typing import Protocol
 
-from cflat_jax.errors import counted
-from cflat_jax.experiment.estimating import Estimator
+from cflat_jax.experiment.execution.estimating import Estimator
+from cflat_jax.experiment.execution.outcome import options_of
 from cflat_jax.experiment.grid.attempt import Order, attempt, attempt_elsewhere
 from cflat_jax.experiment.grid.jobs import Arms, Finished, Job, Jobs, Outcome, in_turns, message_of
 from cflat_jax.experiment.grid.workers import WorkerOptions
-from cflat_jax.experiment.outcome import options_of
 from cflat_jax.experiment.planning.notes import announce
 from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.experiment.planning.planner import Planner
@@ -21,6 +20,7 @@ from cflat_jax.storage.curves import Callback
 from cflat_jax.storage.manifest import Request
 from cflat_jax.storage.results import Comparison, Planned, Results
 from cflat_jax.storage.run_folder import RunFolder
+from cflat_jax.wording import counted
 
 
 class Grid(Protocol):
@@ -60,9 +60,9 @@ class Driver:
     ) -> Comparison:
         """Checks every run that is known, and then runs and saves the grid."""
         with contextlib.nullcontext() if where.dry_run else self.folder.claimed():
-            checked = self._check(grid)
             if where.dry_run:
-                return Comparison(runs={}, planned=self._estimated(checked))
+                return Comparison(runs={}, planned=self._estimated(self._check(grid)))
+            self._check(grid)
             with (
                 self.folder.sharing(),
                 where.opened(executor, grid.needs_fresh_processes) as opened,

@@ -13,7 +13,7 @@ from cflat_jax.config.checking import check_group, check_options
 from cflat_jax.config.presets import Preset, entries, load_preset, override
 from cflat_jax.config.schema import SavingOptions, Values
 from cflat_jax.data.sources import SourceOptions
-from cflat_jax.errors import ExperimentError, did_you_mean
+from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.grid.driver import Driver
 from cflat_jax.experiment.grid.jobs import Arms, Finished, Job, Jobs, Repeats, in_turns
 from cflat_jax.experiment.grid.workers import WorkerOptions, platform_for_workers
@@ -25,6 +25,7 @@ from cflat_jax.report.page import report
 from cflat_jax.storage.comparison_folder import ComparisonFolder
 from cflat_jax.storage.records import Record
 from cflat_jax.storage.results import Arm, Comparison, Reproduction
+from cflat_jax.wording import did_you_mean
 
 _DATA_SETS = ("cifar100", "cub", "imagenet-r", "objectnet", "domainnet")
 _SMALL = {"max_classes": 6, "increment": 3, "train_per_class": 8, "test_per_class": 8}

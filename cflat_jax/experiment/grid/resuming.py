@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cflat_jax.config.checking import check_group, check_options
-from cflat_jax.config.schema import FIELDS, Values
+from cflat_jax.config.schema import Values, value_of
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.grid.axes import ComparisonOptions
 from cflat_jax.experiment.planning.asking import Asked, PresetName
@@ -43,7 +43,7 @@ def asked_of_comparison(
 
 
 def _value(name: str, options: Values) -> Any:
-    return check_options({name: options.get(name, FIELDS[name].default)})[name]
+    return check_options({name: value_of(name, options)})[name]
 
 
 def _refuse_change(out: Path | None, name: str, old: object, new: object) -> None:

@@ -14,8 +14,9 @@ import loky
 import psutil
 
 from cflat_jax.backends.cpu import keep_scratch_memory
-from cflat_jax.errors import ExperimentError, extra, reason_for
+from cflat_jax.errors import ExperimentError, reason_for
 from cflat_jax.options import Count, Options
+from cflat_jax.wording import extra
 
 _CONNECTION_SECONDS = 10
 # Loky would take a worker's images and programs for a leak, and restart it after every run.

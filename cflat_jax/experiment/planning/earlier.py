@@ -16,6 +16,7 @@ from cflat_jax.data.sources import SourceOptions
 from cflat_jax.data.table import Table
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.trained.saved_run import SavedRun, blank_variables
+from cflat_jax.methods.core.abilities import KeepsImages, LearnsLater, its
 from cflat_jax.models.backbones import BackboneSource, Pretrained
 from cflat_jax.options import OWN_PREFIX, Trait, flag, within
 from cflat_jax.paths import readable
@@ -63,7 +64,8 @@ class Earlier:
         """Returns the run's options, but for those about its data. `given` ones are checked."""
         manifest = self.run.manifest
         stated = as_json(given)
-        for name in (*sorted(names_with(Trait.OF_THE_MODEL)), *self.run.method.fixed_options):
+        of_method = its(self.run.method, LearnsLater).fixed_options
+        for name in (*sorted(names_with(Trait.OF_THE_MODEL)), *of_method):
             old = manifest.config.get(name)
             if stated.get(name, old) != old:
                 raise ExperimentError(
@@ -136,7 +138,7 @@ class Earlier:
     def table(self) -> Table:
         """With its names and domains, and with its exemplars read."""
         run = self.run
-        kept = run.method.kept_images(run.state)
+        kept = its(run.method, KeepsImages).kept_images(run.state)
         table = run.table()
         by_task = run.manifest.domains
         if table is None:

@@ -22,14 +22,16 @@ from cflat_jax.data.stream import (
     default_increment,
     split_into_tasks,
 )
-from cflat_jax.errors import ExperimentError, some_of
+from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.planning.earlier import Earlier
 from cflat_jax.experiment.planning.old_tests import old_tests
 from cflat_jax.methods import Method
+from cflat_jax.methods.core.abilities import Forgets, LearnsLater, its
 from cflat_jax.methods.core.bank import WithBank
 from cflat_jax.options import OWN_PREFIX, pick
 from cflat_jax.paths import user_path
 from cflat_jax.storage.old_formats.images import with_exemplars_traced
+from cflat_jax.wording import some_of
 
 
 class Tasks(NamedTuple):
@@ -86,7 +88,7 @@ def later_tasks(earlier: Earlier, values: Values, given: Values, dataset: Datase
     if stream.new_tasks or len(stream.revisited):
         _refuse_what_it_cannot_learn(earlier, stream)
 
-    values |= method.room_for(len(stream.tasks), values)
+    values |= its(method, LearnsLater).room_for(len(stream.tasks), values)
     return Tasks(values, dataset, stream, reading, edit)
 
 
@@ -103,7 +105,8 @@ def _edited(earlier: Earlier, new: TaskStream, holds_out: bool, left_out: list[s
     run = earlier.run
     images = Split.join(new.train, new.test)
     table = with_exemplars_traced(earlier.table, images, run.manifest.pipeline.shape)
-    is_exact = [run.method.forgets_exactly(run.state, label) for label in range(len(table.names))]
+    forgetting = its(run.method, Forgets)
+    is_exact = [forgetting.forgets_exactly(run.state, label) for label in range(len(table.names))]
     unlearns = np.array(is_exact) & (isinstance(run.method, WithBank) and run.state.bank.is_whole)
     # An image may change sides only if the model then knows nothing of it.
     may_change_sides = new.rows_repeat or (earlier.sync and bool(unlearns.all()))
@@ -151,11 +154,12 @@ def _task_sizes(values: Values, method: Method, new_classes: int) -> list[int]:
 def _refuse_what_it_cannot_learn(earlier: Earlier, stream: TaskStream) -> None:
     run = earlier.run
     method = run.manifest.config["method"].removeprefix(OWN_PREFIX)
-    if run.method.learns_later is None:
+    learns = its(run.method, LearnsLater).learns_later
+    if learns is None:
         raise ExperimentError(f"{method} cannot learn later, unless it sets `learns_later`.")
     labels = np.unique(stream.train.labels[stream.revisited])
     names = some_of([str(stream.label_names[label]) for label in labels])
-    if names and run.method.learns_later != "any classes":
+    if names and learns != "any classes":
         raise ExperimentError(
             f"{method} cannot add images to classes that it knows: {names}. Take them out of "
             "--data."

@@ -1,15 +1,16 @@
 """Tells the user what was understood, before anything trains."""
 
 import collections
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from cflat_jax.errors import counted, some_of
+from cflat_jax.config.choosing import in_words
 from cflat_jax.experiment.planning.plan import Plan
+from cflat_jax.methods.core.abilities import CrossValidates, Trains, its
 from cflat_jax.options import describe, flag
 from cflat_jax.progress import Progress
+from cflat_jax.wording import counted, some_of
 
 _UNEVEN = 3
 
@@ -49,9 +50,8 @@ def _summary(plan: Plan) -> Iterator[str]:
         sides = f" training and {len(dataset.test):,} test" if dataset.test else ""
         sizes = f"{len(dataset.train):,}{sides} {kind}"
         yield f"data: {found}; {sizes}; {counted(len(plan.stream.new_tasks), 'task')}"
-    if plan.chosen.keys() & {"method", "backbone"}:
-        flags = " ".join(f"{flag(name)} {value}" for name, value in sorted(plan.chosen.items()))
-        yield f"chosen for this data: {flags}"
+    if plan.chosen:
+        yield in_words(plan.chosen)
     if plan.edit:
         yield from plan.edit.changes.lines()
         yield from ["Nothing is new."] if plan.edit.changes.is_empty else []
@@ -62,7 +62,8 @@ def _notes(plan: Plan) -> Iterator[str]:
     yield from _about_tests(plan)
     yield from _about_doubles(plan)
     sizes = np.bincount(plan.dataset.train.labels, minlength=1)
-    if plan.is_alone and plan.method.cross_validates and sizes.max() > _UNEVEN * sizes.min():
+    evens_out = its(plan.method, CrossValidates).cross_validates
+    if plan.is_alone and evens_out and sizes.max() > _UNEVEN * sizes.min():
         yield (
             f"the classes have from {sizes.min():,} to {sizes.max():,} examples, but the model and "
             "its probabilities take them for equally common"
@@ -76,7 +77,7 @@ def _notes(plan: Plan) -> Iterator[str]:
             f"{plan.preset.name} is made for {data.classes} classes with {data.images[0]:,} "
             f"training and {data.images[1]:,} test images; --data is not that data set"
         )
-    if plan.method.wants_pretrained and plan.backbone.is_random:
+    if its(plan.method, Trains).wants_pretrained and plan.backbone.is_random:
         yield f"{describe(plan.config.method)} builds on pretrained weights; these are random"
     if plan.stream.borrowed:
         yield (
@@ -115,8 +116,7 @@ def _about_tests(plan: Plan) -> Iterator[str]:
 def _warnings(plan: Plan) -> Iterator[str]:
     if plan.feed.warning:
         yield plan.feed.warning
-    if plan.began_before_format_5:
-        yield from _changed_rules(plan.config.flat())
+    yield from plan.old_rules.warnings(plan.config.flat())
     if keys := plan.preset.unhonoured:
         yield f"These keys of {plan.preset.name} are not honoured: {'; '.join(keys)}."
     repeats = collections.Counter(double.fingerprint for double in plan.doubles)
@@ -130,18 +130,3 @@ def _warnings(plan: Plan) -> Iterator[str]:
     pretrained = plan.backbone.pretrained
     if pretrained and pretrained.doubt:
         yield pretrained.doubt
-
-
-def _changed_rules(config: Mapping[str, Any]) -> Iterator[str]:
-    """The older rules could ruin a model, so they are not kept."""
-    remedy = "For one rule throughout, begin again in another --out."
-    if config.get("share", 1) < 1:
-        yield (
-            "This work began when --share split each batch in two. From here on, the gradient is "
-            f"that of the whole batch, and the share's rows change at each step. {remedy}"
-        )
-    if config.get("rho") == "auto":
-        yield (
-            "This work began when --rho auto aimed at a rise of 0.35 in the loss. From here on, it "
-            f"aims at a quarter of each batch's loss. {remedy}"
-        )

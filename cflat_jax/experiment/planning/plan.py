@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cflat_jax.backends import Backend
+from cflat_jax.config.choosing import Choices
 from cflat_jax.config.presets import Preset
 from cflat_jax.config.schema import Config, as_json
 from cflat_jax.data.changes import Changes
@@ -23,9 +24,11 @@ from cflat_jax.experiment.planning.earlier import Earlier
 from cflat_jax.experiment.planning.feeding import FeedChoice
 from cflat_jax.experiment.planning.start import Start
 from cflat_jax.methods import METHODS, Method
+from cflat_jax.methods.core.abilities import Trains, its
 from cflat_jax.methods.core.bank import WithBank
 from cflat_jax.models.backbones import BackboneSource, describe_backbone
 from cflat_jax.storage.manifest import Manifest, data_checksum
+from cflat_jax.storage.old_formats.rules import OldRules
 from cflat_jax.storage.results import Suspect
 from cflat_jax.training.features import Rows
 from cflat_jax.training.optimizers import OptimizerOptions
@@ -49,16 +52,14 @@ class Plan:
     earlier: Earlier | None
     """The run that this one continues."""
     edit: Edit | None
-    chosen: dict[str, Any]
-    """The options that were chosen for a user's own data."""
+    chosen: Choices
     features: dict[str, Rows]
     """Those that runs of the same planner have read, by their `network`."""
     doubles: list[Suspect]
     """The images that are filed twice."""
     is_alone: bool
     """Whether the run is no part of a comparison."""
-    began_before_format_5: bool = False
-    """Whether this run did, or one that it is to match."""
+    old_rules: OldRules
 
     @property
     def data_checksum(self) -> int:
@@ -117,7 +118,7 @@ class Plan:
         return sum(
             math.ceil(images / recipe.batch_size) * len(recipe.learning_rates(task.number, epochs))
             for task in taught_tasks(self.stream.tasks, self.config.stream)
-            for images, epochs in self.method.phases(task, counts)
+            for images, epochs in its(self.method, Trains).phases(task, counts)
         )
 
     @functools.cached_property
@@ -132,9 +133,7 @@ class Plan:
             preset=self.preset.name or None,
             data_checksum=self.data_checksum,
             pixel_ranges=self.reading.scale.ranges,
-            scales_by_image=self.reading.scale.is_by_image,
-            always_on_white=self.reading.scale.is_always_on_white,
-            began_before_format_5=self.began_before_format_5,
+            **dict(self.old_rules),
             weights_sha256=pretrained.sha256 if pretrained else None,
             architecture=describe_backbone(self.backbone.module),
             tasks=list(stream.tasks),

@@ -10,14 +10,13 @@ from cflat_jax.backends import Backend, choose_backend
 from cflat_jax.backends.devices import Devices
 from cflat_jax.backends.hosts import refuse_unconnected
 from cflat_jax.config.checking import check_options
-from cflat_jax.config.choosing import choices
+from cflat_jax.config.choosing import choose, values_of
 from cflat_jax.config.defaults import resolve, task_defaults
 from cflat_jax.config.presets import Preset, load_preset, override, recognised
 from cflat_jax.config.schema import Config, Values, as_json
 from cflat_jax.data.dataset import Dataset
 from cflat_jax.data.editing import Edit
 from cflat_jax.data.images.pipeline import Pipeline
-from cflat_jax.data.images.pixels import BY_IMAGE, Scale
 from cflat_jax.data.reading import Reading, read_through
 from cflat_jax.data.sources import SourceOptions, open_dataset, with_test_split
 from cflat_jax.data.stream import StreamOptions, TaskStream, build_stream
@@ -31,12 +30,14 @@ from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.experiment.planning.start import Later, New, Resumed, Start
 from cflat_jax.experiment.suspects import doubles_in
 from cflat_jax.methods import Method, method_type
+from cflat_jax.methods.core.abilities import CrossValidates, Trains, its
 from cflat_jax.methods.core.bank import WithBank
-from cflat_jax.methods.core.base import ViTMethod
+from cflat_jax.methods.core.frozen_vit import ViTMethod
 from cflat_jax.models.backbones import BackboneSource, open_backbone
 from cflat_jax.options import describe, pick, within
 from cflat_jax.progress import Progress
 from cflat_jax.storage.manifest import Manifest
+from cflat_jax.storage.old_formats.rules import OldRules
 from cflat_jax.storage.run_folder import RunFolder
 from cflat_jax.training.optimizers import OptimizerOptions
 
@@ -85,10 +86,11 @@ class Planner:
         given, values = self._checked(options, preset, folder, earlier)
         by_domain = values.get("setting") == "dil"
         is_forgetting = earlier is not None and bool(earlier.to_forget)
-        chosen = {}
+        own_data = None
         if is_alone and not (preset.name or is_forgetting):
-            chosen = choices(values, self._opened(pick(SourceOptions, values), by_domain))
-        values |= chosen
+            own_data = self._opened(pick(SourceOptions, values), by_domain)
+        chosen = choose(values, own_data)
+        values |= values_of(chosen)
         source = pick(SourceOptions, values)
         dataset = _no_data(values) if is_forgetting else self.dataset(source, by_domain)
         tasks = later_tasks(earlier, values, given, dataset) if earlier else _tasks(values, dataset)
@@ -112,7 +114,7 @@ class Planner:
             table = tasks.edit.table if tasks.edit else Table.empty()
             doubles = doubles_in(table.after(stream, np.zeros(0, int)))
         stream = stream.with_copies_counted(config.stream.keep_copies)
-        if method.cross_validates and stream.lacks_tests:
+        if its(method, CrossValidates).cross_validates and stream.lacks_tests:
             stream = dataclasses.replace(stream, is_cross_validated=True)
         plan = Plan(
             given=given,
@@ -132,7 +134,7 @@ class Planner:
             features=self._once("features", dict),
             doubles=doubles if is_alone else [],
             is_alone=is_alone,
-            began_before_format_5=any(run.began_before_format_5 for run in self._begun),
+            old_rules=OldRules.of_any(self._begun).with_scale(reading.scale),
         )
         if folder.begun:
             folder.begun.refuse_changes(plan.manifest, folder.path)
@@ -193,9 +195,7 @@ class Planner:
         if tasks.reading:
             return tasks.stream, tasks.reading
         source = config.source
-        scale = Scale(is_always_on_white=any(run.always_on_white for run in self._begun))
-        if any(run.scales_by_image for run in self._begun):
-            scale = BY_IMAGE
+        scale = OldRules.of_any(self._begun).scale_with({})
         splits = tasks.stream.train, tasks.stream.test
         reading = self._once(
             (id(tasks.dataset), config.stream),
@@ -254,7 +254,7 @@ def _feed(folder: RunFolder, config: Config, stream: TaskStream, backend: Backen
 
 def _refuse_lone_classes(method: Method, config: Config, stream: TaskStream) -> None:
     new_tasks = stream.new_tasks
-    if not (method.needs_rivals and new_tasks) or config.stream.setting == "til":
+    if not (its(method, Trains).needs_rivals and new_tasks) or config.stream.setting == "til":
         return
     if new_tasks[-1].stop - new_tasks[0].start == 1:
         remedy = "Add the images of a second new class to --data"

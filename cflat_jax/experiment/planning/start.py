@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from cflat_jax.data.editing import Edit
-from cflat_jax.errors import counted
 from cflat_jax.experiment.trained.saved_run import SavedRun
 from cflat_jax.methods import Method
+from cflat_jax.methods.core.abilities import Forgets, KeepsImages, its
 from cflat_jax.methods.core.bank import WithBank
 from cflat_jax.progress import Progress
 from cflat_jax.storage.checkpoints import History
 from cflat_jax.storage.run_folder import RunFolder
 from cflat_jax.training.phases import SavedPhase
+from cflat_jax.wording import counted
 
 
 class Position(NamedTuple):
@@ -55,12 +56,12 @@ class Later:
         """Accuracies carry over, but costs and curves begin anew."""
         state = self.run.state
         if self.edit.is_dropped.any():
-            state = self.run.method.without_images(state, self.edit.is_dropped)
+            state = its(self.run.method, KeepsImages).without_images(state, self.edit.is_dropped)
         state = method.grown(state, method.layout(first_state, len(self.run.seen)))
         names = zip(self.run.manifest.label_names, self.edit.table.names, strict=True)
         forgotten = [n for n, (old, new) in enumerate(names) if old is not None and new is None]
         if forgotten:
-            state = method.forget(state, forgotten)
+            state = its(method, Forgets).forget(state, forgotten)
         if isinstance(method, WithBank):
             state = method.within(state, self.edit.table)
         # Without a new task, the last one is tested again.

@@ -7,11 +7,12 @@ import numpy as np
 import pydantic
 
 from cflat_jax.config.checking import convert
-from cflat_jax.errors import ExperimentError, some_of
+from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment import calibration
 from cflat_jax.experiment.trained.saved_run import SavedRun
 from cflat_jax.options import Count
 from cflat_jax.storage.results import By, Calibration, checked_by
+from cflat_jax.wording import some_of
 
 ALL_TASKS = "all"
 TaskChoice = int | str | None

@@ -12,7 +12,7 @@ from cflat_jax.data.inputs import test_view
 from cflat_jax.data.names import Spellings
 from cflat_jax.data.reading import each_image, read_through
 from cflat_jax.data.sources import SourceOptions, open_dataset
-from cflat_jax.errors import ExperimentError, some_of
+from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.calibration import calibration_error
 from cflat_jax.experiment.metrics import percent
 from cflat_jax.experiment.trained.decisions import Predictions, strictness_of
@@ -20,9 +20,11 @@ from cflat_jax.experiment.trained.model import Model
 from cflat_jax.paths import user_path
 from cflat_jax.report import formats, plots
 from cflat_jax.report.cells import Number, Table
+from cflat_jax.report.style import png
 from cflat_jax.report.tables import evaluation_table
 from cflat_jax.storage import learned, products
 from cflat_jax.storage.results import By, Evaluation, Suspect
+from cflat_jax.wording import some_of
 
 CONFUSION_NAME = "confusion.png"
 IMAGES_NAME = "images.csv"
@@ -211,5 +213,5 @@ def _files(evaluation: Evaluation, images: Table) -> dict[str, bytes]:
         Evaluation.file_name: evaluation.to_json(),
         "classes.csv": formats.comma_separated(evaluation_table(evaluation)).encode(),
         IMAGES_NAME: formats.comma_separated(images).encode(),
-        CONFUSION_NAME: plots.png(plots.confusion_figure(evaluation)),
+        CONFUSION_NAME: png(plots.confusion_figure(evaluation)),
     }

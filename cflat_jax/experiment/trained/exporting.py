@@ -14,13 +14,15 @@ import numpy as np
 from cflat_jax.config.checking import convert
 from cflat_jax.data.images.pipeline import Pipeline
 from cflat_jax.data.images.pixels import Depth, Range, Scale
-from cflat_jax.errors import ExperimentError, extra, reason_for
+from cflat_jax.errors import ExperimentError, reason_for
 from cflat_jax.experiment.trained.decisions import strictness_of
 from cflat_jax.experiment.trained.model import Model
 from cflat_jax.paths import user_path
 from cflat_jax.storage import products
 from cflat_jax.storage.records import Saved
 from cflat_jax.storage.results import By
+from cflat_jax.training.sampling import bytes_of
+from cflat_jax.wording import extra
 
 Format = Literal["jax", "onnx"]
 PROGRAM_NAMES = dict(zip(get_args(Format), ("model.jaxexport", "model.onnx"), strict=True))
@@ -101,7 +103,7 @@ def export(
     inputs = model._run.manifest.pipeline
     shape = (*jax.export.symbolic_shape("b"), *inputs.shape)
     batch = jax.ShapeDtypeStruct(shape, inputs.dtype)
-    if sum(leaf.nbytes for leaf in jax.tree.leaves(model.params)) >= _MOST_BYTES:
+    if bytes_of(model.params) >= _MOST_BYTES:
         raise ExperimentError(
             "The model's arrays take over 2 GB, which neither format holds in one file. Predict "
             "from the run's folder instead, or from its copy by `strip`."
@@ -141,7 +143,7 @@ def _as_onnx(function: _Scores, batch: jax.ShapeDtypeStruct) -> tuple[bytes, _Sc
         raise ExperimentError(f"For --format onnx, {extra('onnx')}.")
     import onnxruntime
 
-    from cflat_jax.backends.onnx import to_onnx
+    from cflat_jax.onnx import to_onnx
 
     content = to_onnx(function, batch).SerializeToString()
 
@@ -206,9 +208,6 @@ def _described(model: Model, way: str, strictness: float) -> Exported:
 def _steps(pipeline: Pipeline, scale: Scale) -> list[str]:
     side = pipeline.shorter_side
     size = pipeline.image_size
-    ground = "Lay an image with transparency over white"
-    if not scale.is_always_on_white:
-        ground += ", or over black if its darkest channel averages above 230, weighted by alpha"
     resizing = [f"Resize it to {side} by {side} pixels"]
     if not pipeline.stretch:
         resizing = [
@@ -220,7 +219,7 @@ def _steps(pipeline: Pipeline, scale: Scale) -> list[str]:
     return [
         "Turn the image upright by its EXIF orientation.",
         "Map the two values of its depth's pixel_ranges to 0 and 255, then round and clip.",
-        f"{ground}. Convert it to RGB.",
+        f"Lay an image with transparency over {scale.ground_in_words}. Convert it to RGB.",
         *resizing,
         f"Cut {size} by {size} pixels, from round((side - {size}) / 2) on each axis, where a half "
         "rounds to even.",

@@ -26,6 +26,7 @@ from cflat_jax.experiment.calibration import lengths_of
 from cflat_jax.experiment.trained.decisions import Decider, Predictions, TaskChoice, strictness_of
 from cflat_jax.experiment.trained.saved_run import SavedRun
 from cflat_jax.methods import METHODS, Method
+from cflat_jax.methods.core.abilities import HasParts, its
 from cflat_jax.models.own import OwnBackbone
 from cflat_jax.progress import Progress
 from cflat_jax.storage.results import By
@@ -53,7 +54,7 @@ class Model:
         self.class_names = self._decider.class_names
         self.by = self._decider.by
         self.image_size = self._inputs.shape[0]
-        self.params = run.method.for_prediction(run.state)
+        self.params = its(run.method, HasParts).for_prediction(run.state)
         self._run = dataclasses.replace(run, state=None)  # Only `params` need stay in memory.
         self._progress = progress
         self._backend = choose_backend(Devices(), manifest.config["precision"])
@@ -160,7 +161,7 @@ class Model:
         rows = images.shape[:1]
         batch = Batch(images, jnp.zeros(rows, jnp.int32), jnp.ones(rows, bool))
         if output == "features":
-            return method.represent(params, batch)
+            return its(method, HasParts).represent(params, batch)
         scores = method.predict(params, batch, self._run.seen[-1])
         chosen = scores.classifier if output == "classifier" else scores.nearest_mean
         if chosen is None:

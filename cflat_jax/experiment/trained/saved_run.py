@@ -15,6 +15,7 @@ from cflat_jax.data.stream import Task
 from cflat_jax.data.table import Table
 from cflat_jax.errors import ExperimentError
 from cflat_jax.methods import Method, is_method, method_type
+from cflat_jax.methods.core.abilities import ReadsItsBatch, its
 from cflat_jax.models.backbones import Shape, Variables, initial_variables, rebuild_backbone
 from cflat_jax.options import OWN_PREFIX
 from cflat_jax.paths import user_path
@@ -145,4 +146,5 @@ def _method(manifest: Manifest, own_method: type[Method] | None, own_backbone: o
     shape = manifest.pipeline.shape
     backbone = rebuild_backbone(manifest.architecture, own_backbone, shape, Backend())
     tasks = tuple(Task(*task) for task in manifest.tasks)
-    return kind(backbone, tasks, check_group(kind.options_type, config | kind.unbatched_options))
+    options = config | its(kind, ReadsItsBatch).unbatched_options
+    return kind(backbone, tasks, check_group(kind.options_type, options))

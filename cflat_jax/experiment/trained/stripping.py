@@ -14,9 +14,10 @@ from cflat_jax.config.schema import FIELDS, Values
 from cflat_jax.data.dataset import Split
 from cflat_jax.data.sources import is_named_data
 from cflat_jax.data.table import Table
-from cflat_jax.errors import ExperimentError, some_of
+from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.trained.saved_run import SavedRun
 from cflat_jax.methods import Method
+from cflat_jax.methods.core.abilities import HasParts, its
 from cflat_jax.models.backbones import BUILT_IN
 from cflat_jax.models.pretrained.files import is_from_the_hub
 from cflat_jax.options import OWN_PREFIX
@@ -26,6 +27,7 @@ from cflat_jax.storage import arrays, files
 from cflat_jax.storage.manifest import Manifest
 from cflat_jax.storage.results import Results
 from cflat_jax.storage.run_folder import RunFolder
+from cflat_jax.wording import some_of
 
 _REMOVED = "(removed)"
 _UNFINISHED = "UNFINISHED-COPY"
@@ -106,7 +108,7 @@ def _write(saved: SavedRun, table: Table, copy: Path) -> None:
 
     with contextlib.closing(RunFolder(copy)) as folder:
         folder.begin(manifest, saved.history.curves)
-        folder.save_checkpoint(saved.history, saved.method.stripped(saved.state))
+        folder.save_checkpoint(saved.history, its(saved.method, HasParts).stripped(saved.state))
         folder.finish(results.model_copy(update=private | public), table, manifest.pipeline.shape)
     arrays.forget_paths(copy)
 

@@ -8,12 +8,13 @@ import jax
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
-from cflat_jax.methods.core.losses import cross_entropy
+from cflat_jax.methods.core.objectives import OutputObjective, Outputs
 from cflat_jax.models.adapters import Adapters
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import CosineHead
 from cflat_jax.models.vit import ViT
 from cflat_jax.options import Index, Options
+from cflat_jax.training.step import Objective
 from cflat_jax.training.trainer import Trainer
 
 
@@ -24,12 +25,14 @@ class AdapterOptions(Options):
 
 
 @dataclasses.dataclass(frozen=True)
-class AdapterObjective:
+class AdapterObjective(OutputObjective):
     """Cross-entropy among the task's classes, for adapters and a cosine head on a frozen ViT."""
 
     vit: ViT
+    options: Any = None
 
     def prepare(self, frozen: Variables, batch: Batch, task: Task) -> Any:
+        """Returns the ViT's variables, and what its first block makes of the batch."""
         return frozen, self.vit.apply(frozen, batch.images, method="first_block")
 
     def features(self, adapters: Adapters, prepared: Any, key: jax.Array | None) -> jax.Array:
@@ -44,8 +47,9 @@ class AdapterObjective:
         self, params: Any, stats: None, prepared: Any, batch: Batch, task: Task, key: jax.Array
     ) -> tuple[jax.Array, None]:
         adapters, head = params
-        logits = head.logits(self.features(adapters, prepared, key))
-        return cross_entropy(logits, batch, task.start, task.stop), None
+        features = self.features(adapters, prepared, key)
+        outputs = Outputs(features, head.logits(features))
+        return self.output_loss(outputs, prepared, batch, task), None
 
 
 @functools.partial(jax.jit, static_argnames="vit")
@@ -56,15 +60,25 @@ def adapted_features(vit: ViT, variables: Variables, adapters: Adapters, images:
 
 
 def tune_adapters(
-    vit: ViT, variables: Variables, size: int, num_classes: int, trainer: Trainer, key: jax.Array
+    vit: ViT,
+    variables: Variables,
+    size: int,
+    num_classes: int,
+    trainer: Trainer,
+    key: jax.Array,
+    objective: Objective | None = None,
 ) -> Adapters:
-    """Trains new adapters of width `size` on the trainer's task, and returns them."""
+    """Trains new adapters of width `size` on the trainer's task, and returns them.
+
+    `objective` takes the place of an `AdapterObjective`.
+    """
+    objective = objective or AdapterObjective(vit)
     adapter_key, head_key, fit_key = jax.random.split(key, 3)
     adapters = Adapters.draw(adapter_key, vit.depth, vit.width, size)
     head = CosineHead.zeros(num_classes, vit.width).grow(
         head_key, trainer.task.start, trainer.task.stop
     )
     (adapters, _), _ = trainer.fit(
-        AdapterObjective(vit), (adapters, head), None, variables, trainer.new_indices, fit_key
+        objective, (adapters, head), None, variables, trainer.new_indices, fit_key
     )
     return adapters

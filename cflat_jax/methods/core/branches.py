@@ -16,13 +16,16 @@ from cflat_jax.data.stream import Task
 from cflat_jax.methods.core.base import Once, Scores, afresh
 from cflat_jax.methods.core.losses import cross_entropy
 from cflat_jax.methods.core.memory import Memory, WithMemory
+from cflat_jax.methods.core.objectives import OutputObjective, Outputs
 from cflat_jax.methods.core.prototypes import imprinted
 from cflat_jax.models.backbones import Backbone, Variables, train_features
 from cflat_jax.models.heads import LinearHead
 from cflat_jax.training.trainer import Trainer
 
 
-class Part(NamedTuple):
+class Section(NamedTuple):
+    """The arrays of a trunk or a branch."""
+
     params: Any
     stats: Any
 
@@ -40,18 +43,20 @@ def _only(part: str | None) -> dict[str, Any]:
     return {"part": part} if part else {}
 
 
-class Network(NamedTuple):
-    trunk: Part | None
-    branches: tuple[Part, ...]
+class Branched(NamedTuple):
+    trunk: Section | None
+    branches: tuple[Section, ...]
     head: LinearHead
 
 
 class State(NamedTuple):
-    network: Network
+    network: Branched
     memory: Memory
 
 
-class Trained(NamedTuple):
+class Growth(NamedTuple):
+    """What a task trains."""
+
     trunk: Any
     """None unless a trunk is trained."""
     branch: Any
@@ -60,11 +65,11 @@ class Trained(NamedTuple):
     """Reads the newest branch alone."""
 
 
-_infer_part = jax.jit(Part.infer, static_argnames=("backbone", "part"))
+_infer_part = jax.jit(Section.infer, static_argnames=("backbone", "part"))
 
 
 def branch_features(
-    backbone: Backbone, network: Network, images: jax.Array, once: Once = afresh
+    backbone: Backbone, network: Branched, images: jax.Array, once: Once = afresh
 ) -> list[Any]:
     """Goes part by part, so that a further branch needs no further program."""
     shared = images
@@ -84,7 +89,7 @@ def _scores(features: list[Any], head: LinearHead, memory: Memory) -> Scores:
 
 
 @dataclasses.dataclass(frozen=True)
-class BranchObjective:
+class BranchObjective(OutputObjective):
     """Its auxiliary head tells the new classes apart, and from all old ones."""
 
     backbone: Backbone
@@ -101,11 +106,11 @@ class BranchObjective:
         shared = trunk.infer(self.backbone, batch.images, "trunk") if trunk else batch.images
         return shared, self._old(old_branches, shared)
 
-    def _old(self, branches: tuple[Part, ...], shared: jax.Array) -> list[Any]:
+    def _old(self, branches: tuple[Section, ...], shared: jax.Array) -> list[Any]:
         return [branch.infer(self.backbone, shared, self.part) for branch in branches]
 
     def features(
-        self, params: Trained, stats: Any, prepared: Any, batch: Batch, key: jax.Array
+        self, params: Growth, stats: Any, prepared: Any, batch: Batch, key: jax.Array
     ) -> tuple[list[Any], Any]:
         """Returns every branch's features, and the new statistics."""
         train = not self.options.freeze_statistics
@@ -117,29 +122,35 @@ class BranchObjective:
             shared, trunk_stats = run(params.trunk, trunk_stats, batch.images, part="trunk")
             old = self._old(prepared, shared)
         else:
-            shared, old = prepared
+            shared, old, *_ = prepared
         new, branch_stats = run(params.branch, branch_stats, shared, **_only(self.part))
         return [*old, new], (trunk_stats, branch_stats)
 
     def loss(
-        self, params: Trained, stats: Any, prepared: Any, batch: Batch, task: Task, key: jax.Array
+        self, params: Growth, stats: Any, prepared: Any, batch: Batch, task: Task, key: jax.Array
     ) -> tuple[jax.Array, Any]:
         features, stats = self.features(params, stats, prepared, batch, key)
-        loss = cross_entropy(params.head.logits(jnp.concatenate(features, 1)), batch, 0, task.stop)
+        joined = jnp.concatenate(features, 1)
+        loss = self.output_loss(Outputs(joined, params.head.logits(joined)), prepared, batch, task)
         if params.auxiliary is not None:
-            grouped = batch._replace(labels=jnp.maximum(batch.labels - task.start + 1, 0))
-            logits = params.auxiliary.logits(features[-1])
-            loss += cross_entropy(logits, grouped, 0, task.stop - task.start + 1)
+            loss += self.auxiliary_loss(params.auxiliary.logits(features[-1]), batch, task)
         return loss, stats
+
+    def output_loss(self, outputs: Outputs, prepared: Any, batch: Batch, task: Task) -> jax.Array:
+        return cross_entropy(outputs.logits, batch, 0, task.stop)
+
+    def auxiliary_loss(self, logits: jax.Array, batch: Batch, task: Task) -> jax.Array:
+        grouped = batch._replace(labels=jnp.maximum(batch.labels - task.start + 1, 0))
+        return cross_entropy(logits, grouped, 0, task.stop - task.start + 1)
 
 
 class Branching(WithMemory):
-    """Its state has a `Network` called `network`. Before the first task its head has no columns."""
+    """Its state has a `Branched` called `network`, whose head begins without columns."""
 
     objective_type = BranchObjective
 
     def init(self, variables: Variables, key: jax.Array) -> Any:
-        network = Network(None, (Part.of(variables),), LinearHead.zeros(self.num_classes, 0))
+        network = Branched(None, (Section.of(variables),), LinearHead.zeros(self.num_classes, 0))
         return State(network, Memory.empty(self.num_classes, self.backbone.feature_size))
 
     def layout(self, first_state: Any, tasks_done: int) -> Any:
@@ -148,14 +159,14 @@ class Branching(WithMemory):
 
     def extended(
         self,
-        network: Network,
+        network: Branched,
         trainer: Trainer,
         indices: np.ndarray,
         key: jax.Array,
         objective: BranchObjective,
         auxiliary: tuple[int, int] | None = None,
-        *more_frozen: Any,
-    ) -> Network:
+        more_frozen: tuple[object, ...] = (),
+    ) -> Branched:
         """Trains a copy of the newest branch beside the others; in the first task, that branch.
 
         `auxiliary` has the rows of that head, and how many are in use.
@@ -167,10 +178,10 @@ class Branching(WithMemory):
         old_branches = branches if task.number else ()
         head = head.grow(head_key, task.start, task.stop, features=size)
         if self.options.head_init == "means":  # Old classes too, since they gain features.
-            start = Network(trunk, (*old_branches, branches[-1]), head)
+            start = Branched(trunk, (*old_branches, branches[-1]), head)
             head = imprinted(head, trainer, functools.partial(self._joined, start), indices)
         rows, used = auxiliary or (task.stop - task.start + 1,) * 2
-        params = Trained(
+        params = Growth(
             trunk.params if trunk and objective.trains_trunk else None,
             branches[-1].params,
             head,
@@ -184,15 +195,15 @@ class Branching(WithMemory):
             (None if objective.trains_trunk else trunk, old_branches, *more_frozen),
             indices,
             fit_key,
-            rate_scales=Trained._make((scale, scale, 1.0, 1.0)),
+            rate_scales=Growth._make((scale, scale, 1.0, 1.0)),
         )
-        return Network(
-            Part(params.trunk, trunk_stats) if objective.trains_trunk else trunk,
-            (*old_branches, Part(params.branch, branch_stats)),
+        return Branched(
+            Section(params.trunk, trunk_stats) if objective.trains_trunk else trunk,
+            (*old_branches, Section(params.branch, branch_stats)),
             params.head,
         )
 
-    def ended(self, state: Any, network: Network, trainer: Trainer, aligns: bool) -> Any:
+    def ended(self, state: Any, network: Branched, trainer: Trainer, aligns: bool) -> Any:
         """Returns `state` with `network`, and the exemplars that it chooses."""
         if aligns:
             task = trainer.task
@@ -202,7 +213,7 @@ class Branching(WithMemory):
             network=network, memory=state.memory.rebuild(trainer, self.options, features)
         )
 
-    def _joined(self, network: Network, batch: Batch) -> jax.Array:
+    def _joined(self, network: Branched, batch: Batch) -> jax.Array:
         return jnp.hstack(branch_features(self.backbone, network, batch.images))
 
     def represent(self, state: Any, batch: Batch) -> jax.Array:
@@ -218,6 +229,6 @@ class Branching(WithMemory):
         features = branch_features(self.backbone, state.network, batch.images, once)
         return _scores(features, state.network.head, state.memory)
 
-    def model_parameters(self, state: Any) -> Any:
+    def model_parameters(self, state: Any) -> object:
         trunk, branches, head = state.network
         return [part.params for part in (trunk, *branches) if part], head

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -12,6 +11,7 @@ from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.core.base import Method, Scores
 from cflat_jax.methods.core.losses import cross_entropy
+from cflat_jax.methods.core.objectives import OutputObjective, Outputs, WithObjective
 from cflat_jax.methods.core.prototypes import HeadOptions, imprinted
 from cflat_jax.models.backbones import Backbone, Variables, train_features
 from cflat_jax.models.heads import LinearHead
@@ -34,7 +34,7 @@ class TuningOptions(HeadOptions):
         return Weights._make((self.backbone_lr_scale, 1.0))
 
 
-class Tuning(Method):
+class Tuning(WithObjective):
     """A method that trains the backbone itself."""
 
     options_type: ClassVar[type[Options]] = TuningOptions
@@ -49,13 +49,6 @@ class Tuning(Method):
         "weight_decay": 0,
         "epochs": 5,
     }
-
-    objective_type: ClassVar[Callable[..., Any]]
-    """The class of what it minimises. Replace it in a subclass to change the loss."""
-
-    @property
-    def objective(self) -> Any:
-        return type(self).objective_type(self.backbone, self.options)
 
 
 class Weights(NamedTuple):
@@ -80,15 +73,6 @@ class Network(NamedTuple):
 
     def with_head(self, head: LinearHead) -> Self:
         return self._replace(params=self.params._replace(head=head))
-
-
-class Outputs(NamedTuple):
-    """What a network gives for a batch."""
-
-    features: jax.Array
-    """The backbone's output, as (B, features)."""
-    logits: jax.Array
-    """The head's output, as (B, classes). It has columns for the classes of later tasks too."""
 
 
 @functools.partial(jax.jit, static_argnames="backbone")
@@ -117,7 +101,7 @@ def started(
 
 
 @dataclasses.dataclass(frozen=True)
-class ClassifierObjective:
+class ClassifierObjective(OutputObjective):
     """Runs a `Network` in training mode. A subclass says what loss its outputs incur.
 
     Attributes:
@@ -131,10 +115,6 @@ class ClassifierObjective:
     def prepare(self, frozen: Any, batch: Batch, task: Task) -> Any:
         """Returns what the loss needs of `frozen`, the network that the previous task left."""
         return None
-
-    def output_loss(self, outputs: Outputs, prepared: Any, batch: Batch, task: Task) -> jax.Array:
-        """Returns the batch's loss. `prepared` is what `prepare` returned."""
-        raise NotImplementedError
 
     def loss(
         self, params: Weights, stats: Any, prepared: Any, batch: Batch, task: Task, key: jax.Array
@@ -182,11 +162,10 @@ class ClassifierObjective:
 
 
 class NewClassesObjective(ClassifierObjective):
-    """Cross-entropy among the task's own classes, as in fine-tuning."""
+    """Cross-entropy among the task's own classes, as in fine-tuning.
 
-    def output_loss(self, outputs: Outputs, prepared: Any, batch: Batch, task: Task) -> jax.Array:
-        # As in PILOT, old logits are left out: their rows receive only weight decay.
-        return cross_entropy(outputs.logits, batch, task.start, task.stop)
+    As in PILOT, old logits are left out, so their rows receive only weight decay.
+    """
 
 
 class SeenClassesObjective(ClassifierObjective):
@@ -208,5 +187,5 @@ class OneNetwork(Tuning):
     def represent(self, state: Any, batch: Batch) -> jax.Array:
         return infer(self.backbone, self.network(state), batch.images).features
 
-    def model_parameters(self, state: Any) -> Any:
+    def model_parameters(self, state: Any) -> object:
         return self.network(state).params

@@ -9,6 +9,7 @@ import numpy as np
 
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
+from cflat_jax.methods.core.abilities import Forgets, KeepsImages, Phases
 from cflat_jax.methods.core.classifier import Tuning, TuningOptions
 from cflat_jax.options import Count
 from cflat_jax.training.trainer import Trainer
@@ -92,13 +93,13 @@ class Memory(NamedTuple):
         return _nearness(features, self.class_means)
 
 
-class WithMemory(Tuning):
+class WithMemory(Tuning, KeepsImages, Forgets):
     """A method whose state has a `Memory` called `memory`."""
 
     options_type: ClassVar[type[MemoryOptions]] = MemoryOptions
     learns_later = "any classes"
 
-    def phases(self, task: Task, counts: np.ndarray) -> list[tuple[int, int | None]]:
+    def phases(self, task: Task, counts: np.ndarray) -> Phases:
         kept = np.minimum(counts[: task.start], self.options.quota(task.start or 1))
         return [(int(kept.sum() + counts[task.start : task.stop].sum()), None)]
 

@@ -13,8 +13,11 @@ import optax
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.errors import ExperimentError
-from cflat_jax.methods.core.base import LearnsOnline, Scores, ViTMethod, afresh
-from cflat_jax.methods.core.losses import batch_mean, cross_entropy
+from cflat_jax.methods.core.abilities import LearnsOnline, Online, ReadsItsBatch
+from cflat_jax.methods.core.base import Scores, afresh
+from cflat_jax.methods.core.frozen_vit import ViTMethod
+from cflat_jax.methods.core.losses import batch_mean
+from cflat_jax.methods.core.objectives import OutputObjective, Outputs
 from cflat_jax.methods.core.prototypes import HeadOptions, imprinted
 from cflat_jax.models.backbones import Variables
 from cflat_jax.models.heads import LinearHead, cosines
@@ -51,7 +54,9 @@ class PromptOptions(PoolOptions):
     which then defaults to --batch-size."""
 
 
-class Weights(NamedTuple):
+class Pool(NamedTuple):
+    """What a prompt method trains."""
+
     prompts: Any
     keys: jax.Array
     head: LinearHead
@@ -59,7 +64,7 @@ class Weights(NamedTuple):
 
 class State(NamedTuple):
     backbone: Variables
-    weights: Weights
+    weights: Pool
 
 
 def choose(similarity: jax.Array, count: int, voters: jax.Array | None) -> jax.Array:
@@ -87,16 +92,36 @@ def uniform(key: jax.Array, *shape: int) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Prompting(ViTMethod[State]):
-    """A method that trains a pool of prompts, of which each image picks some by their keys. It is
-    its own objective, so override `loss` to change what it minimises."""
+class PromptObjective(OutputObjective):
+    """Only the method knows how its prompts enter the ViT, so it runs the network."""
 
+    method: "Prompting"
+    options: PromptOptions
+
+    def prepare(self, frozen: Variables, batch: Batch, task: Task) -> Any:
+        return self.method.prepare(frozen, batch, task)
+
+    def loss(
+        self, params: Pool, stats: None, prepared: Any, batch: Batch, task: Task, key: jax.Array
+    ) -> tuple[jax.Array, None]:
+        return self.method.loss(params, stats, prepared, batch, task, key)
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompting(ViTMethod[State], LearnsOnline, ReadsItsBatch):
+    """A method that trains a pool of prompts, of which each image picks some by their keys."""
+
+    objective_type = PromptObjective
     needs_rivals = True
     learns_later = "new classes"
-    learns_online: ClassVar[LearnsOnline] = "with tasks"
+    learns_online: ClassVar[Online] = "with tasks"
     fixed_options = ("prompt_length",)
     unbatched_options: ClassVar = {"prompt_choice": "image"}
     gentle_recipe: ClassVar = {"head_init": "means", "prompt_scale": 0.1}
+
+    @property
+    def objective(self) -> PromptObjective:
+        return type(self).objective_type(self._static, self.options)
 
     def room_for(self, tasks: int, options: Mapping[str, Any]) -> dict[str, Any]:
         if options["pool_size"] < self.options.pool_size:
@@ -107,7 +132,7 @@ class Prompting(ViTMethod[State]):
 
     @abc.abstractmethod
     def draw_prompts(self, key: jax.Array) -> Any:
-        """Returns the first values of `Weights.prompts`."""
+        """Returns the first values of `Pool.prompts`."""
 
     @abc.abstractmethod
     def pick(self, similarity: jax.Array, voters: jax.Array | None, task: Task | None) -> jax.Array:
@@ -127,22 +152,24 @@ class Prompting(ViTMethod[State]):
         )
         keys = uniform(keys_key, self.options.pool_size, self.backbone.width)
         prompts = optax.tree.scale(self.options.prompt_scale, self.draw_prompts(prompt_key))
-        return State(variables, Weights(prompts, keys, head))
+        return State(variables, Pool(prompts, keys, head))
 
     def prepare(self, frozen: Variables, batch: Batch, task: Task) -> Any:
+        """Returns the ViT's variables, the batch's tokens, and its queries."""
         return frozen, *queried(self.backbone, frozen, batch.images)
 
     def loss(
-        self, params: Weights, stats: None, prepared: Any, batch: Batch, task: Task, key: jax.Array
+        self, params: Pool, stats: None, prepared: Any, batch: Batch, task: Task, key: jax.Array
     ) -> tuple[jax.Array, None]:
+        """Returns the objective's `output_loss`, with the term that pulls the keys."""
         variables, tokens, query = prepared
         similarity = cosines(query, params.keys)
         picked = self.pick(similarity, batch.valid, task)
         features = self.features(variables, tokens, params.prompts, picked)
         match = jnp.take_along_axis(similarity, picked, 1).sum(1)
-        logits = params.head.logits(features)
+        outputs = Outputs(features, params.head.logits(features))
         pull = self.options.key_weight * batch_mean(match, batch)
-        return cross_entropy(logits, batch, task.start, task.stop) - pull, None
+        return self.objective.output_loss(outputs, prepared, batch, task) - pull, None
 
     def learn(self, state: State, trainer: Trainer, key: jax.Array) -> State:
         weights = state.weights
@@ -150,9 +177,9 @@ class Prompting(ViTMethod[State]):
         if self.options.head_init == "means":
             features = functools.partial(self.represent, state)
             weights = weights._replace(head=imprinted(weights.head, trainer, features, indices))
-        scales = Weights._make((self.options.prompt_scale, 1.0, 1.0))
+        scales = Pool._make((self.options.prompt_scale, 1.0, 1.0))
         weights, _ = trainer.fit(
-            self._static, weights, None, state.backbone, indices, key, rate_scales=scales
+            self.objective, weights, None, state.backbone, indices, key, rate_scales=scales
         )
         return state._replace(weights=weights)
 

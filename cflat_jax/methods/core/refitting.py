@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cflat_jax.errors import ExperimentError
+from cflat_jax.methods.core.abilities import CrossValidates
 from cflat_jax.methods.core.bank import Bank, WithBank
 from cflat_jax.methods.core.base import Scores
 from cflat_jax.methods.core.near_copies import scenes_of
@@ -47,7 +48,7 @@ def _scores(discriminant: Any, features: jax.Array) -> Scores:
     return Scores(*discriminant.scores(features))
 
 
-class Refitting(WithBank[State]):
+class Refitting(WithBank[State], CrossValidates[State]):
     """Keeps the frozen features of every image, and fits a classifier to all after each task."""
 
     cross_validates = True
@@ -100,7 +101,7 @@ class Refitting(WithBank[State]):
             fitted = self.fit(bank.rows(folds != fold), like)
             yield rows, jax.device_get(Scores(*fitted.scores(bank.features[rows])))
 
-    def model_parameters(self, state: State) -> Any:
+    def model_parameters(self, state: State) -> object:
         return state.backbone["params"], state.discriminant
 
     def grown(self, state: State, fresh: State) -> State:

@@ -7,8 +7,10 @@ import numpy as np
 import optax
 
 from cflat_jax.data.batches import Batch, Extras
-from cflat_jax.methods.core.classifier import ClassifierObjective, OneNetwork, Outputs, Weights
+from cflat_jax.methods.core.abilities import KeepsImages, LearnsOnline
+from cflat_jax.methods.core.classifier import ClassifierObjective, OneNetwork, Weights
 from cflat_jax.methods.core.memory import MemoryOptions
+from cflat_jax.methods.core.objectives import Outputs
 
 
 class Slots(NamedTuple):
@@ -78,7 +80,7 @@ class ReservoirObjective(ClassifierObjective):
         return outputs, drawn, has_any, optax.tree.where(has_any, after, stats)
 
 
-class WithReservoir(OneNetwork):
+class WithReservoir(OneNetwork, KeepsImages, LearnsOnline):
     """A method whose state has a `Reservoir` called `reservoir`."""
 
     options_type: ClassVar[type[MemoryOptions]] = MemoryOptions

@@ -11,7 +11,7 @@ import optax
 from jax.typing import ArrayLike
 
 from cflat_jax.optim.batches.gradients import Measured, Share
-from cflat_jax.optim.batches.parts import Part, Reduction, Rows, Split, with_own_keys
+from cflat_jax.optim.batches.parts import Division, Part, Reduction, Rows, with_own_keys
 from cflat_jax.optim.batches.sharing import Blocks
 from cflat_jax.optim.core.trained import PyTree, floats_of, with_floats
 from cflat_jax.optim.xla_cpu.convolutions import with_fast_convolutions
@@ -59,7 +59,7 @@ def measure_call(
     params: PyTree,
     args: tuple[Any, ...],
     has_aux: bool,
-    split: Split,
+    division: Division,
     keywords: dict[str, Any] | None = None,
     share_comes_first: bool = False,
 ) -> Measured:
@@ -73,25 +73,25 @@ def measure_call(
         own_loss = functools.partial(loss_fn, **own_named)
         return call_loss(own_loss, point, (part, *own_args), has_aux, is_part=True)
 
-    if split.weight is not None:
-        split = dataclasses.replace(split, weight=functools.partial(split.weight, **named))
-    return measure(of_part, params, args, split, share_comes_first)
+    if division.weight is not None:
+        division = dataclasses.replace(division, weight=functools.partial(division.weight, **named))
+    return measure(of_part, params, args, division, share_comes_first)
 
 
 def measure(
     loss_fn: PartLoss,
     params: PyTree,
     args: tuple[Any, ...],
-    split: Split,
+    division: Division,
     share_comes_first: bool = False,
 ) -> Measured:
-    """Takes the loss and its gradients. `args` begin with the batch, and go to `split.weight`.
+    """Takes the loss and its gradients. `args` begin with the batch, and go to `division.weight`.
 
     An optimizer for which the `share_comes_first` reads neither, so they are left out.
     """
     batch = args[0] if args else None
-    in_parts = _InParts(loss_fn, args, split)
-    share = in_parts.share() if split.share < 1 else None
+    in_parts = _InParts(loss_fn, args, division)
+    share = in_parts.share() if division.share < 1 else None
 
     def in_one_piece(point: PyTree, _: None) -> tuple[PyTree, Any]:
         return _gradient(loss_fn, point, batch, None)
@@ -99,14 +99,14 @@ def measure(
     evaluate: Any = in_one_piece
     join: Any = tuple
     rows = None
-    if split.count > 1:
-        evaluate = functools.partial(in_parts.of_shard, scale=split.shards)
+    if division.count > 1:
+        evaluate = functools.partial(in_parts.of_shard, scale=division.shards)
         join = functools.partial(in_parts.join, params)
-        rows = _by_shard(Rows.of(batch, split).cut(batch))
+        rows = _by_shard(Rows.of(batch, division).cut(batch))
 
     def at(point: PyTree) -> tuple[PyTree, PyTree, Any]:
         """Returns the whole batch's gradient, those of the shards, and the outputs."""
-        if split.shards == 1:
+        if division.shards == 1:
             grads, outputs = evaluate(point, rows)
             return grads, grads, outputs
         grads, outputs = jax.vmap(functools.partial(evaluate, point))(rows)
@@ -117,7 +117,7 @@ def measure(
     else:
         whole, by_shard, outputs = at(params)
         loss, aux = join(outputs)
-    further = by_shard, evaluate, rows, join, int(split.shards), share
+    further = by_shard, evaluate, rows, join, int(division.shards), share
     return Measured(loss, aux, whole, lambda point: at(point)[0], *further)
 
 
@@ -126,7 +126,7 @@ class _InParts(NamedTuple):
 
     loss_fn: PartLoss
     args: tuple[Any, ...]
-    split: Split
+    division: Division
 
     def of_shard(self, point: PyTree, turns: Part, scale: float) -> tuple[PyTree, _Output]:
         """Sums the gradients of the turns, one after another, and stacks their outputs."""
@@ -146,23 +146,23 @@ class _InParts(NamedTuple):
         factor = scale * self._counted(fraction)
         grads, (loss, aux) = _gradient(self.loss_fn, point, *part, factor=factor)
         # The mean over a part that is all padding is 0/0. An optimizer sees to that in its share.
-        if self.split.weight is not None and self.split.count > 1:
+        if self.division.weight is not None and self.division.count > 1:
             grads = jax.tree.map(lambda leaf: jnp.where(fraction == 0, 0, leaf), grads)
         return grads, _Output(loss, aux, fraction)
 
     def _counted(self, fraction: jax.Array) -> ArrayLike:
         """Returns the factor with which a part's loss enters the batch's."""
-        return fraction if self.split.reduction == "mean" else 1
+        return fraction if self.division.reduction == "mean" else 1
 
     def _weight_of(self, part: PyTree) -> jax.Array:
-        if self.split.weight is None:
+        if self.division.weight is None:
             return jnp.asarray(len(jax.tree.leaves(part)[0]), float)
-        return jnp.asarray(self.split.weight(part, *self.args[1:]), float)
+        return jnp.asarray(self.division.weight(part, *self.args[1:]), float)
 
     def share(self) -> Share | None:
         batch = self.args[0] if self.args else None
-        rows = Rows.of(batch, self.split)
-        blocks = Blocks.of(batch, rows, self.split)
+        rows = Rows.of(batch, self.division)
+        blocks = Blocks.of(batch, rows, self.division)
         if blocks is None:
             return None
         scale = float(rows.shards / blocks.fraction)
@@ -178,8 +178,8 @@ class _InParts(NamedTuple):
 
     def join(self, params: PyTree, outputs: _Output) -> tuple[Any, Any]:
         """Returns the whole batch's loss and auxiliary values."""
-        batch, split = self.args[0], self.split
-        rows = Rows.of(batch, split)
+        batch, division = self.args[0], self.division
+        rows = Rows.of(batch, division)
         shapes = jax.eval_shape(lambda: self.loss_fn(params, batch, jnp.int32(0)))
         if rows.shards == 1:
             outputs = _with_leading_axis(outputs)
@@ -191,7 +191,7 @@ class _InParts(NamedTuple):
 
         return jax.tree.map(
             subtree,
-            (split.reduction, split.aux_reduction),
+            (division.reduction, division.aux_reduction),
             tuple(shapes),
             (outputs.loss, outputs.aux),
             is_leaf=lambda node: node is None,

@@ -15,7 +15,7 @@ Reduction: TypeAlias = Literal["mean", "sum"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
+class Division:
     """How a batch is taken in parts. `cflat_jax.value_and_grad` explains the fields."""
 
     share: float = 1.0
@@ -66,9 +66,9 @@ class Rows:
     size: int
 
     @classmethod
-    def of(cls, batch: PyTree, split: Split) -> "Rows":
-        shards = int(split.shards)
-        accumulate = int(split.accumulate)
+    def of(cls, batch: PyTree, division: Division) -> "Rows":
+        shards = int(division.shards)
+        accumulate = int(division.accumulate)
         sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(batch)}
         if len(sizes) != 1 or sizes == {()}:
             raise ValueError(

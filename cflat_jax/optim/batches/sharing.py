@@ -9,7 +9,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from cflat_jax.optim.batches.parts import Rows, Split
+from cflat_jax.optim.batches.parts import Division, Rows
 from cflat_jax.optim.core.trained import PyTree
 
 _MOST = Fraction(1, 2)
@@ -31,12 +31,12 @@ class Blocks:
     length: int
 
     @classmethod
-    def of(cls, batch: PyTree, rows: Rows, split: Split) -> Self | None:
+    def of(cls, batch: PyTree, rows: Rows, division: Division) -> Self | None:
         """Returns None where a share would save nothing."""
-        share = float(split.share)
+        share = float(division.share)
         devices = _devices_along_rows(jax.tree.leaves(batch)[0])
         runs = math.lcm(rows.shards, math.gcd(devices, rows.size))
-        if not split.keeps_neighbours:
+        if not division.keeps_neighbours:
             runs = math.lcm(runs, math.gcd(max(1, round(rows.size * share)), rows.size))
         run_length = rows.size // runs
         blocks = cls(runs, run_length, max(1, round(run_length * share)))

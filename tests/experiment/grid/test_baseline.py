@@ -9,7 +9,7 @@ from cflat_jax.cli import main
 from cflat_jax.experiment import Comparison, ExperimentError, compare, report
 from cflat_jax.report.conclusions import conclusions
 from tests.experiment.grid.test_grid import SMALL, rows
-from tests.test_report import AWKWARD, Page
+from tests.report.test_page import AWKWARD, Page
 
 GRID = {"methods": "finetune,replay", "optimizers": "cflat,turbo:k-growth=0", "seeds": 2}
 TURBO = "turbo:k_growth=0"

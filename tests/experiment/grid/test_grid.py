@@ -11,7 +11,7 @@ from cflat_jax.experiment import Comparison, ExperimentError, Results, compare, 
 from cflat_jax.report.comparisons import comparison_tables
 from cflat_jax.report.differences import Estimate
 from tests.experiment.grid.test_study import Small
-from tests.experiment.test_resuming import files
+from tests.experiment.planning.test_asking import files
 from tests.runs import curves
 
 SMALL = {"backbone": Small(), "max_classes": 4, "train_per_class": 20, "test_per_class": 20}

@@ -12,7 +12,7 @@ from cflat_jax.experiment.planning.planner import Planner
 from cflat_jax.progress import Progress
 from cflat_jax.report.comparisons import comparison_tables
 from cflat_jax.report.differences import Estimate
-from tests.test_report import Page
+from tests.report.test_page import Page
 
 
 class Small(nn.Module):
