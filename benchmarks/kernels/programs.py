@@ -17,6 +17,7 @@ from cflat_jax.experiment.execution.equipment import equip
 from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.experiment.planning.planner import Planner, with_weights_placed
 from cflat_jax.methods.core.abilities import HasParts, its
+from cflat_jax.methods.core.prompting import PromptObjective
 from cflat_jax.models.backbones import initial_variables
 from cflat_jax.progress import Progress
 from cflat_jax.training.chunk import Chunk, train_chunk
@@ -158,6 +159,8 @@ def _in_tasks_of_classes(options: dict[str, Any], classes: int) -> dict[str, Any
 
 
 def _with_backbone(holder: Any, old: Any, new: Any) -> Any:
+    if isinstance(holder, PromptObjective):
+        return dataclasses.replace(holder, method=_with_backbone(holder.method, old, new))
     names = [f.name for f in dataclasses.fields(holder) if getattr(holder, f.name) is old]
     assert names, f"{holder} has no backbone."
     return dataclasses.replace(holder, **dict.fromkeys(names, new))

@@ -93,8 +93,8 @@ def method_name(label: str) -> Name:
 
 def optimizer_name(label: str, runs: Iterable[Results] = ()) -> Name:
     """Vanilla goes by the name of its base optimizer, if those of `runs` that train agree on it."""
-    bases = {run.config["base_optimizer"] for run in runs if run.steps}
-    names = {"vanilla": printed(_name(bases.pop(), _BASE_NAMES))} if len(bases) == 1 else {}
+    bases = {run.config.get("base_optimizer") for run in runs if run.steps} - {None}
+    names = {"vanilla": printed(_name(str(*bases), _BASE_NAMES))} if len(bases) == 1 else {}
     return _name(label, OPTIMIZER_NAMES | names)
 
 

@@ -132,6 +132,10 @@ def _coda(state, seen):
     return state.components._asdict() | {"head": state.head}
 
 
+def _prompts(state, seen):
+    return state.weights._asdict()
+
+
 def _ranpac(state, seen):
     state = with_sums(state)
     sums = {"gram": state.gram, "class sums": state.class_sums}
@@ -151,7 +155,16 @@ def _duct(state, seen):
 BUDGET, FIXED = {"memory": 15}, {"memory_per_class": 2}
 BY_TASK = {"by_task": True}
 ADAPTING = ALIKE | {"schedule": "cosine", "lr": 0.5}
+PROMPTING = {"base_optimizer": "adam", "lr": 0.01, "schedule": "constant"}
+PROMPTING |= {"weight_decay": 0, "first_weight_decay": 0}
+VOTING = {"prompt_length": 2, "prompt_choice": "batch"}
 CASES = {
+    "icarl": Case("icarl", VIT, _rehearsal, BUDGET, {"lr": 0.02}),
+    "l2p": Case("l2p", TWO_BLOCKS, _prompts, VOTING | {"pool_size": 6, "top_k": 2}, PROMPTING),
+    # The third task has no expert of its own.
+    "dualprompt": Case(
+        "dualprompt", VIT.clone(depth=5), _prompts, VOTING | {"pool_size": 2}, PROMPTING
+    ),
     "joint": Case("joint", RESNET, _joint),
     "lwf": Case("lwf", RESNET, _network),
     "ewc": Case("ewc", RESNET, _ewc),
