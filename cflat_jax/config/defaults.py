@@ -19,7 +19,7 @@ from cflat_jax.data.sources import DIGITS, SourceOptions
 from cflat_jax.data.stream import StreamOptions, TaskStream, default_increment
 from cflat_jax.errors import ExperimentError
 from cflat_jax.methods import Method, method_type
-from cflat_jax.methods.core.abilities import ReadsItsBatch, Trains, its
+from cflat_jax.methods.core.abilities import Trains, is_swayed, its
 from cflat_jax.methods.core.memory import MemoryOptions
 from cflat_jax.methods.core.unread import refuse_unread
 from cflat_jax.models.backbones import BackboneOptions, BackboneSource, open_backbone
@@ -248,7 +248,7 @@ def _rates(values: Values, facts: _Facts) -> Values:
 
 def _test_batches(values: Values, facts: _Facts) -> Values:
     size = values["batch_size"]  # PILOT's, which a vote among test images has to keep.
-    if not its(facts.method, ReadsItsBatch).depends_on_batch(values):
+    if not is_swayed(facts.method, values):
         most = 256 if values["image_size"] <= SMALL_IMAGE else 64
         # The padding of a task's last batch is computed too, so small tasks get small batches.
         size = max(size, min(most, facts.first_task_images // 4))

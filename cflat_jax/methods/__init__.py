@@ -5,7 +5,7 @@ from typing import Any, TypeGuard
 
 from cflat_jax.methods.anacp import AnaCP
 from cflat_jax.methods.coda_prompt import CodaPrompt
-from cflat_jax.methods.core.abilities import ReadsItsBatch, its
+from cflat_jax.methods.core.abilities import is_swayed
 from cflat_jax.methods.core.base import Method
 from cflat_jax.methods.der import Der
 from cflat_jax.methods.derpp import DerPP
@@ -64,7 +64,7 @@ def depends_on_batch(options: Mapping[str, Any]) -> bool:
     """Says whether the other images of a test batch sway a prediction, given a run's options."""
     choice = options.get("method")
     is_known = is_method(choice) or choice in METHODS
-    return is_known and its(method_type(options["method"]), ReadsItsBatch).depends_on_batch(options)
+    return is_known and is_swayed(method_type(options["method"]), options)
 
 
 def method_type(choice: str | type[Method]) -> type[Method]:

@@ -13,7 +13,7 @@ from cflat_jax.data.online import taught_tasks
 from cflat_jax.experiment.execution.scoring import Scorer
 from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.methods import Method
-from cflat_jax.methods.core.abilities import ReadsItsBatch, its
+from cflat_jax.methods.core.abilities import is_swayed
 from cflat_jax.progress import Progress
 from cflat_jax.storage.feature_folder import FeatureFolder
 from cflat_jax.training.features import Features
@@ -63,7 +63,7 @@ def equip(
     most = max(len(stream.train), len(stream.test), 1)
     recipe = config.recipe.model_copy(update={"batch_size": min(config.recipe.batch_size, most)})
     read_size = min(config.feeding.eval_batch_size, most)
-    if not its(plan.method, ReadsItsBatch).depends_on_batch(config.flat()):
+    if not is_swayed(type(plan.method), config.flat()):
         read_size = plan.backend.reading_size(read_size, config.pipeline.shape)
     train, test = (
         reader(

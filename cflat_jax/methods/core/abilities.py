@@ -158,8 +158,11 @@ class ReadsItsBatch(_Ability):
     unbatched_options: ClassVar[dict[str, Any]] = {}
     """The values with which they do not. A saved model takes these."""
 
-    def depends_on_batch(self, options: Mapping[str, Any]) -> bool:
-        return any(options.get(name, v) != v for name, v in self.unbatched_options.items())
+
+def is_swayed(method: type[Method], options: Mapping[str, Any]) -> bool:
+    """Says whether the other images of a test batch sway a prediction, with these options."""
+    unbatched = its(method, ReadsItsBatch).unbatched_options
+    return any(options.get(name, value) != value for name, value in unbatched.items())
 
 
 ABILITIES = (
