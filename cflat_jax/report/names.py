@@ -52,6 +52,7 @@ _DATA_NAMES = {
     "cifar10": "CIFAR-10",
     "cifar100": "CIFAR-100",
     "cub": "CUB-200",
+    "digits": "UCI digits",
     "domainnet": "DomainNet",
     "imagenet-r": "ImageNet-R",
     "objectnet": "ObjectNet",

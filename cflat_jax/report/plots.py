@@ -121,7 +121,7 @@ def matrix_figure(comparison: Comparison, by: str) -> "Figure":
     columns = min(len(arms), 2 if len(arms) in (2, 4) else 3 if len(arms) <= 15 else 4)
     title = f"{printed(title_of(comparison))}: accuracy on each task, {_by(by)}"
     rows = math.ceil(len(arms) / columns)
-    row_inches = min(2.0, 0.3 + 2.7 / columns)
+    row_inches = min(2.0, 0.4 + 2.8 / columns)
     figure, panels = new_figure("tasks", title, rows, columns, row_inches, sharex=True, sharey=True)
     for axes in panels[len(arms) :]:
         axes.set_visible(False)
@@ -146,7 +146,7 @@ def matrix_figure(comparison: Comparison, by: str) -> "Figure":
         axes.tick_params(labelbottom=True)
     bar = figure.colorbar(image, ax=panels, location="bottom", aspect=40, shrink=0.8, pad=0.03)
     bar.set_label("Accuracy (%)")
-    figure.set_figheight(figure.get_figheight() + 0.3)
+    figure.set_figheight(figure.get_figheight() + 0.45)
     return figure
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Rows = Sequence[Mapping[str, Any]]
 _MANY_POINTS: dict[str, Any] = {"markersize": 2, "rasterized": True}
 """As shapes, a marker for every step would take megabytes."""
+_MOST_POINTS = 100
 _FOLLOWED = ("g", "g_0", "v_s", "v_f")
 _TERMS = {"sharpness": OTHER_COLOURS[0], "flatness": OTHER_COLOURS[1]}
 
@@ -167,9 +168,18 @@ def _curvature(arms: Mapping[str, Rows], looks: Mapping[str, Look]) -> "Figure":
     return figure
 
 
+def _in_blocks(steps: np.ndarray, values: np.ndarray) -> tuple[list[float], list[float]]:
+    """Takes the medians of neighbouring steps, since a column has no room for every one."""
+    measured = np.flatnonzero(np.isfinite(values))
+    blocks = np.array_split(measured, min(_MOST_POINTS, len(measured))) if len(measured) else []
+    return [steps[block].mean() for block in blocks], [np.median(values[b]) for b in blocks]
+
+
 def _terms(name: str, rows: Rows) -> "Figure":
     """Figures 3, 4 and 7, with cosines beside the distances."""
-    title = f"C-Flat's exact terms along the way of {printed(name)}"
+    title = (
+        f"C-Flat's exact terms along the way of {printed(name)}, as medians of neighbouring steps"
+    )
     figure, panels = new_figure("terms", title, 5, row_inches=1.2)
     probed = [step for row in rows for step in row["terms"]]
     steps = _steps(rows, [len(row["terms"]) for row in rows])
@@ -181,7 +191,7 @@ def _terms(name: str, rows: Rows) -> "Figure":
     for axes, (key, title) in zip(panels, titles.items(), strict=False):
         for vector, colour in zip(_FOLLOWED, OTHER_COLOURS, strict=False):
             values = np.array([step[f"{vector}_{key}"] for step in probed], float)
-            axes.plot(steps, values, linewidth=0.5, color=colour, label=f"${vector}$")
+            axes.plot(*_in_blocks(steps, values), linewidth=0.8, color=colour, label=f"${vector}$")
         axes.set(title=title, yscale="linear" if key == "cosine" else "log")
     panels[0].legend(ncols=4, loc="lower center", bbox_to_anchor=(0.5, 1.2), frameon=False)
     _mark_tasks(panels[:3], rows)
@@ -196,6 +206,6 @@ def _terms(name: str, rows: Rows) -> "Figure":
                 color=colour,
                 label=f"Epoch {row['epoch'] + 1}",
             )
-        axes.set(xlabel=label, ylabel="Share of entries", title="Correction ratio, first task")
+        axes.set(xlabel=label, ylabel="Share", title="Correction ratio, first task")
     panels[3].legend(frameon=False)
     return figure
