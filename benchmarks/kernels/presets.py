@@ -5,7 +5,6 @@ so the command adds to the saved rows, and goes on where it stopped. It ends wit
 """
 
 import argparse
-import csv
 import functools
 import hashlib
 import itertools
@@ -19,6 +18,7 @@ from benchmarks.kernels.card import CARDS, find_the_compiler
 from benchmarks.kernels.counting import Program
 from benchmarks.kernels.programs import PREDICTION, Programs, Setting
 from benchmarks.markdown import table
+from benchmarks.rows import read_rows, write_rows
 from cflat_jax.backends import Precision
 from cflat_jax.backends.base import reserved_bytes
 from cflat_jax.config.presets import Preset, built_in_presets
@@ -62,13 +62,7 @@ def _classes(preset: Preset) -> int:
 
 
 def read(folder: Path) -> list[Row]:
-    rows = []
-    for file in sorted(folder.glob("*.csv")):
-        for line in csv.reader(file.read_text("utf-8").splitlines()[1:]):
-            rows.append(
-                Row(*(k(x) for k, x in zip(Row.__annotations__.values(), line, strict=True)))
-            )
-    return rows
+    return [row for file in sorted(folder.glob("*.csv")) for row in read_rows(file, Row)]
 
 
 def _figures(lowered: jax.stages.Lowered, is_step: bool) -> tuple[int, ...]:
@@ -118,8 +112,7 @@ def complete(names: list[str], folder: Path) -> None:
         if setting not in {row[1:4] for row in own}:
             print(name, *setting, flush=True)
             own += _rows(name, programs_of(name), setting, known)
-            with (folder / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
-                csv.writer(file, lineterminator="\n").writerows([Row._fields, *sorted(own)])
+            write_rows(folder / f"{name}.csv", Row, sorted(own))
 
 
 def cards_needed(rows: list[Row]) -> str:

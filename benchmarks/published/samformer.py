@@ -1,6 +1,5 @@
 """SAMformer on ETTh1, trained as the script of its authors does (romilbert/samformer)."""
 
-import csv
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ import optax
 
 import cflat_jax
 from benchmarks.radius.problem import Problem
+from benchmarks.rows import read_rows, write_rows
 from benchmarks.study.tuning import Ladder, Point, climb
 
 HORIZONS = 96, 192, 336, 720
@@ -60,9 +60,7 @@ def file_of(results: Path, horizon: int) -> Path:
 
 
 def read(file: Path) -> list[Run]:
-    lines = file.read_text("utf-8").splitlines() if file.exists() else []
-    kinds = Run.__annotations__.values()
-    return [Run(*(k(x) for k, x in zip(kinds, row, strict=True))) for row in csv.reader(lines[1:])]
+    return read_rows(file, Run)
 
 
 def rate_in(epoch: int, highest: float) -> float:
@@ -125,8 +123,7 @@ def complete(problem: Problem, file: Path) -> None:
         setting = arm, rate, decay, seed
         if setting not in known:
             known[setting] = trainer(arm)(rate, decay, seed)
-            with file.open("w", newline="", encoding="utf-8") as lines:
-                csv.writer(lines, lineterminator="\n").writerows([Run._fields, *known.values()])
+            write_rows(file, Run, known.values())
         return known[setting]
 
     def merit(point: Point) -> float:

@@ -1,6 +1,5 @@
 """Runs one problem: the base optimizer, a sweep of it, and ours with nothing tuned."""
 
-import csv
 import functools
 import itertools
 import math
@@ -13,6 +12,7 @@ import optax
 
 import cflat_jax
 from benchmarks.radius.problem import Problem
+from benchmarks.rows import read_rows, write_rows
 from cflat_jax.trial import trainer
 
 BASE = "AdamW"
@@ -48,9 +48,7 @@ class Run(NamedTuple):
 
 
 def read(file: Path) -> list[Run]:
-    lines = file.read_text("utf-8").splitlines() if file.exists() else []
-    kinds = Run.__annotations__.values()
-    return [Run(*(k(x) for k, x in zip(kinds, row, strict=True))) for row in csv.reader(lines[1:])]
+    return read_rows(file, Run)
 
 
 def complete(problem: Problem, seeds: int, is_error: bool, file: Path) -> None:
@@ -73,8 +71,7 @@ def complete(problem: Problem, seeds: int, is_error: bool, file: Path) -> None:
             rows = problem.data.validation if arm == TRIAL else problem.data.test
             figures = score(trained.params, rows), length * trained.gradients_per_step
             known[setting] = Run(*setting, *(float(f"{figure:.5g}") for figure in figures))
-            with file.open("w", newline="", encoding="utf-8") as lines:
-                csv.writer(lines, lineterminator="\n").writerows([Run._fields, *known.values()])
+            write_rows(file, Run, known.values())
         return known[setting]
 
     def badness(trial: Run) -> float:

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import jax
 
 from cflat_jax.backends.hosts import is_first_host
-from cflat_jax.config.schema import TAKE_OBJECTS, SavingOptions
+from cflat_jax.config.schema import TAKE_OBJECTS, SavingOptions, Values
 from cflat_jax.data.changes import Changes
 from cflat_jax.errors import ExperimentError
 from cflat_jax.experiment.execution.estimating import Estimator, announce_cost
@@ -28,9 +28,21 @@ from cflat_jax.progress import Progress
 from cflat_jax.storage import products
 from cflat_jax.storage.curves import Callback
 from cflat_jax.storage.in_place import updating
-from cflat_jax.storage.manifest import Manifest
+from cflat_jax.storage.manifest import Continuation, Manifest
 from cflat_jax.storage.results import Planned, Results
 from cflat_jax.storage.run_folder import RunFolder
+
+
+class _Continuing(NamedTuple):
+    """What `learn` is given besides options."""
+
+    old_data: object
+    sync: bool
+    relearn: list[str]
+
+    @classmethod
+    def of(cls, saved: Continuation) -> "_Continuing":
+        return cls(saved.old_data, saved.sync, saved.relearn)
 
 
 @overload
@@ -77,8 +89,7 @@ def run(
     asked = asked_of_run(folder, preset, given)
     earlier = None
     if continues:
-        how = continues.model_dump(include={"old_data", "sync", "relearn"})
-        earlier = _earlier(continues.run, asked, display, **how)
+        earlier = _earlier(continues.run, asked, display, _Continuing.of(continues))
     plan = _planned(asked, folder, earlier, display)
     if dry_run:
         announce([plan], display)
@@ -98,7 +109,7 @@ def learn(
     sync: bool = False,
     in_place: bool = False,
     relearn: str | Iterable[str] = (),
-    old_data: Any = None,
+    old_data: object = None,
     dry_run: bool = False,
     progress: bool = True,
     callback: Callback | None = None,
@@ -126,7 +137,7 @@ def learn(
     callback = checked_callback(callback)
     saving = within(options, SavingOptions)
     given = without(options, SavingOptions)
-    how = {"old_data": old_data, "sync": sync, "relearn": _names(relearn)}
+    how = _Continuing(old_data, sync, _names(relearn))
     if in_place and (out is not None or saving):
         raise ExperimentError("--in-place takes no --out, and no option about saving.")
     if dry_run:
@@ -142,19 +153,18 @@ def _later_plan(
     folder: RunFolder,
     given: dict[str, Any],
     progress: Progress,
-    how: dict[str, Any],
+    how: _Continuing,
 ) -> Plan:
-    """`how` has the arguments of `Earlier` that `learn` was given."""
     continues = folder.saved.continues if folder.saved else None
     if folder.begun and not continues:
         raise ExperimentError(
             f"{folder.path} holds a run that continues no other. Choose another --out."
         )
     if continues:
-        saved = continues.model_dump(include={*how})
-        how = saved | {name: value for name, value in how.items() if value}
+        pairs = zip(how, _Continuing.of(continues), strict=True)
+        how = _Continuing._make(given_now or saved for given_now, saved in pairs)
     asked = asked_of_run(folder, given.pop("preset", None), given)
-    return _planned(asked, folder, _earlier(run, asked, progress, **how), progress)
+    return _planned(asked, folder, _earlier(run, asked, progress, how), progress)
 
 
 def _changes(plan: Plan) -> Changes:
@@ -167,7 +177,7 @@ def _learn_in_place(
     given: dict[str, Any],
     progress: Progress,
     callback: Callback | None,
-    how: dict[str, Any],
+    how: _Continuing,
 ) -> Results:
     if jax.process_count() > 1:
         raise ExperimentError("--in-place is for a single host. Give --out instead.")
@@ -195,7 +205,7 @@ def forget(
     classes: str | Iterable[str],
     *,
     out: str | os.PathLike[str] | None = None,
-    old_data: Any = None,
+    old_data: object = None,
     progress: bool = True,
     **options: Any,
 ) -> Results:
@@ -229,7 +239,7 @@ def forget(
 
 
 def _later_folder(
-    run: str | os.PathLike[str], out: str | os.PathLike[str] | None, saving: dict[str, Any]
+    run: str | os.PathLike[str], out: str | os.PathLike[str] | None, saving: Values
 ) -> RunFolder:
     if out is not None:
         _refuse_overlap(run, out, saving)
@@ -237,7 +247,7 @@ def _later_folder(
 
 
 def _refuse_overlap(
-    run: str | os.PathLike[str], out: str | os.PathLike[str], saving: dict[str, Any]
+    run: str | os.PathLike[str], out: str | os.PathLike[str], saving: Values
 ) -> None:
     earlier = user_path(run).resolve()
     later = user_path(out).resolve()
@@ -260,12 +270,14 @@ def _stands_alone(folder: RunFolder) -> bool:
     return not all(user_path(path).exists() for path in paths)
 
 
-def _earlier(run: str | os.PathLike[str], asked: Asked, progress: Progress, **how: Any) -> Earlier:
+def _earlier(
+    run: str | os.PathLike[str], asked: Asked, progress: Progress, how: _Continuing
+) -> Earlier:
     if asked.preset is not None:
         raise ExperimentError("Later tasks take their run's options, and flags; not a --preset.")
     if "data" not in asked.options:
         raise ExperimentError("Give the new images as --data.")
-    return Earlier(_saved(run, asked, progress), progress=progress, **how)
+    return Earlier(_saved(run, asked, progress), progress=progress, **how._asdict())
 
 
 def _saved(run: str | os.PathLike[str], asked: Asked, progress: Progress) -> SavedRun:

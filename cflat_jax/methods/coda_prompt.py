@@ -59,7 +59,7 @@ def orthonormal(earlier: np.ndarray, drawn: np.ndarray) -> np.ndarray:
     return (rows / np.linalg.norm(rows, axis=1, keepdims=True)).reshape(drawn.shape)
 
 
-def _features(vit: ViT, variables: Variables, tokens: jax.Array, prompts: jax.Array) -> Any:
+def _features(vit: ViT, variables: Variables, tokens: jax.Array, prompts: jax.Array) -> jax.Array:
     prefixes = prompts.reshape(prompts.shape[0], _BLOCKS, 2, -1, vit.heads, vit.width // vit.heads)
     by_block = dict(enumerate(jnp.unstack(prefixes, axis=1)))
     encoded: Any = vit.apply(variables, tokens, keep=1, prefixes=by_block, method="encode")
@@ -67,7 +67,7 @@ def _features(vit: ViT, variables: Variables, tokens: jax.Array, prompts: jax.Ar
 
 
 @functools.partial(jax.jit, static_argnames="vit")
-def _prompted(vit: ViT, state: State, images: jax.Array, query: jax.Array) -> Any:
+def _prompted(vit: ViT, state: State, images: jax.Array, query: jax.Array) -> jax.Array:
     tokens: Any = vit.apply(state.backbone, images, method="embed")
     return _features(vit, state.backbone, tokens, state.components.mixed(query))
 
@@ -83,7 +83,13 @@ class CodaObjective(OutputObjective):
         return variables, tokens, query, old.mixed(query)
 
     def loss(
-        self, params: Any, stats: None, prepared: Any, batch: Batch, task: Task, key: jax.Array
+        self,
+        params: tuple[Components, LinearHead],
+        stats: None,
+        prepared: Any,
+        batch: Batch,
+        task: Task,
+        key: jax.Array,
     ) -> tuple[jax.Array, None]:
         new, head = params
         variables, tokens, query, old_share = prepared

@@ -61,7 +61,7 @@ class DualPrompt(Prompting):
 
     def features(
         self, variables: Variables, tokens: jax.Array, prompts: Prompts, picked: jax.Array
-    ) -> Any:
+    ) -> jax.Array:
         general = jnp.broadcast_to(prompts.general, (tokens.shape[0], *prompts.general.shape))
         layers = jnp.unstack(jnp.concatenate([general, prompts.experts[picked[:, 0]]], 1), axis=1)
         prefixes = dict(zip(_GENERAL_BLOCKS + _EXPERT_BLOCKS, layers, strict=True))

@@ -66,7 +66,13 @@ class DuctObjective(OutputObjective):
         return features_of(self.backbone, frozen, batch.images) if self.head_only else frozen
 
     def loss(
-        self, params: Any, stats: None, prepared: Any, batch: Batch, task: Task, key: jax.Array
+        self,
+        params: tuple[object, CosineHead],
+        stats: None,
+        prepared: Any,
+        batch: Batch,
+        task: Task,
+        key: jax.Array,
     ) -> tuple[jax.Array, None]:
         backbone, head = params
         features = prepared
@@ -99,6 +105,7 @@ def _merge(merged: Any, tuned: Any, pretrained: Any, share: float) -> Any:
 class Duct(WithObjective[State]):
     options_type = DuctOptions
     objective_type = DuctObjective
+    objective: DuctObjective
     recipe: ClassVar = {"epochs": 15, "lr": 0.1, "weight_decay": 0.0005, "schedule": "constant"}
     wants_pretrained = needs_rivals = True
     learns_later = "new classes"

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -130,5 +130,7 @@ class Ease(ViTMethod[State]):
 
 
 @jax.jit
-def _with_subspace(scores: Any, features: Any, prototypes: Any, weights: Any, number: int) -> Any:
+def _with_subspace(
+    scores: jax.Array, features: jax.Array, prototypes: jax.Array, weights: jax.Array, number: int
+) -> jax.Array:
     return scores + weights[number] * cosines(features, prototypes[number])

@@ -36,7 +36,7 @@ class L2P(Prompting):
 
     def features(
         self, variables: Variables, tokens: jax.Array, prompts: jax.Array, picked: jax.Array
-    ) -> Any:
+    ) -> jax.Array:
         chosen = prompts[picked].reshape(tokens.shape[0], -1, self.backbone.width)
         encoded: Any = self.backbone.apply(
             variables, tokens, keep=1 + chosen.shape[1], prompts=chosen, method="encode"

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeAlias, TypeGuard
 
 import jax
 import numpy as np
@@ -36,11 +36,14 @@ OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "turbo": cflat_jax.cflat_turbo,
     "steady": functools.partial(cflat_jax.cflat_turbo, **STEADY),
 }
+Factory: TypeAlias = Callable[..., optax.GradientTransformation]
+OptimizerChoice: TypeAlias = str | Factory | optax.GradientTransformation
+"""One of ours by its name, or a user's own."""
 _ONE_GRADIENT = ("vanilla", "msam")
 """These have no further gradient to take on a share, and no plain one to compare theirs with."""
 
 
-def is_own_optimizer(value: Any) -> bool:
+def is_own_optimizer(value: object) -> TypeGuard[Factory | optax.GradientTransformation]:
     """Accepts a transformation, or a function that makes one."""
     return callable(value) or isinstance(value, optax.GradientTransformation)
 
@@ -121,18 +124,18 @@ _SUPPLIED = ("num_tasks", "key")
 """The arguments that a factory gets from the run, if it names them."""
 
 
-def _factory(optimizer: Any) -> Callable[..., optax.GradientTransformation]:
+def _factory(optimizer: OptimizerChoice) -> Callable[..., optax.GradientTransformation]:
     if isinstance(optimizer, str):
         return OPTIMIZERS[optimizer]
     return optimizer if callable(optimizer) else lambda: optimizer
 
 
-def _parameters(optimizer: Any) -> dict[str, inspect.Parameter]:
+def _parameters(optimizer: OptimizerChoice) -> dict[str, inspect.Parameter]:
     parameters = inspect.signature(_factory(optimizer)).parameters
     return {n: p for n, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
-def optimizer_defaults(optimizer: Any) -> dict[str, Any]:
+def optimizer_defaults(optimizer: OptimizerChoice) -> dict[str, Any]:
     """Returns the options that an optimizer reads, with its own defaults."""
     defaults = {}
     for name, parameter in _parameters(optimizer).items():
@@ -159,7 +162,7 @@ def describe_defaults(option: str) -> str:
     return f"Default: {'; '.join(parts).lower()}."
 
 
-def _options_type(optimizer: Any) -> type[OptimizerOptions]:
+def _options_type(optimizer: OptimizerChoice) -> type[OptimizerOptions]:
     """The arguments of a user's own optimizer are options too, typed like their defaults."""
     if isinstance(optimizer, str):
         return OptimizerOptions
@@ -204,7 +207,7 @@ def optimizer_options(values: Mapping[str, Any]) -> OptimizerOptions:
 class OptimizerSettings:
     """An optimizer as an argument of the step. Other numbers need no new compilation."""
 
-    name: Any
+    name: OptimizerChoice
     """Or a user's own, which gets its options as plain Python values."""
     choices: tuple[tuple[str, Any], ...]
     numbers: dict[str, Any]

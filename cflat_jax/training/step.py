@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from cflat_jax.backends import Backend
 from cflat_jax.data.batches import Batch
@@ -25,18 +26,30 @@ Unlike the loss, it sees the whole batch even where that is taken in parts.
 """
 
 
-class Objective(Protocol):
+Params = TypeVar("Params", contravariant=True)
+Stats = TypeVar("Stats")
+Frozen = TypeVar("Frozen", contravariant=True)
+Prepared = TypeVar("Prepared")
+
+
+class Objective(Protocol[Params, Stats, Frozen, Prepared]):
     """What a method minimises. It holds no arrays: equal objectives share a compiled step."""
 
-    def prepare(self, frozen: Any, batch: Batch, task: Task) -> Any:
+    def prepare(self, frozen: Frozen, batch: Batch, task: Task) -> Prepared:
         """Returns all that does not depend on trained parameters, such as a teacher's logits.
 
         It runs once a batch. XLA would not share this work between the optimizer's branches.
         """
 
     def loss(
-        self, params: Any, stats: Any, prepared: Any, batch: Batch, task: Task, key: jax.Array
-    ) -> tuple[jax.Array, Any]:
+        self,
+        params: Params,
+        stats: Stats,
+        prepared: Prepared,
+        batch: Batch,
+        task: Task,
+        key: jax.Array,
+    ) -> tuple[jax.Array, Stats]:
         """Returns the loss and the new BatchNorm statistics.
 
         It runs up to four times a batch, with only `params` changed. The first statistics are kept.
@@ -55,8 +68,8 @@ class Turn(NamedTuple):
     """What each step has of its own."""
 
     batch: Batch
-    learning_rate: Any
-    number: Any
+    learning_rate: ArrayLike | None
+    number: ArrayLike
 
 
 @functools.partial(
@@ -84,7 +97,7 @@ class Problem:
     shards: int = 1
     next_stats: NextStats | None = None
 
-    def loss_on(self, turn: Turn, stats: Any) -> Any:
+    def loss_on(self, turn: Turn, stats: object) -> Callable[[object], tuple[jax.Array, object]]:
         """Returns a function from the parameters to the loss and the new statistics."""
         prepared = self.objective.prepare(self.frozen, turn.batch, self.task)
         key = jax.random.fold_in(self.key, turn.number)

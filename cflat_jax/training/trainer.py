@@ -29,6 +29,7 @@ from cflat_jax.training.timer import CheckpointTimer
 
 Params = TypeVar("Params")
 Stats = TypeVar("Stats")
+Frozen = TypeVar("Frozen")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,15 +146,15 @@ class Trainer:
 
     def fit(
         self,
-        objective: Objective,
+        objective: Objective[Params, Stats, Frozen, Any],
         params: Params,
         stats: Stats,
-        frozen: object,
+        frozen: Frozen,
         indices: np.ndarray,
         key: jax.Array,
         *,
         epochs: int | None = None,
-        rate_scales: Any = 1.0,
+        rate_scales: object = 1.0,
         weight_decay: float | None = None,
         plain: bool = False,
         extras: Extras | None = None,
@@ -225,7 +226,7 @@ class Trainer:
         objective: Objective,
         frozen: object,
         key: jax.Array,
-        rate_scales: Any = 1.0,
+        rate_scales: object = 1.0,
         weight_decay: float | None = None,
         plain: bool = False,
     ) -> Problem:

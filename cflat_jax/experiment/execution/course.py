@@ -34,7 +34,7 @@ from cflat_jax.training.trainer import Callbacks, Trainer
 class Ending(NamedTuple):
     """What a method is left with after its last task."""
 
-    state: Any
+    state: object
     history: History
     kept_images: np.ndarray
     parameters: int
@@ -48,9 +48,9 @@ class Course:
     equipment: Equipment
     new_trainer: Callable[..., Trainer]
     key: jax.Array
-    first_state: Any
+    first_state: object
     """The method's, before all tasks."""
-    state: Any
+    state: object
     """The method's, after the last finished task."""
     saved: Sequence[SavedPhase]
     """What a checkpoint has of the training under way."""
@@ -101,7 +101,7 @@ class Course:
             self.log.add_online_test(total_cost(trainer.finished), arrived, *stages)
         self._end(task, state, stages, is_last_taught=task.stop == taught.stop)
 
-    def _with_latest_images(self, state: Any, trainer: Trainer, arrived: int) -> Any:
+    def _with_latest_images(self, state: object, trainer: Trainer, arrived: int) -> object:
         """A method without steps can add to what it knows, so it reads no image twice."""
         order = self._arrivals.order
         before = max((row["arrived"] for row in self.log.online_tests), default=0)
@@ -130,16 +130,16 @@ class Course:
         self.saved = ()
         return self._trainer
 
-    def _learned(self, state: Any, trainer: Trainer) -> Any:
+    def _learned(self, state: object, trainer: Trainer) -> object:
         key = jax.random.fold_in(self.key, trainer.task.number)
         return self.plan.method.learn(self._placed(state), trainer, key)
 
-    def _placed(self, state: Any) -> Any:
+    def _placed(self, state: object) -> object:
         """Puts the state on the devices. NumPy arrays stay on the host."""
         place = self.plan.backend.devices.place
         return jax.tree.map(lambda x: place(x) if isinstance(x, jax.Array) else x, state)
 
-    def _tested(self, state: Any, task: Task) -> tuple[Stage, Stage | None]:
+    def _tested(self, state: object, task: Task) -> tuple[Stage, Stage | None]:
         state = jax.block_until_ready(self._placed(state))
         began = time.perf_counter()
         stages = self.equipment.scorer(state, task)
@@ -147,7 +147,7 @@ class Course:
         return stages
 
     def _end(
-        self, task: Task, state: Any, stages: tuple[Stage, Stage | None], is_last_taught: bool
+        self, task: Task, state: object, stages: tuple[Stage, Stage | None], is_last_taught: bool
     ) -> None:
         """`is_last_taught` says that the method's training ends with this task."""
         assert self._trainer
@@ -179,7 +179,7 @@ class Course:
         return f"  task {task.number + 1}/{len(stream.tasks)}: {found}"
 
 
-def _check_layout(method: Method, first_state: Any, state: Any, tasks_done: int) -> None:
+def _check_layout(method: Method, first_state: object, state: object, tasks_done: int) -> None:
     """Found now, a wrong layout costs one task. Found on resuming, it would cost the run."""
     if leaf_names(state) != leaf_names(method.layout(first_state, tasks_done)):
         raise ExperimentError(

@@ -13,7 +13,7 @@ from cflat_jax.experiment.execution.course import Ending
 from cflat_jax.experiment.metrics import summarise
 from cflat_jax.experiment.planning.plan import Plan
 from cflat_jax.experiment.suspects import findings
-from cflat_jax.methods.core.bank import WithBank
+from cflat_jax.methods.core.bank import WithBank, bank_of
 from cflat_jax.methods.probe import Probe
 from cflat_jax.storage.checkpoints import History
 from cflat_jax.storage.results import PaperFigures, Results
@@ -39,7 +39,7 @@ def outcome_of(plan: Plan, ending: Ending, class_means_last: float | None) -> tu
     more: dict[str, object] = {"class_means_last": class_means_last}
     is_experiment = not plan.is_alone or (plan.dataset.is_published and type(method) is not Probe)
     if isinstance(method, WithBank) and not is_experiment:
-        more |= findings(method, ending.state.bank, table)
+        more |= findings(method, bank_of(ending.state), table)
     return results.model_copy(update=more), table
 
 

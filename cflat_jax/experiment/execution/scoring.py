@@ -16,7 +16,7 @@ from cflat_jax.data.stream import Task, TaskStream
 from cflat_jax.experiment.calibration import HeldOut, calibrated, lengths_of
 from cflat_jax.experiment.metrics import best_classes, class_scores, percent, score_later_stage
 from cflat_jax.methods.core.abilities import CrossValidates, its
-from cflat_jax.methods.core.bank import WithBank
+from cflat_jax.methods.core.bank import WithBank, bank_of
 from cflat_jax.methods.core.base import Method, Scores
 from cflat_jax.models.identity import Identity
 from cflat_jax.storage.results import Stage
@@ -52,7 +52,7 @@ class Scorer:
     """Bytes of the host's memory that are left for frozen networks' outputs."""
     _kept: dict[tuple[int, Hashable], Any] = dataclasses.field(default_factory=dict)
 
-    def __call__(self, state: Any, task: Task) -> tuple[Stage, Stage | None]:
+    def __call__(self, state: object, task: Task) -> tuple[Stage, Stage | None]:
         """Returns the classifier's accuracy, and the nearest mean's."""
         stream = self.stream
         seen = stream.tasks[: task.number + 1]
@@ -74,7 +74,7 @@ class Scorer:
             stages = self._with_next_domain(stages, state, seen)
         return stages[0], stages[1] if len(stages) > 1 else None
 
-    def _by_features(self, state: Any, indices: np.ndarray) -> Scored | None:
+    def _by_features(self, state: object, indices: np.ndarray) -> Scored | None:
         """Scores test images by their features, if those are all that the method looks at."""
         method = self.method
         if not isinstance(method, WithBank) or type(method).predict is not WithBank.predict:
@@ -93,7 +93,7 @@ class Scorer:
 
         return map(scored, range(0, len(indices), size))
 
-    def _tested(self, state: Any, task: Task, count: int) -> Iterator[tuple[np.ndarray, Scores]]:
+    def _tested(self, state: object, task: Task, count: int) -> Iterator[tuple[np.ndarray, Scores]]:
         """Scores the first `count` test images, since the split is sorted by label."""
         size = self.reader.batch_size
         starts = itertools.count(0, size)
@@ -144,7 +144,7 @@ class Scorer:
         own = by_class[np.arange(len(labels)), truth]
         return _Verdicts(labels, best_classes(by_class), own, labels[sample], by_class[sample])
 
-    def _stage(self, verdicts: _Verdicts, seen: Sequence[Task], state: Any) -> Stage:
+    def _stage(self, verdicts: _Verdicts, seen: Sequence[Task], state: object) -> Stage:
         stream = self.stream
         stage = score_later_stage(verdicts.best, verdicts.labels, seen, stream)
         if len(stream.untested):  # It would fit only the classes that have test images.
@@ -161,18 +161,18 @@ class Scorer:
         )
         return stage.model_copy(update={"calibration": calibrated(held, self._lengths(state))})
 
-    def _lengths(self, state: Any) -> np.ndarray | None:
+    def _lengths(self, state: object) -> np.ndarray | None:
         """Returns those of the examples at hand, if they are vectors."""
         if not isinstance(self.reader.feed.pipeline, Vectors):
             return None
         splits = self.stream.train, self.stream.test
         rows = [split.image(index) for split in splits for index in range(len(split))]
         if isinstance(self.method, WithBank) and isinstance(self.method.backbone, Identity):
-            rows += list(state.bank.features)
+            rows += list(bank_of(state).features)
         return lengths_of(np.array(rows)) if rows else None
 
     def _with_next_domain(
-        self, stages: list[Stage], state: Any, seen: Sequence[Task]
+        self, stages: list[Stage], state: object, seen: Sequence[Task]
     ) -> list[Stage]:
         test = self.stream.test
         upcoming = self.stream.tasks[len(seen)]

@@ -27,7 +27,7 @@ from cflat_jax.experiment.planning.earlier import Earlier
 from cflat_jax.experiment.planning.old_tests import old_tests
 from cflat_jax.methods import Method
 from cflat_jax.methods.core.abilities import Forgets, LearnsLater, its
-from cflat_jax.methods.core.bank import WithBank
+from cflat_jax.methods.core.bank import WithBank, bank_of
 from cflat_jax.options import OWN_PREFIX, pick
 from cflat_jax.paths import user_path
 from cflat_jax.storage.old_formats.images import with_exemplars_traced
@@ -107,7 +107,9 @@ def _edited(earlier: Earlier, new: TaskStream, holds_out: bool, left_out: list[s
     table = with_exemplars_traced(earlier.table, images, run.manifest.pipeline.shape)
     forgetting = its(run.method, Forgets)
     is_exact = [forgetting.forgets_exactly(run.state, label) for label in range(len(table.names))]
-    unlearns = np.array(is_exact) & (isinstance(run.method, WithBank) and run.state.bank.is_whole)
+    unlearns = np.array(is_exact) & (
+        isinstance(run.method, WithBank) and bank_of(run.state).is_whole
+    )
     # An image may change sides only if the model then knows nothing of it.
     may_change_sides = new.rows_repeat or (earlier.sync and bool(unlearns.all()))
     rules = Rules(

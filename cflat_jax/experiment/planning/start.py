@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from cflat_jax.data.editing import Edit
 from cflat_jax.experiment.trained.saved_run import SavedRun
@@ -17,7 +17,7 @@ from cflat_jax.wording import counted
 
 
 class Position(NamedTuple):
-    state: Any
+    state: object
     """The method's, after the tasks that the history has."""
     history: History
     phases: Sequence[SavedPhase] = ()
@@ -27,7 +27,7 @@ class Position(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class New:
-    def position(self, method: Method, first_state: Any, progress: Progress) -> Position:
+    def position(self, method: Method, first_state: object, progress: Progress) -> Position:
         return Position(first_state, History())
 
 
@@ -35,7 +35,7 @@ class New:
 class Resumed:
     folder: RunFolder
 
-    def position(self, method: Method, first_state: Any, progress: Progress) -> Position:
+    def position(self, method: Method, first_state: object, progress: Progress) -> Position:
         checkpoint = self.folder.newest_checkpoint(progress)
         history = checkpoint.history
         tasks_done = len(history.stages)
@@ -52,7 +52,7 @@ class Later:
     run: SavedRun
     edit: Edit
 
-    def position(self, method: Method, first_state: Any, progress: Progress) -> Position:
+    def position(self, method: Method, first_state: object, progress: Progress) -> Position:
         """Accuracies carry over, but costs and curves begin anew."""
         state = self.run.state
         if self.edit.is_dropped.any():

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from cflat_jax.backends import choose_backend
 from cflat_jax.backends.devices import Devices
@@ -17,6 +18,7 @@ from cflat_jax.config.checking import check_group
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.feeds import FeedOptions
 from cflat_jax.data.images import views
+from cflat_jax.data.images.pixels import Range
 from cflat_jax.data.inputs import Vectors
 from cflat_jax.data.loose import OnError, as_list, test_views
 from cflat_jax.data.sources import SourceOptions
@@ -64,12 +66,12 @@ class Model:
 
     def predict(
         self,
-        images: Iterable[Any],
+        images: Iterable[object],
         *,
         by: By | None = None,
         task: TaskChoice = None,
         reject: bool | float = False,
-        pixel_range: Any = None,
+        pixel_range: Range | str | None = None,
     ) -> list[str | None]:
         """Returns each image's class. With `reject`, an image of none of the classes gets None.
 
@@ -89,11 +91,11 @@ class Model:
 
     def probabilities(
         self,
-        images: Iterable[Any],
+        images: Iterable[object],
         *,
         by: By | None = None,
         task: TaskChoice = None,
-        pixel_range: Any = None,
+        pixel_range: Range | str | None = None,
     ) -> np.ndarray:
         """Returns (images, classes), given that each image is of one of the classes, and that all
         classes are equally common."""
@@ -104,12 +106,12 @@ class Model:
 
     def classify(
         self,
-        images: Iterable[Any],
+        images: Iterable[object],
         *,
         by: By | None = None,
         task: TaskChoice = None,
         reject: bool | float = True,
-        pixel_range: Any = None,
+        pixel_range: Range | str | None = None,
         on_error: OnError | None = None,
     ) -> Predictions:
         """Returns scores, probabilities and which images are known, from one pass."""
@@ -118,7 +120,7 @@ class Model:
         return self._decided(views, self._decider.way(by), allowed, strictness_of(reject))
 
     def _decided(
-        self, views: Iterator[Any], way: str, allowed: np.ndarray, strictness: float
+        self, views: Iterator[np.ndarray | None], way: str, allowed: np.ndarray, strictness: float
     ) -> Predictions:
         lengths = np.zeros(0)
         if isinstance(self._inputs, Vectors):
@@ -130,10 +132,10 @@ class Model:
 
     def scores(
         self,
-        images: Iterable[Any],
+        images: Iterable[object],
         *,
         by: By | None = None,
-        pixel_range: Any = None,
+        pixel_range: Range | str | None = None,
         on_error: OnError | None = None,
     ) -> np.ndarray:
         """Returns (images, classes). They are logits or similarities, and the highest wins.
@@ -142,21 +144,27 @@ class Model:
         """
         return self._rows(self._decider.way(by), self._views(images, pixel_range, on_error))
 
-    def features(self, images: Iterable[Any], *, pixel_range: Any = None) -> np.ndarray:
+    def features(
+        self, images: Iterable[object], *, pixel_range: Range | str | None = None
+    ) -> np.ndarray:
         """Returns what the classifier reads, as (images, features)."""
         return self._rows("features", self._views(images, pixel_range, None))
 
-    def preprocess(self, images: Iterable[Any], *, pixel_range: Any = None) -> np.ndarray:
+    def preprocess(
+        self, images: Iterable[object], *, pixel_range: Range | str | None = None
+    ) -> np.ndarray:
         """Resizes the images and cuts out their centres, as uint8 (images, side, side, 3)."""
         squares = list(self._views(images, pixel_range, None))
         return np.array(squares, self._inputs.dtype).reshape(-1, *self._inputs.shape)
 
-    def apply(self, params: Any, squares: Any, by: By | None = None) -> jax.Array:
+    def apply(self, params: object, squares: ArrayLike, by: By | None = None) -> jax.Array:
         """Gives `scores` as a pure function of what `preprocess` gives, for any platform."""
         with self._backend.precise():
             return self._forward(self._run.method, self._decider.way(by), params, squares)
 
-    def _forward(self, method: Method, output: str, params: Any, squares: Any) -> jax.Array:
+    def _forward(
+        self, method: Method, output: str, params: object, squares: ArrayLike
+    ) -> jax.Array:
         images = views.normalised(jnp.asarray(squares), self._inputs.scaling)
         rows = images.shape[:1]
         batch = Batch(images, jnp.zeros(rows, jnp.int32), jnp.ones(rows, bool))
@@ -172,7 +180,9 @@ class Model:
     def _listed(self, images: Any) -> list[Any]:
         return as_list(in_order(images, self._run.manifest.columns), self._inputs)
 
-    def _views(self, images: Any, pixel_range: Any, on_error: OnError | None) -> Iterator[Any]:
+    def _views(
+        self, images: Any, pixel_range: Range | str | None, on_error: OnError | None
+    ) -> Iterator[np.ndarray | None]:
         stated = check_group(SourceOptions, {"pixel_range": pixel_range or None}).pixel_range
         scale = self._run.manifest.scale
         items = self._listed(images)
@@ -222,7 +232,7 @@ def load(
     run: str | os.PathLike[str],
     *,
     method: type[Method] | None = None,
-    backbone: Any = None,
+    backbone: object = None,
     progress: bool = False,
 ) -> Model:
     """Opens a run's model. It needs neither the training data nor the pretrained weights.
@@ -245,10 +255,10 @@ def load(
 
 def predict(
     run: str | os.PathLike[str],
-    images: Iterable[Any],
+    images: Iterable[object],
     *,
     method: type[Method] | None = None,
-    backbone: Any = None,
+    backbone: object = None,
     progress: bool = False,
     **options: Any,
 ) -> list[str | None]:

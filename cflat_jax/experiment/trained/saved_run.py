@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
@@ -39,7 +39,7 @@ class SavedRun:
     manifest: Manifest
     method: Method
     """It predicts each image by itself, with layers that run on any platform."""
-    state: Any
+    state: object
     """The method's, after the last finished task."""
     history: History
 

@@ -39,7 +39,7 @@ def strip(
     out: str | os.PathLike[str],
     *,
     method: type[Method] | None = None,
-    backbone: Any = None,
+    backbone: object = None,
 ) -> Path:
     """Makes a copy of a finished run that can be passed on, and returns its path.
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 
@@ -24,18 +24,21 @@ class AdapterOptions(Options):
     no adapters and trains nothing."""
 
 
+_Prepared: TypeAlias = tuple[Variables, Any]
+
+
 @dataclasses.dataclass(frozen=True)
 class AdapterObjective(OutputObjective):
     """Cross-entropy among the task's classes, for adapters and a cosine head on a frozen ViT."""
 
     vit: ViT
-    options: Any = None
+    options: Options | None = None
 
-    def prepare(self, frozen: Variables, batch: Batch, task: Task) -> Any:
+    def prepare(self, frozen: Variables, batch: Batch, task: Task) -> _Prepared:
         """Returns the ViT's variables, and what its first block makes of the batch."""
         return frozen, self.vit.apply(frozen, batch.images, method="first_block")
 
-    def features(self, adapters: Adapters, prepared: Any, key: jax.Array | None) -> jax.Array:
+    def features(self, adapters: Adapters, prepared: _Prepared, key: jax.Array | None) -> jax.Array:
         variables, (attended, tokens) = prepared
         tokens += adapters.output(0, attended, key)
         encoded: Any = self.vit.apply(
@@ -44,7 +47,13 @@ class AdapterObjective(OutputObjective):
         return encoded[:, 0]
 
     def loss(
-        self, params: Any, stats: None, prepared: Any, batch: Batch, task: Task, key: jax.Array
+        self,
+        params: tuple[Adapters, CosineHead],
+        stats: None,
+        prepared: _Prepared,
+        batch: Batch,
+        task: Task,
+        key: jax.Array,
     ) -> tuple[jax.Array, None]:
         adapters, head = params
         features = self.features(adapters, prepared, key)
@@ -53,7 +62,9 @@ class AdapterObjective(OutputObjective):
 
 
 @functools.partial(jax.jit, static_argnames="vit")
-def adapted_features(vit: ViT, variables: Variables, adapters: Adapters, images: jax.Array) -> Any:
+def adapted_features(
+    vit: ViT, variables: Variables, adapters: Adapters, images: jax.Array
+) -> jax.Array:
     """Returns the ViT's features with these adapters, in inference mode."""
     prepared = variables, vit.apply(variables, images, method="first_block")
     return AdapterObjective(vit).features(adapters, prepared, None)

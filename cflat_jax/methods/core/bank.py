@@ -4,6 +4,7 @@ import abc
 import collections
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import numpy as np
 
 from cflat_jax.data.batches import Batch
@@ -74,7 +75,7 @@ class WithBank(Untrained[State]):
     """Whether the seed sways it, given the backbone's weights."""
 
     @abc.abstractmethod
-    def scores(self, state: State, features: Any) -> Scores:
+    def scores(self, state: State, features: jax.Array) -> Scores:
         """Scores what `represent` returns."""
 
     @property
@@ -88,7 +89,7 @@ class WithBank(Untrained[State]):
     def new_rows(self, state: State, trainer: Trainer) -> Bank:
         indices = trainer.new_indices
         rows = trainer.frozen_features(lambda batch: self.represent(state, batch), indices)
-        features = np.array(rows, np.float32) if rows else _bank(state).features[:0]
+        features = np.array(rows, np.float32) if rows else bank_of(state).features[:0]
         labels = trainer.labels[indices]
         return Bank(features, labels, trainer.fingerprints[indices], np.array(True))
 
@@ -97,7 +98,7 @@ class WithBank(Untrained[State]):
         return state._replace(bank=state.bank.within(table))
 
     def forgets_exactly(self, state: State, label: int) -> bool:
-        return bool(_bank(state).is_whole)
+        return bool(bank_of(state).is_whole)
 
     def stripped(self, state: Any) -> State:
         return state._replace(bank=state.bank.stripped())
@@ -106,5 +107,5 @@ class WithBank(Untrained[State]):
         return state._replace(bank=state.bank.stripped())
 
 
-def _bank(state: Any) -> Bank:
+def bank_of(state: Any) -> Bank:
     return state.bank

@@ -5,7 +5,7 @@ The branches follow a shared trunk. Without one, each is a whole backbone.
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import numpy as np
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
 from cflat_jax.methods.core.base import Once, Scores, afresh
+from cflat_jax.methods.core.classifier import TuningOptions
 from cflat_jax.methods.core.losses import cross_entropy
 from cflat_jax.methods.core.memory import Memory, WithMemory
 from cflat_jax.methods.core.objectives import OutputObjective, Outputs
@@ -33,9 +34,9 @@ class Section(NamedTuple):
     def of(cls, variables: Variables) -> Self:
         return cls(variables["params"], variables.get("batch_stats", {}))
 
-    def infer(self, backbone: Backbone, x: jax.Array, part: str | None) -> Any:
+    def infer(self, backbone: Backbone, x: jax.Array, part: str | None) -> jax.Array:
         variables = {"params": self.params, "batch_stats": self.stats}
-        return backbone.apply(variables, x, **_only(part))
+        return cast(jax.Array, backbone.apply(variables, x, **_only(part)))
 
 
 def _only(part: str | None) -> dict[str, Any]:
@@ -70,7 +71,7 @@ _infer_part = jax.jit(Section.infer, static_argnames=("backbone", "part"))
 
 def branch_features(
     backbone: Backbone, network: Branched, images: jax.Array, once: Once = afresh
-) -> list[Any]:
+) -> list[jax.Array]:
     """Goes part by part, so that a further branch needs no further program."""
     shared = images
     part = network.trunk and "branch"
@@ -83,7 +84,7 @@ def branch_features(
 
 
 @jax.jit
-def _scores(features: list[Any], head: LinearHead, memory: Memory) -> Scores:
+def _scores(features: list[jax.Array], head: LinearHead, memory: Memory) -> Scores:
     joined = jnp.concatenate(features, 1)
     return Scores(head.logits(joined), memory.nearness(joined))
 
@@ -93,7 +94,7 @@ class BranchObjective(OutputObjective):
     """Its auxiliary head tells the new classes apart, and from all old ones."""
 
     backbone: Backbone
-    options: Any
+    options: TuningOptions
     part: str | None = None
     """What a branch is of the backbone, if not all of it."""
     trains_trunk: bool = False
@@ -106,12 +107,12 @@ class BranchObjective(OutputObjective):
         shared = trunk.infer(self.backbone, batch.images, "trunk") if trunk else batch.images
         return shared, self._old(old_branches, shared)
 
-    def _old(self, branches: tuple[Section, ...], shared: jax.Array) -> list[Any]:
+    def _old(self, branches: tuple[Section, ...], shared: jax.Array) -> list[jax.Array]:
         return [branch.infer(self.backbone, shared, self.part) for branch in branches]
 
     def features(
         self, params: Growth, stats: Any, prepared: Any, batch: Batch, key: jax.Array
-    ) -> tuple[list[Any], Any]:
+    ) -> tuple[list[jax.Array], Any]:
         """Returns every branch's features, and the new statistics."""
         train = not self.options.freeze_statistics
         run = functools.partial(
@@ -148,6 +149,7 @@ class Branching(WithMemory):
     """Its state has a `Branched` called `network`, whose head begins without columns."""
 
     objective_type = BranchObjective
+    objective: BranchObjective
 
     def init(self, variables: Variables, key: jax.Array) -> Any:
         network = Branched(None, (Section.of(variables),), LinearHead.zeros(self.num_classes, 0))

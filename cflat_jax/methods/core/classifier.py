@@ -178,6 +178,8 @@ class SeenClassesObjective(ClassifierObjective):
 class OneNetwork(Tuning):
     """A method that predicts with one `Network`."""
 
+    objective: ClassifierObjective
+
     def network(self, state: Any) -> Network:
         return state.network
 

@@ -10,6 +10,7 @@ from cflat_jax.data.stream import Task
 from cflat_jax.methods.core.abilities import HasParts, LearnsLater, Trains
 from cflat_jax.methods.core.base import Method, State
 from cflat_jax.methods.core.losses import cross_entropy
+from cflat_jax.training.step import Objective
 
 
 class Outputs(NamedTuple):
@@ -42,6 +43,6 @@ class WithObjective(Method[State], Trains, LearnsLater, HasParts[State]):
     """The class of what it minimises. Replace it in a subclass to change the loss."""
 
     @property
-    def objective(self) -> Any:
+    def objective(self) -> Objective:
         """An instance of `objective_type`, for `Trainer.fit`."""
         return type(self).objective_type(self.backbone, self.options)

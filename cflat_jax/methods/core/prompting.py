@@ -141,7 +141,7 @@ class Prompting(ViTMethod[State], LearnsOnline, ReadsItsBatch):
     @abc.abstractmethod
     def features(
         self, variables: Variables, tokens: jax.Array, prompts: Any, picked: jax.Array
-    ) -> Any:
+    ) -> jax.Array:
         """Returns the ViT's features with the picked prompts."""
 
     def init(self, variables: Variables, key: jax.Array) -> State:
