@@ -8,7 +8,7 @@ import sklearn.datasets
 
 from cflat_jax.experiment import ExperimentError, evaluate, export, learn, load, run
 from cflat_jax.methods import METHODS
-from cflat_jax.methods.core.base import ViTMethod
+from cflat_jax.methods.core.frozen_vit import ViTMethod
 from tests.vectors import blobs
 
 NAMES = ["ant", "bee", "cat", "dog"]

@@ -4,7 +4,6 @@ import abc
 import collections
 from typing import Any, ClassVar, NamedTuple, Self
 
-import jax
 import numpy as np
 
 from cflat_jax.data.batches import Batch
@@ -75,7 +74,7 @@ class WithBank(Untrained[State]):
     """Whether the seed sways it, given the backbone's weights."""
 
     @abc.abstractmethod
-    def scores(self, state: State, features: jax.Array) -> Scores:
+    def scores(self, state: State, features: Any) -> Scores:
         """Scores what `represent` returns."""
 
     @property
