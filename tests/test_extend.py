@@ -84,7 +84,7 @@ class Raised(extend.Options):
 
 
 IMAGES = {"max_classes": 4, "increment": 2, "train_per_class": 4, "test_per_class": 2}
-IMAGES |= {"image_size": 4, "augment": "none", "progress": False}
+IMAGES |= {"image_size": 8, "augment": "none", "progress": False}
 NEED_A_VIT = {"memo": "vit2", "ranpac": "vit1", "ease": "vit1", "l2p": "vit1"}
 NEED_A_VIT |= {"dualprompt": "vit-micro", "coda-prompt": "vit-micro"}
 TRAINING = [name for name, kind in METHODS.items() if not issubclass(kind, extend.Untrained)]

@@ -228,7 +228,8 @@ def test_duct_tunes_from_the_pretrained_weights_and_merges_a_quarter(watch):
 @pytest.mark.parametrize("choice", ["image", "batch"])
 def test_only_the_batch_vote_lets_other_images_sway_a_prediction(watch, case, choice):
     watched = watch(case)
-    trainer, (method, *_), _ = watched.fits[-1]
+    trainer, (objective, *_), _ = watched.fits[-1]
+    method = objective.method
     method = dataclasses.replace(
         method, tasks=TASKS, options=method.options.model_copy(update={"prompt_choice": choice})
     )

@@ -30,7 +30,7 @@ def result(avg, seed, gradients, speed, order_seed=0, **fields):
         "grad_evals": round(100 * gradients),
         "train_seconds": 1,
         "compile_seconds": 1,
-        "config": config | {"seed": seed, "order_seed": order_seed},
+        "config": config | {"data": "digits", "seed": seed, "order_seed": order_seed},
         "versions": {},
         "device": "cpu",
     }

@@ -11,7 +11,7 @@ import pytest
 from cflat_jax.experiment import run
 from cflat_jax.experiment.execution.scoring import Scorer
 from cflat_jax.methods import ease, ranpac
-from cflat_jax.methods.core import base, branches, untrained
+from cflat_jax.methods.core import branches, frozen_vit, untrained
 from tests.images import write_folder
 
 OPTIONS = {"backbone": "vit2", "image_size": 8, "optimizer": "vanilla", "epochs": 1}
@@ -20,7 +20,7 @@ OPTIONS |= {"increment": 2, "batch_size": 8, "projection_size": 30, "progress": 
 FROZEN = {
     "simplecil": (untrained, "features_of", 1),
     "ranpac": (ranpac, "adapted_features", 1),
-    "l2p": (base, "features_of", 1),
+    "l2p": (frozen_vit, "features_of", 1),
     "ease": (ease, "adapted_features", 4),
     "memo": (branches, "_infer_part", 1 + 4),
 }
