@@ -24,7 +24,7 @@ from cflat_jax.training.chunk import Chunk, train_chunk
 from cflat_jax.training.inference import Reader
 from cflat_jax.training.loop import whole_blocks
 from cflat_jax.training.phases import Phase, Snapshot
-from cflat_jax.training.step import Carry, Problem, start
+from cflat_jax.training.step import Carry, Objective, Problem, start
 from cflat_jax.training.trainer import Trainer
 
 PREDICTION = "prediction"
@@ -69,8 +69,8 @@ class _Fit(NamedTuple):
 
 @dataclasses.dataclass
 class _NotingTrainer(Trainer):
-    fits: dict[int, _Fit] = dataclasses.field(default_factory=dict)
-    """The latest for each phase of a task, which is the largest."""
+    fits: dict[Objective, _Fit] = dataclasses.field(default_factory=dict)
+    """The latest for each objective, which is the largest. MEMO's first task has its own."""
 
     def mean_over_gradients(self, function: Any, objective: Any, params: Any, *_: Any) -> Any:  # type: ignore[override]
         return optax.tree.zeros_like(params)
@@ -80,7 +80,7 @@ class _NotingTrainer(Trainer):
     ) -> Snapshot:
         rates = [0.0] * epochs.count
         (chunk,) = whole_blocks(self._feed, epochs, rates, epochs.steps - 1)
-        self.fits[self._phase_number] = _Fit(problem, params, stats, chunk)
+        self.fits[problem.objective] = _Fit(problem, params, stats, chunk)
         return Snapshot(Phase(is_finished=True), Carry(params, stats, None))
 
 
@@ -108,10 +108,13 @@ class Programs:
         shapes = initial_variables.eval_shape(method.backbone, key, plan.config.pipeline.shape)
         state = method.init(optax.tree.full_like(shapes, 0.01), key)
         setup = equip(plan, _QUIET, reader=_ShapeReader).setup
-        fits: dict[int, _Fit] = {}
+        fits: dict[Objective, _Fit] = {}
         for task in plan.stream.tasks:
             state = method.learn(state, _NotingTrainer(task, setup, fits=fits), key)
-        named = {f"step {number + 1}" if number else "step": fit for number, fit in fits.items()}
+        named = {
+            f"step {number + 1}" if number else "step": fit
+            for number, fit in enumerate(fits.values())
+        }
         return cls(plan, named, its(method, HasParts).for_prediction(state))
 
     @property

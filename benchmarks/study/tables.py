@@ -112,12 +112,9 @@ def headline(found: Found) -> Any:
     """Plots Turbo beside C-Flat on every problem that has both: gradients, and gain over SGD."""
     names = [name for name in (*_CLEAN_LABELS, *_WRONG_LABELS) if TURBO in found.get(name, ())]
     whole, (costs, gains) = new_figure("headline", "", 1, 2, 4.1, width=9)
-    for arm, shift, optimizer in (
-        (CFLAT, -0.27, "cflat"),
-        (TURBO, 0, "turbo"),
-        (TUNED, 0.27, "vanilla"),
-    ):
-        colour = OPTIMIZER_COLOURS[optimizer]
+    turbo = OPTIMIZER_COLOURS["turbo"]
+    colours = {CFLAT: OPTIMIZER_COLOURS["cflat"], TURBO: turbo, TUNED: f"{turbo}70"}  # Paler.
+    for (arm, colour), shift in zip(colours.items(), (-0.27, 0, 0.27), strict=True):
         places = np.arange(len(names)) + shift
         gradients = [_mean(found[name][arm]).gradients for name in names]
         bars = costs.barh(places, gradients, 0.25, color=colour, label=arm)

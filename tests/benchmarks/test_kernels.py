@@ -1,6 +1,8 @@
 """The counting in benchmarks/kernels, on a program small enough to count by eye."""
 
+from benchmarks.kernels import presets
 from benchmarks.kernels.counting import Program
+from tests.manual import ROOT
 
 PROGRAM = """HloModule step
 
@@ -46,3 +48,11 @@ def test_each_way_through_the_loop_is_counted():
 
 def test_whole_program_includes_what_precedes_the_loop():
     assert [way["copies"] for way in Program(PROGRAM).ways()] == [1, 2]
+
+
+def test_the_page_shows_the_saved_memory_of_every_preset():
+    rows = presets.read(ROOT / "benchmarks/kernels/results")
+    table = presets.cards_needed(rows)
+    assert len(table.splitlines()) == 2 + len(presets.alike_presets())
+    assert table in (ROOT / "docs/measurements/cards.md").read_text("utf-8")
+    assert [row for row in rows if row.error] == []
