@@ -117,8 +117,10 @@ class Help(argparse.Action):
         if trains and shown is None and topic != "all":
             print(_overview(parser, actions))
             parser.exit()
-        for action in parser._actions if trains and shown else ():
-            action.help = action.help if action.dest in (shown or ()) else argparse.SUPPRESS
+        if trains and shown:
+            for action in parser._actions:
+                if action.dest not in shown:
+                    action.help = argparse.SUPPRESS
         if topic in METHODS:
             parser.description = method_description(topic)
         parser.print_help()

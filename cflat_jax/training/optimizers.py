@@ -22,7 +22,9 @@ from cflat_jax.options import Count, Decay, Fraction, NonNegative, Options, desc
 from cflat_jax.training.correction import correction_record
 from cflat_jax.training.counting import counting, gradients_between
 
-OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
+Factory: TypeAlias = Callable[..., optax.GradientTransformation]
+
+OPTIMIZERS: dict[str, Factory] = {
     "vanilla": optax.identity,
     "sam": cflat_jax.sam,
     "looksam": cflat_jax.looksam,
@@ -36,7 +38,6 @@ OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "turbo": cflat_jax.cflat_turbo,
     "steady": functools.partial(cflat_jax.cflat_turbo, **STEADY),
 }
-Factory: TypeAlias = Callable[..., optax.GradientTransformation]
 OptimizerChoice: TypeAlias = str | Factory | optax.GradientTransformation
 """One of ours by its name, or a user's own."""
 _ONE_GRADIENT = ("vanilla", "msam")
@@ -124,7 +125,7 @@ _SUPPLIED = ("num_tasks", "key")
 """The arguments that a factory gets from the run, if it names them."""
 
 
-def _factory(optimizer: OptimizerChoice) -> Callable[..., optax.GradientTransformation]:
+def _factory(optimizer: OptimizerChoice) -> Factory:
     if isinstance(optimizer, str):
         return OPTIMIZERS[optimizer]
     return optimizer if callable(optimizer) else lambda: optimizer
