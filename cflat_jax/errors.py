@@ -9,7 +9,7 @@ class ExperimentError(ValueError):
 
 
 class OutOfMemory(ExperimentError):
-    """What was being read is sound, and must not be taken for damaged."""
+    """A file that was being read is sound, and a step may still fit in a leaner form."""
 
 
 def reason_for(error: BaseException) -> str:

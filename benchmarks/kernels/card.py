@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import os
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +30,10 @@ class Card(NamedTuple):
     cache_mib: int
     memory_mib: int
     gigabytes_per_second: int
+
+    @property
+    def has_tf32(self) -> bool:
+        return self.capability >= (8, 0)
 
     @property
     def usable_bytes(self) -> int:
@@ -102,6 +107,17 @@ def absent_cards(count: int, name: str = "H100") -> Devices:
         platform="cuda", topology=f"1x1x{count}", target_config=CARDS[name].description
     )
     return Devices(Mesh(np.reshape(host.devices, (1, count)), ("hosts", "devices")))
+
+
+@functools.cache
+def _kernel_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="kernels-")
+
+
+def compiled_for(name: str, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Reuses the kernels that earlier programs had on that card, which saves most of the time."""
+    cache = Path(_kernel_folder().name, name)
+    return lowered.compile({"xla_gpu_kernel_cache_file": str(cache)})
 
 
 def described(tree: Any, cards: Devices, batch_axis: int | None = None) -> Any:

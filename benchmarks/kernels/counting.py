@@ -1,6 +1,7 @@
 """Counts what a compiled program launches, on each way through its conditionals."""
 
 import collections
+import itertools
 import re
 from typing import NamedTuple, TypeAlias
 
@@ -15,6 +16,7 @@ _BRANCHES = re.compile(r"branch_computations=\{.*?\}|true_computation=\S+ \S+")
 _NAME = re.compile(r"%([\w.-]+)")
 _EXCHANGE = re.compile("all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute")
 _PRODUCT = re.compile(r'op_name="[^"]*(dot_general|conv_general_dilated|convolution)"')
+_PRECISION = re.compile(r'operand_precision(?:=\{|":\[")(\w+)')
 _BATCH_NORM = re.compile(r'op_name="[^"]*ResNet[^"]*norm')
 _BOOKKEEPING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "partition-id"}
 
@@ -42,6 +44,17 @@ class Program:
         loops = [one for one in self._computations[self._entry] if one.operation == "while"]
         bodies = [self._ways(_called(loop)) for loop in loops]
         return max(bodies, key=lambda ways: ways[0]["kernels"])
+
+    def precisions(self) -> set[tuple[str, str]]:
+        """Returns each precision that a `convolution` or a `product` of matrices has."""
+        found = set()
+        for operation, text in itertools.chain(*self._computations.values()):
+            is_convolution = "__cudnn$conv" in text
+            if is_convolution or operation == "dot" or "__cublas" in text:
+                named = _PRECISION.search(text)
+                precision = named[1].lower() if named else "default"
+                found.add(("convolution" if is_convolution else "product", precision))
+        return found
 
     def _ways(self, computation: str) -> list[Launches]:
         ways: list[Launches] = [collections.Counter()]

@@ -5,7 +5,6 @@ so the command adds to the saved rows, and goes on where it stopped. It ends wit
 """
 
 import argparse
-import functools
 import hashlib
 import itertools
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple, get_args
 
 import jax
 
-from benchmarks.kernels.card import CARDS, find_the_compiler
+from benchmarks.kernels.card import CARDS, compiled_for, find_the_compiler
 from benchmarks.kernels.counting import Program
 from benchmarks.kernels.programs import PREDICTION, Programs, Setting
 from benchmarks.markdown import table
@@ -27,7 +26,14 @@ from cflat_jax.errors import reason_for
 _SHAPING = ("method", "backbone", "stem", "batch_size", "base_optimizer", "adapter_size")
 """Presets that agree in these differ only in numbers, and in the size of the head."""
 _USUAL = Setting("T4", 1, "pytorch")
-SETTINGS = [Setting(*each) for each in itertools.product(CARDS, (1, 8), get_args(Precision))]
+_RECOMPUTED = " recomputed"
+_COUNTS = (1, 8)
+SETTINGS = [
+    Setting(card, count, precision)
+    for count, precision, card in itertools.product(_COUNTS, get_args(Precision), CARDS)
+    if CARDS[card].has_tf32 or precision in ("pytorch", "bfloat16")
+]
+"""A card without TF32 computes in float32 whether `pytorch`, `float32` or `tf32` is asked."""
 
 
 class Row(NamedTuple):
@@ -47,6 +53,10 @@ class Row(NamedTuple):
     """Of the program before it is compiled. A precision may change nothing in it."""
     error: str
 
+    @property
+    def fits(self) -> bool:
+        return self.mib << 20 <= CARDS[self.card].usable_bytes
+
 
 def alike_presets() -> dict[str, list[Preset]]:
     """Returns the presets that share their programs, by the one with the most classes."""
@@ -65,54 +75,54 @@ def read(folder: Path) -> list[Row]:
     return [row for file in sorted(folder.glob("*.csv")) for row in read_rows(file, Row)]
 
 
-def _figures(lowered: jax.stages.Lowered, is_step: bool) -> tuple[int, ...]:
-    compiled = lowered.compile()
+def _figures(compiled: jax.stages.Compiled, is_step: bool) -> tuple[int, ...]:
     ways = sorted(Program(compiled.as_text() or "").ways(is_step), key=lambda way: way["kernels"])
     idle = ways[0]
     counts = idle["kernels"], ways[-1]["kernels"], idle["exchanges"], idle["norm_exchanges"]
     return reserved_bytes(compiled) >> 20, *counts
 
 
+def _row(place: tuple[Any, ...], lowered: jax.stages.Lowered, known: list[Row]) -> Row:
+    """`place` has the row's fields up to `program`."""
+    _, card, _, _, program = place
+    digest = hashlib.sha256(f"{card} {lowered.as_text()}".encode()).hexdigest()[:10]
+    if same := next((row for row in known if row.digest == digest), None):
+        return Row._make((*place, *same[len(place) :]))
+    try:
+        figures = _figures(compiled_for(card, lowered), program != PREDICTION)
+    except jax.errors.JaxRuntimeError as error:
+        return Row._make((*place, 0, 0, 0, 0, 0, digest, reason_for(error)))
+    return Row._make((*place, *figures, digest, ""))
+
+
 def _rows(preset: str, programs: Programs, setting: Setting, known: list[Row]) -> Iterator[Row]:
-    # A T4 has no TF32, so it computes in float32 whatever is asked.
-    is_plain = CARDS[setting.card].capability < (8, 0) and setting.precision != "bfloat16"
-    computed = setting._replace(precision=_USUAL.precision) if is_plain else setting
+    """A step that does not fit is followed by the one that a run then takes."""
     for name in programs.names:
-        lowered = programs.lowered(name, computed)
-        text = f"{setting.card} {lowered.as_text()}"
-        digest = hashlib.sha256(text.encode()).hexdigest()[:10]
-        found: Any = next((row[5:] for row in known if row.digest == digest), None)
-        try:
-            found = found or (*_figures(lowered, name != PREDICTION), digest, "")
-        except jax.errors.JaxRuntimeError as error:
-            found = 0, 0, 0, 0, 0, digest, reason_for(error)
-        yield Row(preset, *setting, name, *found)
+        row = _row((preset, *setting, name), programs.lowered(name, setting), known)
+        yield row
+        if not row.fits and name != PREDICTION:
+            lowered = programs.lowered(name, setting, recomputes=True)
+            yield _row((preset, *setting, name + _RECOMPUTED), lowered, known)
 
 
-def _in_turns(names: list[str]) -> list[tuple[str, Setting]]:
-    """Each round gives every preset other settings, so that an early stop has tried them all."""
-    rounds = [(name, _USUAL) for name in names]
-    for turn, (place, name) in itertools.product(range(len(SETTINGS)), enumerate(names)):
-        rounds.append((name, SETTINGS[(7 * turn + 5 * place) % len(SETTINGS)]))
-    return list(dict.fromkeys(rounds))
+def _taken(rows: list[Row]) -> list[Row]:
+    """Leaves out the steps that have given way to a recomputed one."""
+    places = {row[:5] for row in rows}
+    return [row for row in rows if (*row[:4], row.program + _RECOMPUTED) not in places]
 
 
-def complete(names: list[str], folder: Path) -> None:
-    presets = {preset.name: preset for preset in built_in_presets()}
-
-    @functools.lru_cache(1)
-    def programs_of(name: str) -> Programs:
-        jax.clear_caches()
-        # Turbo's program holds the most, so what suits it suits the other optimizers too.
-        return Programs.of(presets[name].options | {"optimizer": "turbo"}, _classes(presets[name]))
-
-    for name, setting in _in_turns(names):
-        known = read(folder)
-        own = [row for row in known if row.preset == name]
-        if setting not in {row[1:4] for row in own}:
-            print(name, *setting, flush=True)
-            own += _rows(name, programs_of(name), setting, known)
-            write_rows(folder / f"{name}.csv", Row, sorted(own))
+def complete(preset: Preset, settings: list[Setting], folder: Path) -> None:
+    own = [row for row in read(folder) if row.preset == preset.name]
+    missing = [setting for setting in settings if setting not in {row[1:4] for row in own}]
+    if not missing:
+        return
+    # Turbo's program holds the most, so what suits it suits the other optimizers too.
+    programs = Programs.of(preset.options | {"optimizer": "turbo"}, _classes(preset))
+    for setting in missing:
+        print(preset.name, *setting, flush=True)
+        own += _rows(preset.name, programs, setting, read(folder))
+        write_rows(folder / f"{preset.name}.csv", Row, sorted(own))
+    jax.clear_caches()
 
 
 def cards_needed(rows: list[Row]) -> str:
@@ -133,11 +143,11 @@ def cards_needed(rows: list[Row]) -> str:
 def summary(rows: list[Row]) -> str:
     done = {row[:4] for row in rows}
     lines = [f"{len(done)} of {len(alike_presets()) * len(SETTINGS)} settings are compiled."]
-    for row in rows:
+    for row in _taken(rows):
         place = f"{row.preset}, {row.program}, {row.cards} × {row.card}, {row.precision}"
         if row.error:
             lines.append(f"{place} fails: {row.error}")
-        elif row.mib << 20 > CARDS[row.card].usable_bytes:
+        elif not row.fits:
             lines.append(f"{place} does not fit: {row.mib:,} MiB")
     return "\n".join(lines)
 
@@ -147,12 +157,15 @@ def main() -> None:
     names = list(alike_presets())
     add = parser.add_argument
     add("--presets", nargs="*", choices=names, default=names, metavar="NAME", help="Only these.")
+    add("--cards", nargs="+", type=int, choices=_COUNTS, default=_COUNTS, help="Only so many.")
     add("--results", type=Path, default=Path(__file__).with_name("results"))
     args = parser.parse_args()
     args.results.mkdir(parents=True, exist_ok=True)
-    if args.presets:
+    presets = {preset.name: preset for preset in built_in_presets()}
+    settings = [setting for setting in SETTINGS if setting.cards in args.cards]
+    for name in args.presets:
         find_the_compiler()
-        complete(args.presets, args.results)
+        complete(presets[name], settings, args.results)
     rows = read(args.results)
     print(cards_needed(rows), summary(rows), sep="\n\n")
 

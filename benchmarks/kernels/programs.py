@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from benchmarks.kernels.card import CARDS, AbsentBackend, absent_cards, described
-from cflat_jax.backends import Devices, Layers, Precision
+from cflat_jax.backends import Backend, Devices, Layers, Precision
 from cflat_jax.config.presets import Preset
 from cflat_jax.data.batches import Batch, Epochs
 from cflat_jax.experiment.execution.equipment import equip
@@ -121,16 +121,14 @@ class Programs:
     def names(self) -> list[str]:
         return [*self.fits, PREDICTION]
 
-    def lowered(self, name: str, setting: Setting) -> jax.stages.Lowered:
+    def lowered(self, name: str, setting: Setting, recomputes: bool = False) -> jax.stages.Lowered:
         """cuDNN is not installed, so its fused attention is left out."""
         plan = self.plan
         config = plan.config
         cards = absent_cards(setting.cards, setting.card)
-        backend: Any = AbsentBackend(cards, Layers(setting.precision), CARDS[setting.card])
-        backend = with_weights_placed(backend, plan.backbone, config)
-        cards = backend.devices
-        if setting.cards == 1:
-            backend = dataclasses.replace(backend, devices=Devices())
+        absent = AbsentBackend(cards, card=CARDS[setting.card])
+        cards = with_weights_placed(absent, plan.backbone, config).devices
+        backend = Backend(cards if setting.cards > 1 else Devices(), Layers(setting.precision))
         options = config.backbone.model_copy(update={"precision": setting.precision})
         module = plan.backbone.sized(options, config.pipeline.shape, backend).module
 
@@ -143,7 +141,9 @@ class Programs:
                 return jax.jit(predict).lower(*arguments)
             problem, params, stats, chunk = self.fits[name]
             objective = _with_backbone(problem.objective, plan.method.backbone, module)
-            problem = dataclasses.replace(problem, objective=objective, backend=backend)
+            problem = dataclasses.replace(
+                problem, objective=objective, backend=backend, recomputes=recomputes
+            )
             carry = described(jax.eval_shape(start, problem, params, stats), cards)
             block = described(chunk.block, cards, 1)
             chunk = described(chunk, Devices(cards.mesh))._replace(block=block)

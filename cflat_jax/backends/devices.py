@@ -88,6 +88,11 @@ class Devices:
             return weights
         return jax.lax.with_sharding_constraint(weights, jax.tree.map(self._of_weights, weights))
 
+    def made_whole(self, weights: Tree) -> Tree:
+        """Gathers split weights for their use under `jit`. Left to itself, XLA would split the
+        activations to match them, and exchange those in every layer."""
+        return Devices(self.mesh).kept_in_place(weights) if self.splits_weights else weights
+
     def _of_weights(self, array: Any) -> NamedSharding:
         """Splits the longest axis that divides evenly, if the array is to be split at all."""
         assert self.mesh is not None

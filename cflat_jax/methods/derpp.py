@@ -56,13 +56,15 @@ class DarkObjective(ReservoirObjective):
 
         # A pass without a term would cost time, and still move BatchNorm's statistics.
         if weight := self.options.logit_replay_weight:
-            again, drawn, counts, running = self.replayed(params, running, batch.others[0], keys[1])
+            drawn = batch.others[0]
+            again, running = self.replayed(params, running, drawn, keys[1])
             drift = jnp.square(again.logits - stored[batch.notes.read]).mean(1)
-            loss += counts * weight * batch_mean(drift, drawn)
+            loss += weight * batch_mean(drift, drawn)
 
         if weight := self.options.label_replay_weight:
-            again, drawn, counts, running = self.replayed(params, running, batch.others[1], keys[2])
-            loss += counts * weight * cross_entropy(again.logits, drawn, 0, again.logits.shape[1])
+            drawn = batch.others[1]
+            again, running = self.replayed(params, running, drawn, keys[2])
+            loss += weight * cross_entropy(again.logits, drawn, 0, again.logits.shape[1])
         return loss, (running, outputs.logits)
 
 

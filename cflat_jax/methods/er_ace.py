@@ -61,8 +61,9 @@ class AsymmetricObjective(ReservoirObjective):
     ) -> tuple[jax.Array, Any]:
         new_key, replay_key = jax.random.split(key)
         loss, stats = super().loss(params, stats, prepared, batch, task, new_key)
-        again, drawn, counts, stats = self.replayed(params, stats, batch.others[0], replay_key)
-        return loss + counts * cross_entropy(again.logits, drawn, 0, again.logits.shape[1]), stats
+        (drawn,) = batch.others
+        again, stats = self.replayed(params, stats, drawn, replay_key)
+        return loss + cross_entropy(again.logits, drawn, 0, again.logits.shape[1]), stats
 
 
 class ErAce(WithReservoir):

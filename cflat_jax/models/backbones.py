@@ -49,7 +49,7 @@ class BackboneOptions(Options):
     device. Default: pytorch, but float32 with a --rho below 0.05."""
     split_weights: Annotated[bool | None, Trait.FREE] = None
     """Share out the weights and the optimizer's state among a host's devices, rather than give
-    each a copy. Default: if they take more than a fortieth of a device's memory, or a quarter
+    each a copy. Default: if they take more than a thirtieth of a device's memory, or a third
     if they are frozen."""
 
 

@@ -14,6 +14,9 @@ from cflat_jax.backends.layers import Layers
 from cflat_jax.models.adapters import Adapters
 
 Part = Literal["all", "trunk", "branch"]
+recomputing = jax.make_user_context(False)
+"""Within `recomputing(True)`, a gradient keeps only each block's input, and runs the block again.
+It is no field of the ViT, since only the compiled step tells whether memory is short."""
 
 
 def _dense(features: int, name: str, dtype: str = "float32") -> nn.Dense:
@@ -55,7 +58,7 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, prefix: jax.Array | None, keep: int | None = None
+        self, x: jax.Array, prefix: jax.Array | None, keep: int | None
     ) -> tuple[jax.Array, jax.Array]:
         """Returns the residual stream after attention, and after the MLP, for the first `keep`
         tokens.
@@ -112,7 +115,8 @@ class ViT(nn.Module):
     def setup(self) -> None:
         self.embedding = Embedding(self.width, self.patch_size)
         settings = self.heads, self.mlp_size, self.epsilon, self.gelu, self.layer_scale
-        self.blocks = [Block(*settings, self.dtype, self.layers) for _ in range(self.depth)]
+        block = nn.remat(Block, static_argnums=(3,)) if recomputing.value else Block
+        self.blocks = [block(*settings, self.dtype, self.layers) for _ in range(self.depth)]
         self.norm = _layer_norm(self.epsilon)
 
     def embed(self, images: jax.Array) -> jax.Array:
@@ -121,7 +125,7 @@ class ViT(nn.Module):
 
     def first_block(self, images: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the first adapter's input, and the stream that the adapter adds to."""
-        return self.blocks[0](self.embed(images), None)
+        return self.blocks[0](self.embed(images), None, None)
 
     def encode(
         self,

@@ -116,9 +116,15 @@ def cost_figure(comparison: Comparison, by: str) -> "Figure":
     return figure
 
 
+def _columns_for(panels: int) -> int:
+    if panels == 4:
+        return 2
+    return min(panels, 3) if panels <= 15 else 4
+
+
 def matrix_figure(comparison: Comparison, by: str) -> "Figure":
     arms = _finished(comparison)
-    columns = min(len(arms), 2 if len(arms) in (2, 4) else 3 if len(arms) <= 15 else 4)
+    columns = _columns_for(len(arms))
     title = f"{printed(title_of(comparison))}: accuracy on each task, {_by(by)}"
     rows = math.ceil(len(arms) / columns)
     row_inches = min(2.0, 0.4 + 2.8 / columns)

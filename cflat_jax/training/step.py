@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from cflat_jax.backends import Backend
 from cflat_jax.data.batches import Batch
 from cflat_jax.data.stream import Task
+from cflat_jax.models.vit import recomputing
 from cflat_jax.optim.batches.gradients import Measured, hand_over
 from cflat_jax.optim.batches.measuring import measure
 from cflat_jax.optim.batches.parts import Division
@@ -74,7 +75,15 @@ class Turn(NamedTuple):
 
 @functools.partial(
     jax.tree_util.register_dataclass,
-    meta_fields=["objective", "base", "backend", "accumulate", "shards", "next_stats"],
+    meta_fields=[
+        "objective",
+        "base",
+        "backend",
+        "accumulate",
+        "shards",
+        "next_stats",
+        "recomputes",
+    ],
     data_fields=["frozen", "task", "optimizer", "momentum", "weight_decay", "rate_scales", "key"],
 )
 @dataclasses.dataclass(frozen=True)
@@ -96,14 +105,20 @@ class Problem:
     accumulate: int = 1
     shards: int = 1
     next_stats: NextStats | None = None
+    recomputes: bool = False
+    """Whether a gradient computes a ViT's activations again, rather than keep them."""
 
     def loss_on(self, turn: Turn, stats: object) -> Callable[[object], tuple[jax.Array, object]]:
         """Returns a function from the parameters to the loss and the new statistics."""
         prepared = self.objective.prepare(self.frozen, turn.batch, self.task)
         key = jax.random.fold_in(self.key, turn.number)
-        return lambda params: self.objective.loss(
-            params, stats, prepared, turn.batch, self.task, key
-        )
+
+        def loss(params: object) -> tuple[jax.Array, object]:
+            params = self.backend.devices.made_whole(params)
+            with recomputing(self.recomputes):
+                return self.objective.loss(params, stats, prepared, turn.batch, self.task, key)
+
+        return loss
 
     def measure(self, turn: Turn, params: Any, stats: Any, share: float = 1.0) -> Measured:
         """Takes the gradients, with the loss's second output as `aux`."""

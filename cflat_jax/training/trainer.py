@@ -1,5 +1,6 @@
 """What a method can do with a task's images: train on them, and read their features."""
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -14,7 +15,7 @@ import optax
 from cflat_jax.backends.base import Backend, reserved_bytes
 from cflat_jax.data.batches import Batch, Epochs, Extras
 from cflat_jax.data.stream import Task
-from cflat_jax.errors import ExperimentError
+from cflat_jax.errors import ExperimentError, OutOfMemory
 from cflat_jax.progress import Progress
 from cflat_jax.training.chunk import add_gradients
 from cflat_jax.training.features import Features
@@ -261,19 +262,13 @@ class Trainer:
         saved: SavedPhase | None,
     ) -> Snapshot:
         setup = self.setup
-        rates = setup.recipe.learning_rates(self.task.number, epochs.count)
-        diagnostics = Diagnostics(setup.diagnostics, problem, setup.optimizer.rho)
-        loop = Loop(
-            problem, self._feed, epochs, rates, diagnostics, self._timer, self._log, self._save
-        )
-
         began = time.perf_counter()
         with setup.progress.bar("  compiling", None):
             carry = start(problem, *self._devices.place((params, stats)))
             if saved:
                 carry = saved.restore(carry)
             carry = self._devices.place(carry)
-            program = loop.compile(jax.block_until_ready(carry))
+            loop, program = self._compiled(problem, epochs, jax.block_until_ready(carry))
         phase = saved.phase if saved else Phase()
         preparation = Cost(
             images=epochs.count * len(epochs.indices) - phase.cost.images,
@@ -289,9 +284,34 @@ class Trainer:
             self.paused = [Snapshot(unfinished, end.carry)]
         if "curvature" in setup.diagnostics.diagnose and self._phase_number == 0:
             with setup.progress.bar("  measuring curvature", None):
-                curvature = diagnostics.curvature(end.carry, self._feed, epochs)
+                curvature = self._diagnostics(loop.problem).curvature(end.carry, self._feed, epochs)
             self._log(end.phase.cost, {"curvature": curvature})
         return end
+
+    def _compiled(
+        self, problem: Problem, epochs: Epochs, carry: Carry
+    ) -> tuple[Loop, jax.stages.Compiled]:
+        """Trades time for memory if the step does not fit. Its results stay the same."""
+        loop = self._loop(problem, epochs)
+        with contextlib.suppress(OutOfMemory):
+            return loop, loop.compile(carry)
+        loop = self._loop(dataclasses.replace(problem, recomputes=True), epochs)
+        program = loop.compile(carry)
+        self.setup.progress.note(
+            "note: memory is short, so each gradient runs the network forward twice. "
+            "--accumulate 4 may be faster"
+        )
+        return loop, program
+
+    def _loop(self, problem: Problem, epochs: Epochs) -> Loop:
+        rates = self.setup.recipe.learning_rates(self.task.number, epochs.count)
+        diagnostics = self._diagnostics(problem)
+        return Loop(
+            problem, self._feed, epochs, rates, diagnostics, self._timer, self._log, self._save
+        )
+
+    def _diagnostics(self, problem: Problem) -> Diagnostics:
+        return Diagnostics(self.setup.diagnostics, problem, self.setup.optimizer.rho)
 
     def _take_steps(
         self, loop: Loop, program: jax.stages.Compiled, phase: Phase, carry: Carry

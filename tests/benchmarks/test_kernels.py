@@ -50,6 +50,16 @@ def test_whole_program_includes_what_precedes_the_loop():
     assert [way["copies"] for way in Program(PROGRAM).ways()] == [1, 2]
 
 
+def test_precision_of_each_kind_of_product_is_read():
+    text = """ENTRY %main (w: f32[4]) -> f32[4] {
+  %a = f32[4] custom-call(%w), operand_precision={high,high}, custom_call_target="__cudnn$conv"
+  %b = f32[4] custom-call(%a), custom_call_target="__cublas$gemm", {"operand_precision":["HIGHEST"]}
+  ROOT %c = f32[4] dot(%b, %b), lhs_contracting_dims={0}
+}"""
+    expected = {("convolution", "high"), ("product", "highest"), ("product", "default")}
+    assert Program(text).precisions() == expected
+
+
 def test_the_page_shows_the_saved_memory_of_every_preset():
     rows = presets.read(ROOT / "benchmarks/kernels/results")
     table = presets.cards_needed(rows)

@@ -62,6 +62,7 @@ class Planner:
         self._progress = progress
         self._settled = dict(settled or {})
         self._begun = begun
+        self._old_rules = OldRules.of_any(begun)
         self._shared: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -134,7 +135,7 @@ class Planner:
             features=self._once("features", dict),
             doubles=doubles if is_alone else [],
             is_alone=is_alone,
-            old_rules=OldRules.of_any(self._begun).with_scale(reading.scale),
+            old_rules=self._old_rules.with_scale(reading.scale),
         )
         if folder.begun:
             folder.begun.refuse_changes(plan.manifest, folder.path)
@@ -195,7 +196,7 @@ class Planner:
         if tasks.reading:
             return tasks.stream, tasks.reading
         source = config.source
-        scale = OldRules.of_any(self._begun).scale_with({})
+        scale = self._old_rules.scale_with({})
         splits = tasks.stream.train, tasks.stream.test
         reading = self._once(
             (id(tasks.dataset), config.stream),

@@ -19,7 +19,12 @@ Phases: TypeAlias = list[tuple[int, int | None]]
 
 
 class _Ability:
-    _owner: str = "This method"
+    _method_type: type | None = None
+    """Set by `its`. A method that derives from the ability is its own owner."""
+
+    @property
+    def _owner(self) -> str:
+        return (self._method_type or type(self)).__name__
 
 
 Ability = TypeVar("Ability", bound=_Ability)
@@ -35,7 +40,7 @@ def its(method: Method | type[Method], ability: type[Ability]) -> Ability:
     Of a method's class, only the settings can be read.
     """
     found = ability()
-    found._owner = (method if isinstance(method, type) else type(method)).__name__
+    found._method_type = method if isinstance(method, type) else type(method)
     for name in members(ability):
         if hasattr(method, name):
             setattr(found, name, getattr(method, name))

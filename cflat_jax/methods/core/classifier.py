@@ -102,7 +102,8 @@ def started(
 
 @dataclasses.dataclass(frozen=True)
 class ClassifierObjective(OutputObjective):
-    """Runs a `Network` in training mode. A subclass says what loss its outputs incur.
+    """Runs a `Network` in training mode. Its loss is cross-entropy among the task's own classes,
+    unless a subclass overrides `output_loss`.
 
     Attributes:
         backbone: The method's backbone.

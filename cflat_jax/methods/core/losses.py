@@ -24,8 +24,10 @@ def restrict(logits: jax.Array, start: ArrayLike, stop: ArrayLike) -> jax.Array:
 
 
 def batch_mean(values: jax.Array, batch: Batch) -> jax.Array:
-    """Returns the mean of a value for each image, without the batch's padding."""
-    return jnp.mean(values, where=batch.valid)
+    """Returns the mean of a value for each image, without the batch's padding. With no
+    images it is 0."""
+    count = jnp.broadcast_to(batch.valid, jnp.shape(values)).sum()
+    return jnp.sum(values, where=batch.valid) / jnp.maximum(count, 1)
 
 
 def cross_entropy(logits: jax.Array, batch: Batch, start: ArrayLike, stop: ArrayLike) -> jax.Array:

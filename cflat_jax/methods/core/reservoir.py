@@ -68,16 +68,12 @@ class Reservoir(NamedTuple):
 class ReservoirObjective(ClassifierObjective):
     def replayed(
         self, params: Weights, stats: Any, drawn: Batch, key: jax.Array
-    ) -> tuple[Outputs, Batch, jax.Array, Any]:
-        """Runs the network on a drawn batch, which is empty at the very first step.
-
-        Returns the outputs, the batch to take the loss on, whether that loss counts, and
-        BatchNorm's new statistics.
-        """
+    ) -> tuple[Outputs, Any]:
+        """Does what `outputs` does, for a drawn batch. That is empty at the very first step."""
         has_any = drawn.valid.any()
-        drawn = drawn._replace(valid=drawn.valid | ~has_any)  # A mean over no rows would be NaN.
-        outputs, after = self.outputs(params, stats, drawn, key)
-        return outputs, drawn, has_any, optax.tree.where(has_any, after, stats)
+        filled = drawn._replace(valid=drawn.valid | ~has_any)  # BatchNorm would divide by 0.
+        outputs, after = self.outputs(params, stats, filled, key)
+        return outputs, optax.tree.where(has_any, after, stats)
 
 
 class WithReservoir(OneNetwork, KeepsImages, LearnsOnline):
