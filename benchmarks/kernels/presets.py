@@ -25,7 +25,6 @@ from cflat_jax.errors import reason_for
 
 _SHAPING = ("method", "backbone", "stem", "batch_size", "base_optimizer", "adapter_size")
 """Presets that agree in these differ only in numbers, and in the size of the head."""
-_USUAL = Setting("T4", 1, "pytorch")
 _RECOMPUTED = " recomputed"
 _COUNTS = (1, 8)
 SETTINGS = [
@@ -125,18 +124,32 @@ def complete(preset: Preset, settings: list[Setting], folder: Path) -> None:
     jax.clear_caches()
 
 
+def _card_for(rows: list[Row]) -> str:
+    """Names the smallest card that the rows fit, and the smallest that need not recompute."""
+    names: list[str] = []
+    for card in CARDS:
+        own = [row for row in rows if row.card == card]
+        if not own or not all(row.fits for row in _taken(own)):
+            continue
+        if all(row.fits for row in own):
+            return ", or ".join([*names[:1], card])
+        names.append(f"{card}, recomputing")
+    return names[0] if names else "None"
+
+
 def cards_needed(rows: list[Row]) -> str:
     """Returns a table of the memory on one card, in the default precision."""
     lines = [["Presets", "Batch", "GiB", "The smallest card"]]
+    usual = [row for row in rows if (row.cards, row.precision) == (1, "pytorch")]
     for name, group in alike_presets().items():
-        needs = [row.mib << 20 for row in rows if row[:4] == (name, *_USUAL)]
+        own = [row for row in usual if row.preset == name]
+        needs = [row.mib for row in _taken(own) if row.card == "T4"]
         if not needs:
             continue
-        card = next((n for n, card in CARDS.items() if card.usable_bytes >= max(needs)), "None")
         names = [f"`{preset.name}`" for preset in group]
         listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
         batch = str(group[0].options.get("batch_size", ""))
-        lines.append([listed, batch, f"{max(needs) / 2**30:.1f}", card])
+        lines.append([listed, batch, f"{max(needs) / 2**10:.1f}", _card_for(own)])
     return table(lines)
 
 

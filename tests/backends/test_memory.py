@@ -16,7 +16,7 @@ from cflat_jax.experiment import run
 from tests.images import write_folder
 from tests.runs import as_on_an_accelerator, losses
 
-OPTIONS = {"backbone": "vit2", "image_size": 16, "epochs": 2, "feed": "host", "lr": 0.01}
+OPTIONS = {"backbone": "vit2", "image_size": 16, "epochs": 2, "feed": "host", "lr": 1e-3}
 
 
 @pytest.fixture(scope="module")
