@@ -26,10 +26,9 @@ from cflat_jax.errors import reason_for
 _SHAPING = ("method", "backbone", "stem", "batch_size", "base_optimizer", "adapter_size")
 """Presets that agree in these differ only in numbers, and in the size of the head."""
 _RECOMPUTED = " recomputed"
-_COUNTS = (1, 8)
 SETTINGS = [
     Setting(card, count, precision)
-    for count, precision, card in itertools.product(_COUNTS, get_args(Precision), CARDS)
+    for count, precision, card in itertools.product((1, 8), get_args(Precision), CARDS)
     if CARDS[card].has_tf32 or precision in ("pytorch", "bfloat16")
 ]
 """A card without TF32 computes in float32 whether `pytorch`, `float32` or `tf32` is asked."""
@@ -110,9 +109,9 @@ def _taken(rows: list[Row]) -> list[Row]:
     return [row for row in rows if (*row[:4], row.program + _RECOMPUTED) not in places]
 
 
-def complete(preset: Preset, settings: list[Setting], folder: Path) -> None:
+def complete(preset: Preset, folder: Path) -> None:
     own = [row for row in read(folder) if row.preset == preset.name]
-    missing = [setting for setting in settings if setting not in {row[1:4] for row in own}]
+    missing = [setting for setting in SETTINGS if setting not in {row[1:4] for row in own}]
     if not missing:
         return
     # Turbo's program holds the most, so what suits it suits the other optimizers too.
@@ -170,15 +169,13 @@ def main() -> None:
     names = list(alike_presets())
     add = parser.add_argument
     add("--presets", nargs="*", choices=names, default=names, metavar="NAME", help="Only these.")
-    add("--cards", nargs="+", type=int, choices=_COUNTS, default=_COUNTS, help="Only so many.")
     add("--results", type=Path, default=Path(__file__).with_name("results"))
     args = parser.parse_args()
     args.results.mkdir(parents=True, exist_ok=True)
     presets = {preset.name: preset for preset in built_in_presets()}
-    settings = [setting for setting in SETTINGS if setting.cards in args.cards]
     for name in args.presets:
         find_the_compiler()
-        complete(presets[name], settings, args.results)
+        complete(presets[name], args.results)
     rows = read(args.results)
     print(cards_needed(rows), summary(rows), sep="\n\n")
 

@@ -154,7 +154,14 @@ def test_two_hosts_split_the_weights_among_their_own_devices(data, wide_alone, t
 
 @pytest.mark.parametrize(
     ("backbone", "gibibytes", "splits"),
-    [("vit-large", 30, True), ("vit-large", 60, False), ("vit-base", 11, False)],
+    [
+        ("vit-large", 16, True),
+        ("vit-large", 30, True),
+        ("vit-large", 60, False),
+        ("vit-large", 80, False),
+        ("vit-base", 11, False),
+        ("resnet18", 16, False),
+    ],
 )
 def test_weights_are_split_where_they_crowd_a_device(backbone, gibibytes, splits, data):
     with (
